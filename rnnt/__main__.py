@@ -1,22 +1,45 @@
-"""`rnnt NAME ...` runs `python -m rnnt.NAME ...`."""
+"""RNN-Transducer speech recognition. `rnnt COMMAND` is the same as `python -m rnnt.COMMAND`.
+
+commands:
+  train       train a model, or go on with a run
+  evaluate    score a model on a corpus
+  transcribe  print what is said in audio files
+  align       find the times of known transcripts
+  prepare     check a corpus, and write it as a manifest or as shards
+  lm          build an n-gram language model for --lm
+  export      write a SavedModel, TFLite or ONNX model
+  list        show the shipped configs, and each component's settings
+
+examples:
+  rnnt train --gin_file=demo.gin
+  rnnt transcribe --model_dir=runs/demo rnnt://demo/sample.wav
+  rnnt evaluate --help
+"""
 
 import argparse
 import importlib
 import os
 import sys
+from collections.abc import Sequence
 
-import rnnt
+from rnnt.version import VERSION
 
-_COMMANDS = ("train", "evaluate", "transcribe", "prepare", "align", "export", "lm")
+_COMMANDS = ("train", "evaluate", "transcribe", "align", "prepare", "lm", "export", "list")
 
 
-def main() -> int:
-    flags = argparse.ArgumentParser(prog="rnnt", epilog="`rnnt COMMAND --help` describes a command.")
-    flags.add_argument("--version", action="version", version=rnnt.__version__)
-    flags.add_argument("command", choices=_COMMANDS)
-    command = flags.parse_args(sys.argv[1:2]).command
+def main(argv: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    flags = argparse.ArgumentParser(
+        prog="rnnt", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    flags.add_argument("--version", action="version", version=VERSION)
+    flags.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="one of the above, followed by its flags")
+    if not words:
+        flags.print_help(sys.stderr)
+        return 2
+    command = flags.parse_args(words[:1]).command
     sys.path.append(os.getcwd())  # As with `python -m`, a config may import a module of the working folder.
-    return importlib.import_module(f"rnnt.{command}").main(sys.argv[2:])
+    return importlib.import_module(f"rnnt.{command}").main(words[1:])
 
 
 if __name__ == "__main__":

@@ -21,9 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add = flags.add_argument
     cli.add_model_flags(flags)
     add("--data", action="append", required=True, metavar="CORPUS", help="audio with transcripts; repeatable")
-    add("--format", choices=["text", "json", "srt", "vtt", "ctm"], default="json", help="(default: json)")
-    add("--output_dir", metavar="DIR", help="write a file for each utterance, rather than print")
-    add("--segment_seconds", type=float, metavar="S", help="cut longer recordings (default: as suits the training)")
+    cli.add_transcript_flags(flags, default_format="json")
     cli.add_override_flags(flags)
     cli.add_corpus_flags(flags)
     return cli.run(flags, _align, argv)

@@ -44,7 +44,7 @@ def add_model_flags(flags: argparse.ArgumentParser) -> None:
     flags.add_argument(
         "--checkpoint",
         metavar="WHICH",
-        help="best, last, a step, or average:N (default: best if the run was evaluated, else last)",
+        help="best, last, a step, average:N or average-best:N (default: best if the run was evaluated, else last)",
     )
 
 
@@ -58,6 +58,14 @@ def add_search_flags(flags: argparse.ArgumentParser) -> None:
     add("--hotwords", metavar="FILE", help="words or phrases to favour, one on each line")
     add("--hotword_weight", type=float, metavar="W", help="the bonus for each of their tokens (default: 2)")
     add("--chunk_ms", type=float, metavar="MS", help="a streaming model's attention chunk, and so its latency")
+
+
+def add_transcript_flags(flags: argparse.ArgumentParser, default_format: str) -> None:
+    add = flags.add_argument
+    formats = ["text", "json", "srt", "vtt", "ctm"]
+    add("--format", choices=formats, default=default_format, help=f"(default: {default_format})")
+    add("--output_dir", metavar="DIR", help="write a file for each recording, rather than print")
+    add("--segment_seconds", type=float, metavar="S", help="cut longer recordings (default: as suits the training)")
 
 
 def run(

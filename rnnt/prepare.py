@@ -1,4 +1,10 @@
-"""Checks every row and clip of a corpus, reports on it, and can write it as a manifest or as TFRecord shards."""
+"""Checks every row and clip of a corpus, reports on it, and can write it as a manifest or as TFRecord shards.
+
+examples:
+  rnnt prepare --data LibriSpeech/train-clean-100
+  rnnt prepare --data cv/de/train.tsv --skip_bad --output=train.jsonl
+  rnnt prepare --data train.jsonl --output=shards/train --shards=64
+"""
 
 import argparse
 import sys
@@ -25,14 +31,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     return cli.run(flags, _prepare, argv)
 
 
-def _prepare(arguments: argparse.Namespace) -> None:
+def _prepare(flags: argparse.Namespace) -> None:
     prepare(
-        arguments.data,
-        arguments.output,
-        shards=arguments.shards,
-        audio_root=arguments.audio_root,
-        skip_bad=arguments.skip_bad,
-        as_json=arguments.json,
+        flags.data,
+        flags.output,
+        shards=flags.shards,
+        audio_root=flags.audio_root,
+        skip_bad=flags.skip_bad,
+        as_json=flags.json,
     )
 
 

@@ -32,11 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     add = flags.add_argument
     add("files", nargs="+", metavar="FILE", help="audio files of any length; - is standard input")
     cli.add_model_flags(flags)
-    add("--format", choices=["text", "json", "srt", "vtt", "ctm"], default="text", help="(default: text)")
-    add("--output_dir", metavar="DIR", help="write a file for each recording, rather than print")
+    cli.add_transcript_flags(flags, default_format="text")
     add("--stream", action="store_true", help="recognise chunk by chunk, and print words as they are heard")
     add("--sample_rate", type=int, metavar="HZ", help="of standard input (default: the model's)")
-    add("--segment_seconds", type=float, metavar="S", help="cut longer recordings (default: as suits the training)")
     cli.add_search_flags(flags)
     cli.add_override_flags(flags)
     return cli.run(flags, _transcribe, argv)

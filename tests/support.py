@@ -17,6 +17,7 @@ from rnnt.checkpoints import Checkpoints
 
 ROOT = Path(__file__).parent.parent
 DEMO = Path(files.resolve("rnnt://demo"))
+COMMANDS = sorted(path.stem for path in ROOT.glob("rnnt/[a-z]*.py") if "\ndef main(" in path.read_text())
 TINY = """
 include 'demo.gin'
 TRAIN_DATA = '{folder}/train.jsonl'

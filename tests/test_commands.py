@@ -1,4 +1,5 @@
 import os
+import re
 import select
 import signal
 import subprocess
@@ -12,11 +13,16 @@ from tests.inference import runs
 pytestmark = pytest.mark.slow
 
 
-def test_importing_and_asking_for_help_do_not_start_tensorflow():
-    modules = "rnnt, rnnt.train, rnnt.evaluate, rnnt.transcribe, rnnt.align, rnnt.export"
-    code = f"import sys, {modules}; print('tensorflow' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
-    assert "--dry_run" in support.run("rnnt", "train", "--help")[0]
+@pytest.mark.parametrize("name", support.COMMANDS)
+def test_help_shows_examples_and_does_not_start_tensorflow(name):
+    printed, imported = support.run("rnnt", name, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert printed.startswith(f"usage: rnnt {name}") and f"examples:\n  rnnt {name}" in printed
+    assert "argparse" in imported and "tensorflow" not in imported
+
+
+def test_every_command_is_described():
+    described = re.search(r"commands:\n(.*?)\n\n", support.run("rnnt", code=2)[1], re.S)[1]
+    assert sorted(line.split()[0] for line in described.splitlines()) == support.COMMANDS
 
 
 def test_a_mistake_gives_one_message_and_no_traceback(tmp_path):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import soundfile
 
+import rnnt.__main__
 from rnnt import cli
 from rnnt.config import Config
 from tests import support
@@ -73,11 +74,12 @@ def stand_ins(tmp_path_factory):
 def sandbox(stand_ins, tmp_path, monkeypatch):
     shutil.copytree(stand_ins, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])  # `rnnt` adds the working folder.
     return tmp_path
 
 
 def main(name, *flags):
-    return importlib.import_module(f"rnnt.{name}").main(flags)
+    return rnnt.__main__.main([name, *flags])
 
 
 @pytest.mark.slow
