@@ -2,8 +2,7 @@
 
 import contextlib
 import dataclasses
-import difflib
-import inspect
+import importlib
 import os
 import re
 import tokenize
@@ -13,8 +12,8 @@ from typing import Any, NamedTuple
 import gin
 from gin import config_parser
 
-from rnnt import files
-from rnnt.errors import UserError
+from rnnt import files, registry
+from rnnt.errors import UserError, did_you_mean
 
 _PACKAGE = os.path.dirname(__file__)
 _SHIPPED = next(  # In a wheel, or beside the package in a checkout.
@@ -48,6 +47,11 @@ class _Binding(NamedTuple):
     origin: str
 
 
+class _Import(NamedTuple):
+    module: str
+    origin: str
+
+
 class Config:
     """Bindings, held apart from gin's global state so that several configs can live in one process.
 
@@ -59,7 +63,7 @@ class Config:
 
     def __init__(self, gin_files: Iterable[str], overrides: Iterable[str] = (), search_path: Sequence[str] = ()):
         self._search_path = [*search_path, _SHIPPED, os.path.dirname(_SHIPPED)]
-        self._imports: dict[str, str] = {}
+        self._imports: dict[str, _Import] = {}
         self._bindings: dict[str, _Binding] = {}
         for name in gin_files:
             self._read(self._find(os.fspath(name), [""], "--gin_file"), ())
@@ -88,15 +92,10 @@ class Config:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Within it gin holds these bindings and no others."""
-        gin.enter_interactive_mode()  # A notebook's cell may register its class again.
+        self._import_modules()
         gin.clear_config()
         try:
-            for statement, origin in self._imports.items():
-                try:
-                    gin.parse_config(statement)
-                except ImportError as error:
-                    cause = str(error).splitlines()[0]
-                    raise UserError(f"{origin}: {cause}. Install the module, or put it on PYTHONPATH.") from error
+            gin.parse_config([*self._imports])  # For the operative config to list them.
             for key, binding in self._bindings.items():
                 self._check(key, binding)
                 gin.parse_config(f"{key} = {binding.value!r}")
@@ -115,7 +114,7 @@ class Config:
         for key in self._overridden:
             if key not in used:
                 raise UserError(
-                    f"Nothing that this command builds uses the override {key}.{_nearest(key, used)} "
+                    f"Nothing that this command builds uses the override {key}.{did_you_mean(key, used)} "
                     "Correct it or leave it out."
                 )
         return operative
@@ -123,8 +122,9 @@ class Config:
     def settings(self, roots: Iterable[str] | None = None, ignoring: Sequence[str] = ()) -> dict[str, str]:
         """The bindings that `roots` lead to (by default all), with defaults filled in and macros spelt out.
 
-        The macros in `ignoring` are left as names. Call it once the config's imports have been active.
+        The macros in `ignoring` are left as names.
         """
+        self._import_modules()
         found: dict[str, str] = {}
         pending = [key for key in self._bindings if "." in key] if roots is None else list(roots)
         while pending:
@@ -135,8 +135,18 @@ class Config:
             for symbol in _symbols(value):
                 if symbol.sign == "@":
                     name = _short(symbol.name)
-                    pending += [f"{name}.{parameter}" for parameter in _parameters(name)]
+                    pending += [f"{name}.{parameter}" for parameter in registry.defaults(name)]
         return found
+
+    def _import_modules(self) -> None:
+        """Registers the components of the config's own modules."""
+        gin.enter_interactive_mode()  # A notebook's cell may register its class again.
+        for module, origin in self._imports.values():
+            try:
+                importlib.import_module(module)
+            except ImportError as error:
+                cause = str(error).splitlines()[0]
+                raise UserError(f"{origin}: {cause}. Install the module, or put it on PYTHONPATH.") from error
 
     def _value(self, key: str) -> Any:
         """What a binding holds, or else its unscoped twin, or else the parameter's default."""
@@ -144,7 +154,7 @@ class Config:
             if candidate in self._bindings:
                 return self._bindings[candidate].value
         name, _, parameter = key.rpartition(".")
-        default = _parameters(name).get(parameter) if name else None
+        default = registry.defaults(name).get(parameter) if name else None
         return default.__name__ if isinstance(default, type) else default
 
     def _expand(self, value: Any, ignoring: Sequence[str] = ()) -> Any:
@@ -162,7 +172,7 @@ class Config:
             if files.exists(path) and not files.is_dir(path):
                 return path
         raise UserError(
-            f"{origin}: there is no config {name}.{_nearest(name, shipped_configs())} "
+            f"{origin}: there is no config {name}.{did_you_mean(name, shipped_configs())} "
             "Correct the name, or add its folder with --gin_search_path."
         )
 
@@ -179,7 +189,7 @@ class Config:
                 found = self._find(statement.filename, [os.path.dirname(path), ""], origin)
                 self._read(found, (*including, os.path.normpath(path)))
             elif isinstance(statement, config_parser.ImportStatement):
-                self._imports[statement.format()] = origin
+                self._imports[statement.format()] = _Import(statement.module, origin)
             elif isinstance(statement, config_parser.BindingStatement):
                 self._bindings[_key(statement)] = _Binding(statement.value, origin)
 
@@ -198,7 +208,7 @@ class Config:
             raise UserError(f"{origin} holds several bindings. Give each its own flag.")
         key = _key(statement)
         if "." not in key and key not in self._declared and not self._mentions(key):
-            raise UserError(f"{origin}: the config has no macro {key}.{_nearest(key, self._declared)}")
+            raise UserError(f"{origin}: the config has no macro {key}.{did_you_mean(key, self._declared)}")
         if key in self._bindings:
             _check_kind(origin, statement.value, self._expand(self._bindings[key].value))
         self._bindings[key] = _Binding(statement.value, origin)
@@ -212,24 +222,19 @@ class Config:
         symbols = list(_symbols(binding.value))
         for component in filter(None, [name, *(symbol.name for symbol in symbols if symbol.sign == "@")]):
             short = _short(component).rpartition("/")[2]
-            if short not in (known := registered_names()):
+            if short not in (known := registry.registered_names()):
                 raise UserError(
-                    f"{binding.origin}: there is no component {short}.{_nearest(short, known)} "
+                    f"{binding.origin}: there is no component {short}.{did_you_mean(short, known)} "
                     "One of your own needs @gin.register, and an import in the config."
                 )
         for macro in (symbol.name for symbol in symbols if symbol.sign == "%"):
             if macro not in self._bindings:
                 raise UserError(f"{binding.origin}: nothing sets the macro {macro}. Pass --gin.{macro}=VALUE.")
-        if name and parameter not in (parameters := _parameters(name)):
-            hint = _nearest(parameter, parameters) or f" It has {', '.join(parameters) or 'none'}."
+        if name and parameter not in (parameters := registry.defaults(name)):
+            hint = did_you_mean(parameter, parameters) or f" It has {', '.join(parameters) or 'none'}."
             raise UserError(f"{binding.origin}: {name} has no setting {parameter}.{hint}")
         if name:
-            _check_kind(binding.origin, self._expand(binding.value), _parameters(name)[parameter])
-
-
-def build(component: type) -> Any:
-    """An instance of a registered class, with the active bindings."""
-    return gin.get_configurable(component)()
+            _check_kind(binding.origin, self._expand(binding.value), registry.defaults(name)[parameter])
 
 
 def differences(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
@@ -245,29 +250,6 @@ def shipped_configs() -> list[str]:
 def shipped_summary(name: str) -> str:
     """The comment on a shipped config's first line."""
     return files.read_text(os.path.join(_SHIPPED, name)).splitlines()[0].removeprefix("# ")
-
-
-def registered_names() -> list[str]:
-    # gin has no public way to list its registry.
-    return [entry.name for _, entry in gin.config._REGISTRY.items() if entry.module != "gin"]
-
-
-def component(name: str) -> Any:
-    """The class or function that is registered under a name."""
-    if name not in registered_names():
-        raise UserError(f"There is no component {name}.{_nearest(name, registered_names())}")
-    return gin.config._REGISTRY.get_match(name).wrapped
-
-
-def signature(name: str) -> dict[str, inspect.Parameter]:
-    """What can be bound of a component."""
-    made = component(name.rpartition("/")[2])
-    parameters = inspect.signature(made.__init__ if inspect.isclass(made) else made).parameters
-    return {
-        key: parameter
-        for key, parameter in parameters.items()
-        if key != "self" and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-    }
 
 
 def _parse(text: str, source: str) -> list[Any]:
@@ -298,19 +280,8 @@ def _symbols(value: Any) -> Iterator[_Symbol]:
             yield from _symbols(item)
 
 
-def _parameters(name: str) -> dict[str, Any]:
-    """A component's parameters with their defaults, or None where they have none."""
-    return {key: None if each.default is each.empty else each.default for key, each in signature(name).items()}
-
-
 def _check_kind(origin: str, value: Any, usual: Any) -> None:
     """Catches a mistyped number or truth value, which the leave to omit quotes would turn into a word."""
     if isinstance(value, str) and isinstance(usual, int | float):
         expected = "True or False" if isinstance(usual, bool) else "a number"
         raise UserError(f"{origin}: {value!r} is a word, but {expected} belongs here.")
-
-
-def _nearest(name: str, candidates: Iterable[str]) -> str:
-    by_case = {candidate.lower(): candidate for candidate in candidates}
-    close = difflib.get_close_matches(name.lower(), by_case, n=1)
-    return f" Did you mean {by_case[close[0]]}?" if close else ""

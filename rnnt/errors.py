@@ -1,5 +1,8 @@
 """Failures that a command reports as one message and an exit code, without a traceback."""
 
+import difflib
+from collections.abc import Iterable
+
 __all__ = ["Diverged", "Failure", "Interrupted", "OutOfMemory", "PeerLost", "UserError"]
 
 STALLED_EXIT_CODE = 76
@@ -40,3 +43,10 @@ class PeerLost(Failure):
     """Another worker of the cluster ended or stopped answering."""
 
     exit_code = 69  # EX_UNAVAILABLE
+
+
+def did_you_mean(name: str, candidates: Iterable[str]) -> str:
+    """A sentence, with a space before it, that names the candidate nearest to a wrong name; or nothing."""
+    by_case = {candidate.lower(): candidate for candidate in candidates}
+    close = difflib.get_close_matches(name.lower(), by_case, n=1)
+    return f" Did you mean {by_case[close[0]]}?" if close else ""

@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _list(flags: argparse.Namespace) -> None:
-    from rnnt import config
+    from rnnt import config, registry
 
     if flags.what == "configs":
         names = sorted(config.shipped_configs(), key=lambda name: ("/" in name, name))
@@ -32,11 +32,11 @@ def _list(flags: argparse.Namespace) -> None:
     import rnnt.recipe  # noqa: F401
 
     every = flags.what == "components"
-    for name in sorted(config.registered_names()) if every else [flags.what]:
-        component = config.component(name)
+    for name in sorted(registry.registered_names()) if every else [flags.what]:
+        component = registry.component(name)
         about = inspect.getdoc(component) or ""
         print(textwrap.indent(about.split("\n\n")[0] if every else about, "# ", lambda line: True))
-        for setting in config.signature(name).values():
+        for setting in registry.signature(name).values():
             print(_binding(name, setting))
         print()
 

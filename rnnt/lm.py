@@ -47,6 +47,7 @@ def _build(flags: argparse.Namespace) -> None:
         raise UserError(f"--order is {flags.order}; it must be at least 1.")
     from rnnt.decoding.arpa import arpa_lines
     from rnnt.decoding.kneser_ney import estimate
+    from rnnt.run_folder import load_recipe
 
     recipe = load_recipe(flags.model_dir)
     sentences = _tokenize(_texts(flags), recipe)
@@ -58,19 +59,6 @@ def _build(flags: argparse.Namespace) -> None:
         content = "".join(arpa_lines(sections)).encode()
         file.write(gzip.compress(content, 6, mtime=0) if flags.output.endswith(".gz") else content)
     _log.info("Wrote %s n-grams to %s.", f"{sum(map(len, sections)):,}", flags.output)
-
-
-def load_recipe(model_dir: str) -> "ModelRecipe":
-    """A run's recipe with its tokenizer, but no model."""
-    from rnnt.config import build
-    from rnnt.recipe import ModelRecipe
-    from rnnt.run_folder import RunFolder
-
-    folder = RunFolder(model_dir)
-    with folder.config().active():
-        recipe = build(ModelRecipe)
-    recipe.tokenizer.load(folder.tokenizer)
-    return recipe
 
 
 def _texts(flags: argparse.Namespace) -> Iterator[str]:

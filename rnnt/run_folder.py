@@ -10,11 +10,12 @@ import numpy as np
 
 from rnnt import files
 from rnnt.checkpoints import Checkpoints
-from rnnt.config import Config, build
+from rnnt.config import Config
 from rnnt.errors import UserError
 from rnnt.models import Transducer
 from rnnt.module import named_weights
 from rnnt.recipe import ModelRecipe
+from rnnt.registry import build
 
 _log = logging.getLogger(__name__)
 
@@ -58,10 +59,15 @@ class RunFolder:
         self.record()
         return Config([self.file("config.gin")], overrides)
 
-    def build_model(self) -> tuple[ModelRecipe, Transducer]:
-        """The run's model, with its tokenizer but not yet its weights. Call it while the run's config is active."""
+    def build_recipe(self) -> ModelRecipe:
+        """With the run's tokenizer. Call it while the run's config is active."""
         recipe: ModelRecipe = build(ModelRecipe)
         recipe.tokenizer.load(self.tokenizer)
+        return recipe
+
+    def build_model(self) -> tuple[ModelRecipe, Transducer]:
+        """The run's model, not yet with its weights. Call it while the run's config is active."""
+        recipe = self.build_recipe()
         with recipe.building():
             return recipe, recipe.build_model()
 
@@ -75,6 +81,13 @@ class RunFolder:
             weight.assign(stored[name])
         _log.info("Loaded %s from %s.", description, self.path)
         return description
+
+
+def load_recipe(model_dir: str) -> ModelRecipe:
+    """A run's normaliser and tokenizer, without building its model."""
+    folder = RunFolder(model_dir)
+    with folder.config().active():
+        return folder.build_recipe()
 
 
 def check_fit(source: str, stored: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]]) -> None:

@@ -1,8 +1,9 @@
 import pytest
 
-from rnnt.config import Config, build, shipped_configs
+from rnnt.config import Config, shipped_configs
 from rnnt.errors import UserError
 from rnnt.recipe import ModelRecipe, Recipe
+from rnnt.registry import build
 from rnnt.runners.experiment import count_parameters
 
 RECIPES = sorted(name for name in shipped_configs() if "/" not in name and name != "base.gin")

@@ -43,7 +43,7 @@ def _occurrences(alignment: Alignment, side: int, phrases: set[tuple[str, ...]])
 def _measure(flags: argparse.Namespace) -> None:
     from rnnt.decoding.hotwords import read_hotwords
     from rnnt.decoding.text_file import numbered_lines
-    from rnnt.lm import load_recipe
+    from rnnt.run_folder import load_recipe
 
     recipe = load_recipe(flags.model_dir)
     phrases = read_hotwords(flags.hotwords, recipe.tokenizer, recipe.normalizer)

@@ -14,11 +14,9 @@ import soundfile
 from rapidfuzz.distance import Levenshtein
 
 from rnnt import Recognizer
-from rnnt.config import build
 from rnnt.data.audio import read_utterance
 from rnnt.data.sources import load_corpus
-from rnnt.recipe import ModelRecipe
-from rnnt.run_folder import RunFolder
+from rnnt.run_folder import load_recipe
 from tools.benchmarks.workloads import memory_mb
 
 
@@ -81,8 +79,7 @@ def measure_memory(recognizer: Recognizer, clips: Sequence[Clip], hours: float) 
 
 
 def read_clips(model_dir: str, data: str, rate: int) -> list[Clip]:
-    with RunFolder(model_dir).config().active():
-        normalizer = build(ModelRecipe).normalizer
+    normalizer = load_recipe(model_dir).normalizer
     return [Clip(read_utterance(row, rate), normalizer(row.text).split()) for row in load_corpus(data)]
 
 

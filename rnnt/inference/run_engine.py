@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from rnnt.compiling import compile_step
 from rnnt.data.loader import pad
 from rnnt.decoding import BeamSearch, GreedySearch, Hypotheses, SearchOptions
 from rnnt.decoding.alignment import best_path
@@ -123,7 +124,7 @@ class RunEngine:
         return self._trace(graph, Batch.spec().audio, Batch.spec().labels)
 
     def _trace(self, graph: Callable, *signature: Any) -> Callable:
-        function = tf.function(graph, input_signature=signature, autograph=False)
+        function = compile_step(graph, *signature)
         with self.config.active():
             function.get_concrete_function()
         return function

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from rnnt.compiling import compile_step
 from rnnt.decoding.beam import BeamSearch
 from rnnt.decoding.options import Search
 from rnnt.losses.base import Loss
 from rnnt.models.transducer import Transducer
 from rnnt.runners import replicas
-from rnnt.runners.compiling import compile_step
 from rnnt.structs import Batch, Context, Padded
 
 

@@ -9,13 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from rnnt import files
-from rnnt.config import Config, build
+from rnnt.config import Config
 from rnnt.data.audit import audit_training_data
 from rnnt.data.corpus import Corpus
 from rnnt.data.plan import Draws
 from rnnt.data.sources import load_corpus
 from rnnt.errors import UserError
 from rnnt.recipe import ModelRecipe, Recipe, has_unbuilt_layers, named_sets
+from rnnt.registry import build
 from rnnt.run_folder import RunFolder
 from rnnt.runners import resuming
 from rnnt.runners.devices import describe, make_strategy, spans_hosts
@@ -39,9 +40,6 @@ class Experiment:
         self._audio_root, self._skip_bad = audio_root, skip_bad
         resuming.check_claimable(folder)
         saved = folder.config() if folder.checkpoints.steps() else None
-        if saved:
-            with saved.active():
-                pass  # Runs its imports, so that its components can be compared.
         self._warm_start = WarmStart(config) if not saved and config.value("FineTuning.source") else None
         self.fine_tuning_report: dict[str, Any] = {}
         with config.active():

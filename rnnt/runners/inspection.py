@@ -5,12 +5,12 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
+from rnnt.compiling import compile_step
 from rnnt.data.audio import read_utterance
 from rnnt.data.corpus import Utterance
 from rnnt.losses import joint_scores, lattice_scores
 from rnnt.models.transducer import Transducer
 from rnnt.recipe import ModelRecipe
-from rnnt.runners.compiling import compile_step
 from rnnt.structs import Context, Padded
 
 

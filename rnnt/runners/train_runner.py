@@ -10,10 +10,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from rnnt.compiling import compile_step
 from rnnt.module import named_weights
 from rnnt.optimizers import Optimizer
 from rnnt.runners import replicas
-from rnnt.runners.compiling import compile_step
 from rnnt.runners.loss_scale import LossScale
 from rnnt.runners.packing import Packing, assign_locally
 from rnnt.structs import Context, LossOutput

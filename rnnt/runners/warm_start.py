@@ -14,14 +14,10 @@ _log = logging.getLogger(__name__)
 
 
 class WarmStart:
-    """Make it while `config` is not active."""
-
     def __init__(self, config: Config) -> None:
         self._config = config
         self._folder = RunFolder(str(config.value("FineTuning.source")))
         self._source = self._folder.config()
-        with self._source.active():
-            pass  # Runs its imports, so that its components can be compared.
 
     def load_tokenizer(self, tokenizer: Tokenizer) -> None:
         if changes := self._changes("ModelRecipe.tokenizer"):

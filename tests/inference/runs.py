@@ -4,10 +4,11 @@ import numpy as np
 import soundfile
 import tensorflow as tf
 
-from rnnt.config import Config, build
+from rnnt.config import Config
 from rnnt.data.loader import pad
 from rnnt.module import named_weights
 from rnnt.recipe import ModelRecipe
+from rnnt.registry import build
 from rnnt.run_folder import RunFolder
 from rnnt.structs import Context
 from tests import support

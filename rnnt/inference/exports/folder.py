@@ -4,12 +4,10 @@ import dataclasses
 import json
 import os
 
-import gin
-
 from rnnt import files
-from rnnt.config import registered_names
 from rnnt.data.tokenizers import Tokenizer
 from rnnt.errors import UserError
+from rnnt.registry import build, registered_names
 
 FORMAT_VERSION = 1
 _SETTINGS = "export.json"
@@ -60,7 +58,7 @@ class ExportFolder:
     def load_tokenizer(self, name: str) -> Tokenizer:
         if name not in registered_names():
             raise UserError(f"{self.path} needs the tokenizer {name}. Import the module that registers it first.")
-        tokenizer: Tokenizer = gin.get_configurable(name)()
+        tokenizer: Tokenizer = build(name)
         tokenizer.load(self.file("tokenizer"))
         return tokenizer
 
