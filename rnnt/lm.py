@@ -62,17 +62,17 @@ def _build(flags: argparse.Namespace) -> None:
 
 
 def _texts(flags: argparse.Namespace) -> Iterator[str]:
+    from rnnt.data.lines import lines_of_named_file
     from rnnt.data.sources import load_corpus
-    from rnnt.decoding.text_file import numbered_lines
 
-    lines = (line for path in flags.text for _, line in numbered_lines(path))
+    lines = (line for path in flags.text for _, line in lines_of_named_file(path))
     corpus = load_corpus(flags.data, audio_root=flags.audio_root, skip_bad=flags.skip_bad) if flags.data else ()
     return itertools.chain(lines, (utterance.text for utterance in corpus))
 
 
 def _tokenize(texts: Iterable[str], recipe: "ModelRecipe") -> Iterator[list[str]]:
     """The pieces of each text that has any, normalised as in training."""
-    from rnnt.decoding.arpa import UNKNOWN
+    from rnnt.data.tokenizers import UNKNOWN
 
     pieces, count, strange = recipe.tokenizer.pieces, 0, 0
     for tokens in filter(None, map(recipe.encode, texts)):

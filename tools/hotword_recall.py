@@ -41,15 +41,15 @@ def _occurrences(alignment: Alignment, side: int, phrases: set[tuple[str, ...]])
 
 
 def _measure(flags: argparse.Namespace) -> None:
+    from rnnt.data.lines import lines_of_named_file
     from rnnt.decoding.hotwords import read_hotwords
-    from rnnt.decoding.text_file import numbered_lines
     from rnnt.run_folder import load_recipe
 
     recipe = load_recipe(flags.model_dir)
     phrases = read_hotwords(flags.hotwords, recipe.tokenizer, recipe.normalizer)
     for path in flags.outputs:
         alignments = []
-        for number, line in numbered_lines(path):
+        for number, line in lines_of_named_file(path):
             try:
                 alignments.append(json.loads(line)["alignment"])
             except (ValueError, KeyError, TypeError) as error:

@@ -15,7 +15,7 @@ import numpy as np
 
 from rnnt import files
 
-_LOG = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 _ENTRY = np.dtype([("key", "<i8"), ("value", "<f8")])
 _SAVE_EVERY_SECONDS = 60
 
@@ -66,7 +66,7 @@ class Cache:
         except (FileNotFoundError, NotADirectoryError):
             pass
         except (OSError, ValueError, EOFError) as error:
-            _LOG.warning("The cache %s cannot be read (%s), so the audio is measured again.", self._path, error)
+            _log.warning("The cache %s cannot be read (%s), so the audio is measured again.", self._path, error)
         return np.empty(0, _ENTRY)
 
     def _save(self) -> None:
@@ -82,7 +82,7 @@ class Cache:
             files.make_dirs(os.path.dirname(self._path))
             files.write(self._path, content.getvalue())
         except OSError as error:
-            _LOG.warning("Measurements are not cached (%s). Set XDG_CACHE_HOME to a writable folder.", error)
+            _log.warning("Measurements are not cached (%s). Set XDG_CACHE_HOME to a writable folder.", error)
 
 
 def _digest(key: object) -> bytes:

@@ -17,7 +17,7 @@ from rnnt.data.sources import require_utterances, scan_corpus
 from rnnt.data.writer import manifest_line, write_manifest
 from rnnt.errors import UserError
 
-_LOG = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 
 def prepare(
@@ -75,4 +75,4 @@ def _write(corpus: Corpus, output: str, shards: int | None) -> None:
         write_manifest(corpus, output)
     else:
         write_shards(corpus, output, shards)
-    _LOG.info("Wrote %s utterances to %s.", f"{len(corpus):,}", output)
+    _log.info("Wrote %s utterances to %s.", f"{len(corpus):,}", output)

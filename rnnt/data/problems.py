@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rnnt.errors import UserError
 
-_LOG = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 _SHOWN = 10
 
 
@@ -51,7 +51,7 @@ def refuse_or_skip(problems: Sequence[Problem], skip_bad: bool, shown: int = _SH
         lines.append(f"... and {len(problems) - shown:,} more, which `rnnt prepare --data ...` lists.")
     listing = "\n".join(lines)
     if skip_bad:
-        _LOG.warning("%s\nSkipped %s.", listing, count_problems(problems))
+        _log.warning("%s\nSkipped %s.", listing, count_problems(problems))
         return
     rows, them = ("row", "it") if len(problems) == 1 else ("rows", "them")
     raise UserError(

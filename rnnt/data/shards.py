@@ -30,7 +30,7 @@ from rnnt.errors import UserError
 
 __all__ = ["write_shards"]
 
-_LOG = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 _RECEIPT = ".receipt"
 _MAX_FLAC_RATE = 655_350
 
@@ -97,7 +97,7 @@ def _ensure_shard(path: str, corpus: Corpus, threads: int, stop: threading.Event
     """Writes a shard unless it is there already, and returns the size of each of its records."""
     inputs = _hash_inputs(corpus)
     if (sizes := _kept_sizes(path, inputs)) is not None:
-        _LOG.info("Keeping %s, which is up to date.", path)
+        _log.info("Keeping %s, which is up to date.", path)
         return sizes
     files.write(path + _RECEIPT, "{}")
     sizes = []

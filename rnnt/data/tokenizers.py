@@ -16,10 +16,10 @@ from rnnt.errors import UserError
 
 __all__ = ["CharacterTokenizer", "SentencePieceTokenizer", "Tokenizer"]
 
-_LOG = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
-WORD_START = "\u2581"
-_BLANK, _UNKNOWN = "<blank>", "<unk>"
+WORD_START, UNKNOWN = "\u2581", "<unk>"
+_BLANK = "<blank>"
 _UNKNOWN_TEXT = "\u2047"
 _SAMPLED_SENTENCES = 200_000
 _SENTENCE_CHARACTERS = 1_000
@@ -76,19 +76,19 @@ class CharacterTokenizer(Tokenizer):
         return self._pieces
 
     def encode(self, text: str) -> list[int]:
-        unknown = self.pieces.index(_UNKNOWN)
+        unknown = self.pieces.index(UNKNOWN)
         return [self._ids.get(character, unknown) for word in text.split() for character in WORD_START + word]
 
     def decode(self, ids: Iterable[int]) -> str:
         pieces = self.pieces
-        text = "".join(_UNKNOWN_TEXT if pieces[token] == _UNKNOWN else pieces[token] for token in ids if token)
+        text = "".join(_UNKNOWN_TEXT if pieces[token] == UNKNOWN else pieces[token] for token in ids if token)
         return " ".join(text.replace(WORD_START, " ").split())
 
     def train(self, texts: Iterable[str]) -> None:
         seen: set[str] = set()
         for text in texts:
             seen.update(text)
-        self._adopt([_BLANK, _UNKNOWN, WORD_START, *_alphabet(seen)])
+        self._adopt([_BLANK, UNKNOWN, WORD_START, *_alphabet(seen)])
 
     def save(self, folder: str) -> None:
         _write(folder, self._FILE, json.dumps(self.pieces, ensure_ascii=False).encode())
@@ -100,7 +100,7 @@ class CharacterTokenizer(Tokenizer):
             pieces = json.loads(content)
         except ValueError:
             pieces = None
-        if not isinstance(pieces, list) or pieces[:3] != [_BLANK, _UNKNOWN, WORD_START]:
+        if not isinstance(pieces, list) or pieces[:3] != [_BLANK, UNKNOWN, WORD_START]:
             raise UserError(f"{path} is not a list of characters. Restore it from a copy of the run.")
         self._adopt(pieces)
 
@@ -152,11 +152,11 @@ class SentencePieceTokenizer(Tokenizer):
         if self._model_file is not None:
             path = files.resolve(self._model_file)
             self._adopt(_read(path), path)
-            _LOG.info("Using the %d pieces of %s, and a blank.", self.size - 1, path)
+            _log.info("Using the %d pieces of %s, and a blank.", self.size - 1, path)
             return
         self._adopt(self._learn(*_sample(texts)), "The learnt model")
         if self.size < self._vocab_size:
-            _LOG.info("The training text gives a vocabulary of %d, not the %d allowed.", self.size, self._vocab_size)
+            _log.info("The training text gives a vocabulary of %d, not the %d allowed.", self.size, self._vocab_size)
 
     def save(self, folder: str) -> None:
         _write(folder, self._FILE, self._model.serialized_model_proto())

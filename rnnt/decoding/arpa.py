@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rnnt.decoding.text_file import numbered_lines
+from rnnt.data.lines import lines_of_named_file
 from rnnt.errors import UserError
 
-START, END, UNKNOWN = "<s>", "</s>", "<unk>"
+START, END = "<s>", "</s>"
 NEVER = -99.0
 """What the format writes for the logarithm of 0."""
 
@@ -20,7 +20,6 @@ Section = Mapping[tuple[str, ...], tuple[float, float]]
 
 _COUNT = re.compile(r"ngram\s+(\d+)\s*=\s*(\d+)")
 _REBUILD = "Build the model with `rnnt lm`, from the run that you decode with."
-_NOT_BINARY = "Give the ARPA file itself, not KenLM's binary form of it."
 
 
 class Ngrams(NamedTuple):
@@ -38,7 +37,7 @@ class Ngrams(NamedTuple):
 
 def read_arpa(path: str, ids: Mapping[str, int]) -> list[Ngrams]:
     """The n-grams of each order, from 1 up. Each of the file's words must be among `ids`."""
-    lines = numbered_lines(path, _NOT_BINARY)
+    lines = lines_of_named_file(path)
     if not any(line == "\\data\\" for _, line in lines):
         raise UserError(f"{path} is not an ARPA file: it has no \\data\\ line. {_REBUILD}")
     counts = []

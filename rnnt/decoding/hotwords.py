@@ -3,13 +3,13 @@
 import os
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from rnnt.decoding.arpa import UNKNOWN
-from rnnt.decoding.text_file import numbered_lines
+from rnnt.data.lines import lines_of_named_file
+from rnnt.data.tokenizers import UNKNOWN, WORD_START, Tokenizer
 from rnnt.decoding.trie import ROOT, Transitions, Trie
 from rnnt.errors import UserError
 from rnnt.structs import BLANK
@@ -17,17 +17,7 @@ from rnnt.structs import BLANK
 Hotwords = str | os.PathLike[str] | Sequence[str]
 """The path of a file with a phrase on each line, or the phrases themselves."""
 
-_WORD_START = "\u2581"
 _UNSPACED_SCRIPTS = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
-
-
-class Vocabulary(Protocol):
-    """What search needs of a tokenizer."""
-
-    @property
-    def pieces(self) -> list[str]: ...
-
-    def encode(self, text: str) -> list[int]: ...
 
 
 class _Spelling(NamedTuple):
@@ -46,7 +36,7 @@ class HotwordScorer:
     start = ROOT
 
     def __init__(
-        self, hotwords: Hotwords, tokenizer: Vocabulary, normalizer: Callable[[str], str], weight: float = 1.0
+        self, hotwords: Hotwords, tokenizer: Tokenizer, normalizer: Callable[[str], str], weight: float = 1.0
     ) -> None:
         pieces = tokenizer.pieces
         phrases = read_hotwords(hotwords, tokenizer, normalizer)
@@ -61,7 +51,7 @@ class HotwordScorer:
         self._entering, self._leaving, self._at_boundary = (
             tf.constant(weight * table, tf.float32) for table in (matched, anywhere - matched, at_boundary)
         )
-        boundaries = [token == BLANK or piece.startswith(_WORD_START) for token, piece in enumerate(pieces)]
+        boundaries = [token == BLANK or piece.startswith(WORD_START) for token, piece in enumerate(pieces)]
         self._boundaries = tf.constant(np.array(boundaries, np.float32))
         self._transitions = Transitions(trie)
 
@@ -71,11 +61,11 @@ class HotwordScorer:
         return leaving + at_boundary * self._boundaries + tf.gather(self._entering, after), after
 
 
-def read_hotwords(hotwords: Hotwords, tokenizer: Vocabulary, normalizer: Callable[[str], str]) -> list[str]:
+def read_hotwords(hotwords: Hotwords, tokenizer: Tokenizer, normalizer: Callable[[str], str]) -> list[str]:
     """The normalised phrases. One that the model could never write is refused."""
     if isinstance(hotwords, str | os.PathLike):
         source = os.fspath(hotwords)
-        given = {f"{source}, line {number}": line for number, line in numbered_lines(source)}
+        given = {f"{source}, line {number}": line for number, line in lines_of_named_file(source)}
     else:
         source, given = "The list of hotwords", {f"hotwords[{i}]": phrase for i, phrase in enumerate(hotwords)}
     if not given:
@@ -93,13 +83,13 @@ def read_hotwords(hotwords: Hotwords, tokenizer: Vocabulary, normalizer: Callabl
     return [normalizer(text) for text in given.values()]
 
 
-def _spellings(phrase: str, tokenizer: Vocabulary) -> Iterable[_Spelling]:
+def _spellings(phrase: str, tokenizer: Tokenizer) -> Iterable[_Spelling]:
     pieces, ends_word = tokenizer.pieces, not _is_unspaced(phrase[-1])
     first, *rest = tokenizer.encode(phrase)
     if not _is_unspaced(phrase[0]):
         return [_Spelling((first, *rest), ends_word)]
     # The tokenizer marks the phrase as a word's start, which within a sentence it is not.
-    if not (bare := pieces[first].removeprefix(_WORD_START)):
+    if not (bare := pieces[first].removeprefix(WORD_START)):
         return [_Spelling(tuple(rest), ends_word)]
     inside = [pieces.index(part) for part in ([bare] if bare in pieces else bare)]
     return [_Spelling((first, *rest), ends_word), _Spelling((*inside, *rest), ends_word)]

@@ -5,7 +5,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from rnnt.decoding.arpa import END, NEVER, START, UNKNOWN, Section
+from rnnt.data.tokenizers import UNKNOWN
+from rnnt.decoding.arpa import END, NEVER, START, Section
 
 _log = logging.getLogger(__name__)
 

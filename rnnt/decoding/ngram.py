@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from rnnt.decoding.arpa import END, NEVER, START, UNKNOWN, Ngrams, read_arpa
+from rnnt.data.tokenizers import UNKNOWN
+from rnnt.decoding.arpa import END, NEVER, START, Ngrams, read_arpa
 from rnnt.decoding.trie import ABSENT, Transitions, Trie
 from rnnt.errors import UserError
 from rnnt.structs import BLANK

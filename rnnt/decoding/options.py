@@ -6,16 +6,14 @@ import math
 import os
 from collections.abc import Callable
 
+from rnnt.data.tokenizers import Tokenizer
 from rnnt.decoding.beam import BeamSearch, Scorer, check_joiner
-from rnnt.decoding.greedy import GreedySearch, Hypotheses
-from rnnt.decoding.hotwords import Hotwords, HotwordScorer, Vocabulary
+from rnnt.decoding.greedy import GreedySearch
+from rnnt.decoding.hotwords import Hotwords, HotwordScorer
 from rnnt.decoding.ngram import NgramScorer
+from rnnt.decoding.search import Search
 from rnnt.errors import UserError
 from rnnt.models.base import Joiner
-from rnnt.models.transducer import Transducer
-from rnnt.structs import Padded
-
-Search = Callable[[Transducer, Padded], Hypotheses]
 
 _LM_WEIGHT = 0.3
 _HOTWORD_WEIGHT = 2.0
@@ -63,7 +61,7 @@ class SearchOptions:
         return cls(**{field.name: getattr(flags, field.name) for field in dataclasses.fields(cls)})
 
     def build(
-        self, default_search: Search, tokenizer: Vocabulary, normalizer: Callable[[str], str], joiner: Joiner
+        self, default_search: Search, tokenizer: Tokenizer, normalizer: Callable[[str], str], joiner: Joiner
     ) -> Search:
         """The config's own search, unless an option asks for another. That one inherits its settings."""
         search = self._choose(default_search)
@@ -83,7 +81,7 @@ class SearchOptions:
             return default if isinstance(default, GreedySearch) else GreedySearch(max_symbols)
         return dataclasses.replace(base, beam=self.beam or max(base.beam, self.nbest or 1), nbest=self.nbest)
 
-    def _scorers(self, tokenizer: Vocabulary, normalizer: Callable[[str], str]) -> list[Scorer]:
+    def _scorers(self, tokenizer: Tokenizer, normalizer: Callable[[str], str]) -> list[Scorer]:
         scorers: list[Scorer] = []
         if self.lm is not None:
             weight = _LM_WEIGHT if self.lm_weight is None else self.lm_weight

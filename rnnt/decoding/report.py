@@ -1,5 +1,6 @@
 """What lies behind a word error rate: its uncertainty, the kinds of error, and whose speech they fall on."""
 
+import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -43,7 +44,7 @@ def utterance_row(result: Scored) -> dict[str, Any]:
     """One line of `--output`."""
     alignment = result.alignment
     row = {name: getattr(result, name) for name in ("id", "speaker", "reference", "hypothesis", "loss")}
-    nbest = {"nbest": [alternative._asdict() for alternative in result.nbest]} if result.nbest else {}
+    nbest = {"nbest": list(map(dataclasses.asdict, result.nbest))} if result.nbest else {}
     return row | {"errors": result.word_errors, **_count_kinds(alignment), "alignment": alignment, **nbest}
 
 

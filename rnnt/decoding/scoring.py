@@ -15,7 +15,10 @@ class WordPair(NamedTuple):
     hypothesis: str | None
 
 
-class Alternative(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Alternative:
+    """One of the n best texts. Its score is a log-probability, plus what a language model and hotwords add."""
+
     text: str
     score: float
 
@@ -42,7 +45,7 @@ class Scored:
     @property
     def oracle_errors(self) -> int:
         """The word errors of whichever of the n best has fewest."""
-        errors = (Levenshtein.distance(self.reference.split(), text.split()) for text, _ in self.nbest)
+        errors = (Levenshtein.distance(self.reference.split(), each.text.split()) for each in self.nbest)
         return min(errors, default=self.word_errors)
 
     @property

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rnnt.data.audio import convert_samples, read_blocks
+from rnnt.data.audio import read_blocks
+from rnnt.data.samples import convert_samples
 from rnnt.errors import UserError
 from rnnt.inference import pauses
 

@@ -13,6 +13,7 @@ from rnnt.compiling import compile_step
 from rnnt.data.loader import pad
 from rnnt.decoding import BeamSearch, GreedySearch, Hypotheses, SearchOptions
 from rnnt.decoding.alignment import best_path
+from rnnt.decoding.search import rank
 from rnnt.errors import UserError
 from rnnt.inference.engine import Chunker, Emissions
 from rnnt.losses import joint_scores
@@ -63,7 +64,7 @@ class RunEngine:
     def decode(self, clips: Sequence[np.ndarray]) -> list[list[Emissions]]:
         found, scores = tf.nest.map_structure(np.asarray, self._decode(pad(clips, np.float32)))
         return [
-            [_emissions(found, (row, rank), float(score)) for rank, score in enumerate(ranked) if score != -math.inf]
+            [_emissions(found, (row, place), float(score)) for place, score in enumerate(ranked) if score != -math.inf]
             for row, ranked in enumerate(scores)
         ]
 
@@ -107,10 +108,7 @@ class RunEngine:
     def _decode(self) -> Callable[[Padded], tuple[Hypotheses, tf.Tensor]]:
         def graph(audio: Padded) -> tuple[Hypotheses, tf.Tensor]:
             encoded = self.model.encode(audio, Context(chunk=self.chunk))
-            if isinstance(self.search, BeamSearch) and self.ranks:
-                return self.search.ranked(self.model, encoded)
-            found = Hypotheses(*(part[:, None] for part in self.search(self.model, encoded)))
-            return found, tf.zeros_like(found.lengths, tf.float32)
+            return rank(self.search, self.model, encoded, nbest=bool(self.ranks))
 
         return self._trace(graph, Batch.spec().audio)
 

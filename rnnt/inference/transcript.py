@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from rnnt.data.tokenizers import WORD_START, Tokenizer
+from rnnt.decoding.scoring import Alternative
 from rnnt.inference.engine import Emissions
 
 
@@ -25,14 +26,6 @@ class Word:
     start: float
     end: float
     confidence: float
-
-
-@dataclasses.dataclass(frozen=True)
-class Alternative:
-    """One of the n best texts. Its score is a log-probability, plus what a language model and hotwords add."""
-
-    text: str
-    score: float
 
 
 @dataclasses.dataclass(frozen=True)

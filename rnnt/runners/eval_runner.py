@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from rnnt.compiling import compile_step
 from rnnt.decoding.beam import BeamSearch
-from rnnt.decoding.options import Search
+from rnnt.decoding.search import Search, rank
 from rnnt.losses.base import Loss
 from rnnt.models.transducer import Transducer
 from rnnt.runners import replicas
@@ -55,7 +55,8 @@ class EvalRunner:
         nbest: bool = False,
     ) -> None:
         self.traces, self.seconds, self.samples = 0, 0.0, 0
-        self._model, self._loss, self._search, self._chunk, self._nbest = model, loss, search, chunk, nbest
+        self._model, self._loss, self._search, self._chunk = model, loss, search, chunk
+        self._nbest = nbest and isinstance(search, BeamSearch)
         self._strategy = strategy or tf.distribute.get_strategy()
         spec, count = Batch.spec(), replicas.local_count(self._strategy)
         encoded = Padded(tf.TensorSpec([None, None, model.encoder.width], model.encoder.compute_dtype), spec.keys)
@@ -74,7 +75,7 @@ class EvalRunner:
         self.samples += sum(int(np.sum(part.lengths)) for part in audio)
         losses = self._compiled_loss(tuple(zip(encoded, (batch.labels for batch in batches), strict=True)))
         return [
-            [_decoded(*row) for row in zip(loss.numpy(), *part, strict=True)]
+            [self._decoded(*row) for row in zip(loss.numpy(), *part, strict=True)]
             for loss, part in zip(losses, found, strict=True)
         ]
 
@@ -82,12 +83,8 @@ class EvalRunner:
         def on_replica(audio: Padded) -> tuple[Padded, _Found]:
             encoded = self._model.encode(audio, Context(chunk=self._chunk))
             encoded = encoded._replace(values=self._model.encoder.cast(encoded.values))
-            if self._nbest and isinstance(self._search, BeamSearch):
-                ranked, scores = self._search.ranked(self._model, encoded)
-                return encoded, _Found(ranked.tokens, ranked.lengths, scores)
-            best = self._search(self._model, encoded)
-            lengths = best.lengths[:, None]
-            return encoded, _Found(best.tokens[:, None], lengths, tf.fill(tf.shape(lengths), -math.inf))
+            ranked, scores = rank(self._search, self._model, encoded, self._nbest)
+            return encoded, _Found(ranked.tokens, ranked.lengths, scores)
 
         self.traces += 1
         return replicas.run(self._strategy, on_replica, each=shards)
@@ -99,9 +96,7 @@ class EvalRunner:
 
         return replicas.run(self._strategy, on_replica, each=shards)
 
-
-def _decoded(loss: np.floating, tokens: np.ndarray, lengths: np.ndarray, scores: np.ndarray) -> Decoded:
-    """A hypothesis without a score is left out of the n best."""
-    texts = [row[:length].tolist() for row, length in zip(tokens, lengths, strict=True)]
-    nbest = [(text, score) for text, score in zip(texts, scores.tolist(), strict=True) if score > -math.inf]
-    return Decoded(float(loss), texts[0], nbest)
+    def _decoded(self, loss: np.floating, tokens: np.ndarray, lengths: np.ndarray, scores: np.ndarray) -> Decoded:
+        texts = [row[:length].tolist() for row, length in zip(tokens, lengths, strict=True)]
+        nbest = [(text, score) for text, score in zip(texts, scores.tolist(), strict=True) if score > -math.inf]
+        return Decoded(float(loss), texts[0], nbest if self._nbest else [])

@@ -7,8 +7,9 @@ import pytest
 import soundfile
 
 from rnnt import files
-from rnnt.data.audio import convert_samples, read_audio, read_utterance
+from rnnt.data.audio import read_audio, read_utterance
 from rnnt.data.corpus import Utterance
+from rnnt.data.samples import convert_samples
 from rnnt.errors import UserError
 from tests.data.corpora import noise, write_audio
 

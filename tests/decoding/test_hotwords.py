@@ -58,7 +58,7 @@ def test_a_file_is_normalised_like_the_transcripts(tmp_path):
     [
         (b"a\n\ncaz 3", "words, line 3: .* no token for '3z'"),
         (b"a\n?!", "words, line 2: '.!' holds no word"),
-        (b"a\nb\xe9", "words, line 2: this is not UTF-8"),
+        (b"a\nb\xe9", "words, line 2: the byte 0xE9 is not UTF-8"),
         (b"\n", "words is empty"),
     ],
 )

@@ -77,7 +77,7 @@ def test_a_file_with_spaces_windows_line_ends_and_left_out_weights(tmp_path):
         ("-1 </s>", "-1 c", "lacks the 1-gram <s> or </s>"),
         ("\\end\\", "", "cut short"),
         ("\\data\\", "", "not an ARPA file"),
-        ("A comment.", "mmap lm \udcff", "lm, line 1: .* not KenLM's binary form"),
+        ("A comment.", "mmap lm \udcff", "KenLM's binary form. Give the ARPA file"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_line(old, new, message, tmp_path):
@@ -90,6 +90,10 @@ def test_a_missing_context_a_damaged_archive_and_a_missing_file_are_refused(tmp_
     trigram = ARPA.replace("2=3", "2=3\nngram 3=1").replace("\\end", "\\3-grams:\n-1 b a a\n\\end")
     (tmp_path / "orphan").write_text(trigram)
     (tmp_path / "cut").write_bytes(gzip.compress(ARPA.encode())[:-30])
-    for name, message in {"orphan": "line 19: the model lacks", "cut": "cut short", "none": "no file"}.items():
+    for name, message in {
+        "orphan": "line 19: the model lacks",
+        "cut": "truncated or damaged",
+        "none": "no file",
+    }.items():
         with pytest.raises(UserError, match=message):
             NgramScorer(str(tmp_path / name), PIECES)

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rnnt.data import audio, limits
-from rnnt.data.readers import lines
+from rnnt.data import audio, limits, lines
 from rnnt.errors import UserError
 
 DELIMITERS = "\t,;|"

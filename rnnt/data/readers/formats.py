@@ -3,8 +3,9 @@
 import os
 
 from rnnt import files
+from rnnt.data import lines
 from rnnt.data.locate import absolute
-from rnnt.data.readers import kaldi, lhotse, librispeech, lines, listing, ljspeech, mls, pairs, shard_index, table
+from rnnt.data.readers import kaldi, lhotse, librispeech, listing, ljspeech, mls, pairs, shard_index, table
 from rnnt.data.readers.json_objects import is_json
 from rnnt.data.readers.manifest import read_manifest
 from rnnt.data.readers.rows import Rows

@@ -7,9 +7,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from rnnt.data import limits
+from rnnt.data import limits, lines
 from rnnt.data.problems import Problem
-from rnnt.data.readers import lines
 from rnnt.errors import UserError
 
 Objects: TypeAlias = Iterator[tuple[str, dict[str, Any]] | Problem]

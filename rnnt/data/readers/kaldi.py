@@ -3,8 +3,9 @@
 import os
 from collections.abc import Generator
 
+from rnnt.data import lines
 from rnnt.data.problems import BadRow, Problem
-from rnnt.data.readers import lines, rows
+from rnnt.data.readers import rows
 from rnnt.data.readers.rows import Row, Rows
 from rnnt.data.readers.wav_scp import parse_entry
 from rnnt.errors import UserError

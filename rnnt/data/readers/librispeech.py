@@ -2,7 +2,8 @@
 
 import os
 
-from rnnt.data.readers import lines, listing
+from rnnt.data import lines
+from rnnt.data.readers import listing
 from rnnt.data.readers.rows import Row, Rows
 
 

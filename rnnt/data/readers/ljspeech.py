@@ -3,8 +3,9 @@
 import itertools
 import os
 
+from rnnt.data import lines
 from rnnt.data.problems import Problem
-from rnnt.data.readers import lines, listing
+from rnnt.data.readers import listing
 from rnnt.data.readers.rows import Row, Rows
 from rnnt.errors import UserError
 

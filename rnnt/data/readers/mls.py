@@ -4,9 +4,10 @@ import functools
 import os
 import re
 
+from rnnt.data import lines
 from rnnt.data.locate import absolute
 from rnnt.data.problems import Problem
-from rnnt.data.readers import lines, listing
+from rnnt.data.readers import listing
 from rnnt.data.readers.rows import Row, Rows
 
 _ID = re.compile(r"([^\W_]+)_([^\W_]+)_\w+")

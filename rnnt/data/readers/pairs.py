@@ -3,12 +3,13 @@
 import logging
 import os
 
+from rnnt.data import lines
 from rnnt.data.problems import Problem
-from rnnt.data.readers import lines, listing
+from rnnt.data.readers import listing
 from rnnt.data.readers.rows import Row, Rows
 from rnnt.errors import UserError
 
-_LOG = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 
 def read_pairs(folder: str, names: list[str]) -> Rows:
@@ -19,7 +20,7 @@ def read_pairs(folder: str, names: list[str]) -> Rows:
         text = texts.pop(stem, None) or texts.pop(name, None)
         yield _pair(os.path.join(folder, name), text and os.path.join(folder, text))
     if clips and texts:
-        _LOG.warning("%s: %d text files have no audio, such as %s.", folder, len(texts), min(texts.values()))
+        _log.warning("%s: %d text files have no audio, such as %s.", folder, len(texts), min(texts.values()))
 
 
 def read_clip(path: str) -> Rows:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rnnt import files
+from rnnt.data import lines
 from rnnt.data.problems import Problem
-from rnnt.data.readers import cells, lines
+from rnnt.data.readers import cells
 from rnnt.data.readers.rows import (
     FIELD_NAMES,
     Row,

@@ -23,6 +23,7 @@ _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV UTF-8",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV UTF-8",
     b"PAR1": "a Parquet file. Export it as audio files and a metadata.csv",
+    b"mmap lm ": "a language model in KenLM's binary form. Give the ARPA file that it was built from",
 }
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -46,7 +47,7 @@ class _BoundedGzip(io.RawIOBase):
         if self._gzip.tell() > max(limits.FREE_GZIP_BYTES, limits.MAX_GZIP_RATIO * self._file.tell()):
             raise UserError(
                 f"{self._path} decompresses to more than the limit of {limits.MAX_GZIP_RATIO} times its size. "
-                "If it really is a manifest, decompress it first."
+                "If it is the right file, decompress it first."
             )
         return count
 
@@ -58,7 +59,7 @@ def open_text(path: str) -> Iterator[TextIO]:
         compressed = file.read(2) == _GZIP_MAGIC
         file.seek(0)
         stream: Any = io.BufferedReader(_BoundedGzip(path, file), 1 << 16) if compressed else file
-        head = stream.peek(4)
+        head = stream.peek(8)
         for magic, what in _OTHER_FORMATS.items():
             if head.startswith(magic):
                 raise UserError(f"{path} is {what}.")
@@ -95,6 +96,13 @@ def raw_lines(path: str) -> Iterator[tuple[int, str]]:
 def stripped_lines(path: str) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, without white space at either end."""
     return ((number, stripped) for number, line in raw_lines(path) if (stripped := line.strip()))
+
+
+def lines_of_named_file(path: str) -> Iterator[tuple[int, str]]:
+    """`stripped_lines` of a path as a user gave it, which may be wrong."""
+    if not files.exists(resolved := files.resolve(path)) or files.is_dir(resolved):
+        raise UserError(f"There is no file {path}. Correct the path.")
+    return stripped_lines(resolved)
 
 
 def keyed_lines(path: str) -> Iterator[tuple[str, str, str]]:

@@ -1,0 +1,86 @@
+"""Arrays and blocks of samples, of any type, rate and layout, as mono float32."""
+
+import numpy as np
+import numpy.typing as npt
+import soxr
+
+from rnnt.data import limits
+from rnnt.data.problems import BadRow
+from rnnt.errors import UserError
+
+
+def convert_samples(array: npt.ArrayLike, from_rate: int, to_rate: int) -> np.ndarray:
+    """Turns samples into [samples] float32 at `to_rate`.
+
+    Args:
+        array: [samples], [samples, channels] or [channels, samples]; the shorter axis holds the channels.
+            Floats are taken as they are. Integers of 8, 16 or 32 bits are scaled from their full range to [-1, 1).
+        from_rate: The rate of `array`, in hertz.
+        to_rate: The rate of the result.
+    """
+    samples = _as_float(np.asarray(array))
+    if samples.ndim not in (1, 2):
+        raise UserError(f"Audio must have the shape [samples] or [samples, channels], not {list(samples.shape)}.")
+    if not samples.size:
+        return np.zeros(0, np.float32)
+    if samples.ndim == 1:
+        samples = samples[:, None]
+    elif samples.shape[0] < samples.shape[1]:
+        samples = samples.T
+    check_format("The array", from_rate, samples.shape[1])
+    return resample(to_mono(samples, "The array"), from_rate, to_rate)
+
+
+class BlockConverter:
+    """`convert_samples` for audio that arrives in blocks. Where the blocks end never changes the samples."""
+
+    def __init__(self, from_rate: int, to_rate: int) -> None:
+        check_format("The audio", from_rate, 1)
+        self._resampler = None if from_rate == to_rate else soxr.ResampleStream(from_rate, to_rate, 1)
+        self._half_sample = b""
+
+    def convert(self, block: npt.ArrayLike | bytes) -> np.ndarray:
+        """Takes [samples], [samples, channels], or the bytes of 16-bit little-endian mono PCM."""
+        if isinstance(block, bytes | bytearray):
+            data = self._half_sample + block
+            block, self._half_sample = np.frombuffer(data, "<i2", len(data) // 2), data[len(data) // 2 * 2 :]
+        samples = _as_float(np.asarray(block))
+        if samples.ndim < 2:
+            samples = samples.reshape(-1, 1)
+        if samples.ndim > 2 or not 1 <= samples.shape[1] <= limits.MAX_CHANNELS:
+            raise UserError(f"A block must have the shape [samples] or [samples, channels], not {list(samples.shape)}.")
+        mono = to_mono(samples, "The block")
+        return mono if self._resampler is None else self._resampler.resample_chunk(mono)
+
+    def flush(self) -> np.ndarray:
+        """What the resampler still holds, once the audio has ended."""
+        nothing = np.zeros(0, np.float32)
+        return nothing if self._resampler is None else self._resampler.resample_chunk(nothing, last=True)
+
+
+def check_format(name: str, rate: int, channels: int) -> None:
+    if channels > limits.MAX_CHANNELS:
+        raise BadRow("over a limit", f"{name} has {channels} channels, and the limit is {limits.MAX_CHANNELS}.")
+    if not limits.MIN_SAMPLE_RATE <= rate <= limits.MAX_SAMPLE_RATE:
+        bounds = f"{limits.MIN_SAMPLE_RATE:,} to {limits.MAX_SAMPLE_RATE:,} Hz"
+        raise BadRow("over a limit", f"{name} has a sample rate of {rate:,} Hz, and the limits are {bounds}.")
+
+
+def to_mono(samples: np.ndarray, name: str) -> np.ndarray:
+    """[samples, channels] to [samples]."""
+    if not np.isfinite(samples).all():
+        raise BadRow("NaN samples", f"{name} holds NaN or infinite samples.")
+    return np.ascontiguousarray(samples[:, 0]) if samples.shape[1] == 1 else samples.mean(axis=1)
+
+
+def _as_float(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind == "f":
+        return array.astype(np.float32)
+    if array.dtype.kind not in "iu" or array.itemsize > 4:
+        raise UserError(f"Samples of type {array.dtype} have no known scale. Pass floats in [-1, 1], or int16.")
+    half_range = 2.0 ** (8 * array.itemsize - 1)
+    return array.astype(np.float32) / half_range - (array.dtype.kind == "u")
+
+
+def resample(samples: np.ndarray, from_rate: int, to_rate: int) -> np.ndarray:
+    return samples if from_rate == to_rate else soxr.resample(samples, from_rate, to_rate)
