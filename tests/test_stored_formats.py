@@ -1,6 +1,7 @@
 """What a release stored must open in every later one. Never renew these fixtures or their figures."""
 
 import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -8,11 +9,14 @@ import pytest
 from rnnt import Recognizer, Runner
 from rnnt.data.sources import load_corpus
 from tests import support
+from tests.inference import runs
+
+VERSION_1 = Path(__file__).parent / "fixtures/v1"
 
 
 @pytest.fixture
 def version_1(tmp_path, monkeypatch):
-    shutil.copytree(Path(__file__).parent / "fixtures/v1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
 
 
@@ -29,3 +33,16 @@ def test_a_run_of_version_1_scores_and_goes_on_as_it_did(version_1):
     assert losses == pytest.approx([10.722668, 13.429103, 12.893871, 10.563675], rel=1e-4)
     assert support.metrics("run", "eval")[-1]["loss"] == pytest.approx(9.363110, rel=1e-4)
     assert Recognizer.load("run", checkpoint=2).align("rnnt://demo/sample.wav", "One, one.").text == "one one"
+
+
+@pytest.mark.parametrize("format", ["saved_model", "tflite", "onnx"])
+def test_an_export_of_version_1_transcribes_and_streams_as_it_did(format, tmp_path):
+    with tarfile.open(VERSION_1 / "exports.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    recognizer = Recognizer.load(tmp_path / format)
+    stream = recognizer.stream()
+    stream.feed(runs.SPEECH)
+    for result in (recognizer.transcribe(runs.CLIP), stream.finish()):
+        assert result.text == "three one four one five"  # The model is too small to hear the last word.
+        assert [word.start for word in result.words] == [0.32, 0.56, 0.88, 1.2, 1.52]
+        assert result.words[-1].confidence == pytest.approx(0.674, abs=1e-3)

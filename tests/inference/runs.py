@@ -18,7 +18,7 @@ RATE = 16000
 SPEECH = soundfile.read(CLIP, dtype="float32")[0]
 TEXTS = ["zero one two three four", "five six seven eight nine"]
 
-_COMMON = [
+COMMON = [
     "LogMel.bins=24",
     "LogMel.normalization='global'",
     "JOINT_WIDTH=48",
@@ -62,7 +62,7 @@ FAMILIES = {
 
 
 def write_run(path, overrides):
-    folder, config = RunFolder(path), Config(["demo.gin"], [*_COMMON, *overrides])
+    folder, config = RunFolder(path), Config(["demo.gin"], [*COMMON, *overrides])
     with config.active():
         recipe = build(ModelRecipe)
         recipe.tokenizer.train(TEXTS)

@@ -1,0 +1,73 @@
+"""All that programs and stored runs can depend on, a line each. `python -m tests.public_surface` prints it."""
+
+import contextlib
+import importlib
+import inspect
+import io
+import pkgutil
+import re
+
+import rnnt
+from rnnt import registry
+from rnnt.config import Config, shipped_configs
+from rnnt.module import named_weights
+from rnnt.recipe import ModelRecipe, Recipe
+from tests import support
+from tests.inference import runs
+
+
+def _call(function):
+    signature = inspect.signature(function)
+    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values() if each.name != "self"]
+    text = str(signature.replace(parameters=bare, return_annotation=signature.empty))
+    return re.sub(r"<(?:class '|function )(?:\w+\.)*(\w+)[^>]*>", r"\1", text)
+
+
+def _members(name, cls):
+    if hasattr(cls, "_fields"):
+        yield f"{name}{_call(cls)}"
+    for member, value in vars(cls).items():
+        if member in ("__init__", "__call__") or not member.startswith("_"):
+            if isinstance(value, property):
+                yield f"{name}.{member}"
+            elif inspect.isroutine(value) and getattr(cls, member).__module__.startswith("rnnt."):
+                yield f"{name}.{member}{_call(getattr(cls, member))}"
+
+
+def python_names():
+    found, classes = pkgutil.walk_packages(rnnt.__path__, "rnnt."), {}
+    for module in map(importlib.import_module, ["rnnt", *(each.name for each in found)]):
+        for name in getattr(module, "__all__", ()):
+            value, name = getattr(module, name), f"{module.__name__}.{name}"
+            yield name + (_call(value) if inspect.isfunction(value) else "")
+            if inspect.isclass(value) and classes.setdefault(value, name) == name:
+                yield from _members(name, value)
+
+
+def flags():
+    for command in support.COMMANDS:
+        with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
+            importlib.import_module(f"rnnt.{command}").main(["--help"])
+        yield from (f"rnnt {command} {flag}" for flag in re.findall(r"(?:^  |, )(--\w+)", printed.getvalue(), re.M))
+
+
+def gin_names():
+    ours = (name for name in registry.registered_names() if registry.component(name).__module__.startswith("rnnt."))
+    yield from (f"@{name}" for name in ours)
+    yield from (f"%{macro}" for macro in Config(["base.gin"]).values() if "." not in macro)
+    yield from (f"include {name!r}" for name in shipped_configs())
+
+
+def weights():
+    for family, overrides in runs.FAMILIES.items():
+        with Config(["demo.gin", "losses/pruned.gin"], [*runs.COMMON, *overrides]).active():
+            objective = registry.build(Recipe).objective(model=registry.build(ModelRecipe).model(vocabulary=10))
+        yield from (f"{family}: {name} {list(weight.shape)}" for name, weight in named_weights(objective).items())
+
+
+def lines():
+    return [line for part in (python_names, flags, gin_names, weights) for line in sorted(set(part()))]
+
+
+if __name__ == "__main__":
+    print(*lines(), sep="\n")
