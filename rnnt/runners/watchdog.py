@@ -9,6 +9,8 @@ import threading
 import time
 from collections.abc import Iterator
 
+import tensorflow as tf
+
 from rnnt.errors import STALLED_EXIT_CODE
 
 _log = logging.getLogger(__name__)
@@ -25,7 +27,7 @@ class _Watch:
 
 
 class Watchdog:
-    """Gives each activity a time limit.
+    """Gives each activity a time limit, but not while functions run eagerly: someone is then in a debugger.
 
     Args:
         seconds: The limit; None for none.
@@ -41,7 +43,7 @@ class Watchdog:
     @contextlib.contextmanager
     def watching(self, activity: str, slow: bool = False) -> Iterator[None]:
         """Limits the time within it. Leaving an inner activity is progress, and starts the outer one's time anew."""
-        if self._seconds is None:
+        if self._seconds is None or tf.config.functions_run_eagerly():
             yield
             return
         outer = self._watch

@@ -1,0 +1,21 @@
+import threading
+
+import tensorflow as tf
+
+from rnnt.runners import watchdog
+
+
+def test_a_debugger_may_take_its_time(monkeypatch):
+    aborted, impatient = threading.Event(), watchdog.Watchdog(seconds=0)
+    monkeypatch.setattr(watchdog, "_TICK", 0.01)
+    monkeypatch.setattr(watchdog, "_abort", lambda watch: aborted.set())
+    tf.config.run_functions_eagerly(True)
+    try:
+        with impatient.watching("computing"):
+            assert not aborted.wait(0.2)
+    finally:
+        tf.config.run_functions_eagerly(False)
+    with impatient.watching("computing"):
+        patrol = impatient._thread
+        assert aborted.wait(60)
+    patrol.join()  # Before the real `_abort` is back.
