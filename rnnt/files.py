@@ -14,15 +14,15 @@ from collections.abc import Iterator
 from stat import S_ISREG
 from typing import Any, BinaryIO
 
-PACKAGE_SCHEME = "rnnt://"
+_PACKAGE_SCHEME = "rnnt://"
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 
 
 def resolve(path: str | os.PathLike[str]) -> str:
     """Expands `~`, and `rnnt://`, which names the data shipped in this package."""
     path = os.fspath(path)
-    if path.startswith(PACKAGE_SCHEME):
-        return os.path.join(os.path.dirname(__file__), "assets", path.removeprefix(PACKAGE_SCHEME))
+    if path.startswith(_PACKAGE_SCHEME):
+        return os.path.join(os.path.dirname(__file__), "assets", path.removeprefix(_PACKAGE_SCHEME))
     return os.path.expanduser(path)
 
 

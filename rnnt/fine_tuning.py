@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from rnnt.errors import UserError
-from rnnt.module import named_weights
+from rnnt.module import layers_within, named_weights
 
 __all__ = ["FineTuning"]
 
@@ -90,7 +90,7 @@ class FineTuning:
         frozen = {id(weights[name]) for name in _select("frozen", self.frozen, weights, "this model")}
         for weight in objective.weights:
             weight.trainable &= id(weight) not in frozen
-        for layer in objective._flatten_layers():
+        for layer in layers_within(objective):
             if layer.weights and all(id(weight) in frozen for weight in layer.weights):
                 layer.trainable = False  # Which is what batch normalisation looks at.
         if not objective.trainable_weights:

@@ -50,6 +50,11 @@ def building(precision: str, seed: int) -> Iterator[None]:
         random.setstate(state)
 
 
+def layers_within(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
+    """The layer and all below it. Keras has no public way to list them."""
+    return layer._flatten_layers()
+
+
 def named_weights(layer: keras.layers.Layer) -> dict[str, keras.Variable]:
     """Every weight once, under the attributes that lead to it, as in `encoder/blocks/3/norm/scale`.
 

@@ -24,7 +24,7 @@ from rnnt.errors import UserError
 from rnnt.fine_tuning import FineTuning
 from rnnt.losses import ExactLoss, Loss
 from rnnt.models import Transducer
-from rnnt.module import Module, building
+from rnnt.module import Module, building, layers_within
 from rnnt.optimizers import Optimizer
 from rnnt.structs import Context
 
@@ -78,7 +78,7 @@ class ModelRecipe:
 
 def has_unbuilt_layers(layer: keras.layers.Layer) -> bool:
     """Stock Keras layers make their weights at their first call."""
-    return not all(part.built for part in layer._flatten_layers())
+    return not all(part.built for part in layers_within(layer))
 
 
 @gin.register

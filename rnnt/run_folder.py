@@ -20,7 +20,7 @@ from rnnt.registry import build
 _log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-MODEL_PREFIX = "model/"
+_MODEL_PREFIX = "model/"
 """Where a checkpoint, which holds the whole objective, has the model's weights."""
 
 
@@ -74,7 +74,7 @@ class RunFolder:
     def load_weights(self, model: Transducer, checkpoint: str | int | None = None) -> str:
         """Returns a description of what was loaded."""
         arrays, description = self.checkpoints.weights(checkpoint)
-        stored = {name.removeprefix(MODEL_PREFIX): x for name, x in arrays.items() if name.startswith(MODEL_PREFIX)}
+        stored = {name.removeprefix(_MODEL_PREFIX): x for name, x in arrays.items() if name.startswith(_MODEL_PREFIX)}
         weights = named_weights(model)
         check_fit(self.path, stored, {name: tuple(weight.shape) for name, weight in weights.items()})
         for name, weight in weights.items():

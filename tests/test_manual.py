@@ -13,7 +13,7 @@ import pytest
 import soundfile
 
 import rnnt.__main__
-from rnnt import cli
+from rnnt import Recognizer, cli
 from rnnt.config import Config
 from tests import support
 from tests.data import corpora
@@ -107,12 +107,19 @@ def test_a_command_runs(words, sandbox, monkeypatch, trained):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", sorted({page for page, _ in blocks("python")}))
-def test_a_pages_python_runs(page, sandbox):
+def test_a_pages_python_runs(page, sandbox, capsys):
     shutil.copy(support.ROOT / "configs/demo.gin", "shipped.gin")
     (sandbox / "demo.gin").write_text(f"include 'shipped.gin'\n{SMALL}")
     names = {"paths": ["clip.wav", "missing.wav"], "blocks": np.array_split(runs.SPEECH, 3)}
     for code in (code for name, code in blocks("python") if name == page):
         exec(code.replace("until=100", "until=2"), names)
+    printed = capsys.readouterr().out
+    if "runner" in names:
+        assert names["runner"].step == 2
+        assert printed.splitlines()[-1] == Recognizer.load("runs/try").transcribe(runs.CLIP).text
+    else:
+        text = Recognizer.load("runs/an4").transcribe("clip.wav").text
+        assert text and f"clip.wav {text}\nmissing.wav " in printed and "does not exist" in printed
 
 
 @pytest.mark.parametrize("code", [pytest.param(code, id=page) for page, code in blocks("gin")])

@@ -29,13 +29,13 @@ class Header(NamedTuple):
 
 def read_audio(source: str | bytes, sample_rate: int) -> np.ndarray:
     """Decodes a file, given its path or its bytes, to [samples] float32: mixed down and resampled."""
-    with open_sound(source if isinstance(source, bytes) else files.resolve(source)) as (sound, name):
+    with open_sound(_resolved(source)) as (sound, name):
         return resample(decode_frames(sound, name, 0, sound.frames, None), sound.samplerate, sample_rate)
 
 
 def read_blocks(source: str | bytes, sample_rate: int) -> Iterator[np.ndarray]:
     """What `read_audio` gives, a block at a time. A sound file that holds no samples is no error here."""
-    with open_sound(source if isinstance(source, bytes) else files.resolve(source), may_be_empty=True) as (sound, name):
+    with open_sound(_resolved(source), may_be_empty=True) as (sound, name):
         converter = BlockConverter(sound.samplerate, sample_rate)
         # Equal blocks, since a short last one might hold nothing but the padding that an MP3's header counts.
         bounds = np.linspace(0, sound.frames, -(-sound.frames // _BLOCK_FRAMES) + 1).round().astype(int).tolist()
@@ -95,3 +95,7 @@ def check_span(utterance: Utterance, seconds: float) -> None:
     elif start >= seconds or start + duration > seconds + limits.DURATION_TOLERANCE:
         span = f"{start:.2f} s to {start + duration:.2f} s"
         raise BadRow("wrong duration", f"{path} is {seconds:.2f} s long, but the row asks for {span}.")
+
+
+def _resolved(source: str | bytes) -> str | bytes:
+    return source if isinstance(source, bytes) else files.resolve(source)

@@ -36,7 +36,7 @@ class BadRow(UserError):
         return self.problem._replace(origin=origin)
 
 
-def count_problems(problems: Sequence[Problem]) -> str:
+def _count_problems(problems: Sequence[Problem]) -> str:
     """Such as "3 bad rows (missing audio: 2, duplicate: 1)"."""
     kinds = ", ".join(f"{kind}: {count:,}" for kind, count in Counter(p.kind for p in problems).most_common())
     return f"{len(problems):,} bad row{'s' * (len(problems) != 1)} ({kinds})"
@@ -51,9 +51,9 @@ def refuse_or_skip(problems: Sequence[Problem], skip_bad: bool, shown: int = _SH
         lines.append(f"... and {len(problems) - shown:,} more, which `rnnt prepare --data ...` lists.")
     listing = "\n".join(lines)
     if skip_bad:
-        _log.warning("%s\nSkipped %s.", listing, count_problems(problems))
+        _log.warning("%s\nSkipped %s.", listing, _count_problems(problems))
         return
     rows, them = ("row", "it") if len(problems) == 1 else ("rows", "them")
     raise UserError(
-        f"{count_problems(problems)}:\n{listing}\nCorrect the {rows}, or pass --skip_bad to leave {them} out."
+        f"{_count_problems(problems)}:\n{listing}\nCorrect the {rows}, or pass --skip_bad to leave {them} out."
     )

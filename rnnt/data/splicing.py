@@ -80,12 +80,18 @@ class Splicing:
             raise UserError("Splicing needs a share between 0 and 1, utterances, and words such as (2, 9).")
 
     def extend(
-        self, corpus: Corpus, normalize: Callable[[str], str], sample_rate: int, seed: int, skip_bad: bool = False
+        self,
+        corpus: Corpus,
+        normalize: Callable[[str], str],
+        sample_rate: int,
+        seed: int,
+        skip_bad: bool = False,
+        read: Reader = read_utterance,
     ) -> Spliced:
         rng = np.random.default_rng(seed)
         order = rng.permutation(len(corpus))
         donors = corpus.select(np.sort(order[np.cumsum(corpus.durations[order]) <= 3600 * self.max_hours]))
-        cuts = cut_into_words(donors, normalize, sample_rate, skip_bad)
+        cuts = _cut_into_words(donors, normalize, read, sample_rate, skip_bad)
         if not cuts:
             raise UserError("No utterance could be cut into words for splicing. Pass --gin.Recipe.splicing=None.")
         by_speaker = collections.defaultdict(list)
@@ -124,12 +130,14 @@ class Donors:
         return [*pieces, frame.samples[frame.edges[-1] :][: self._silence]], words
 
 
-def cut_into_words(corpus: Corpus, normalize: Callable[[str], str], sample_rate: int, skip_bad: bool) -> list[Cut]:
+def _cut_into_words(
+    corpus: Corpus, normalize: Callable[[str], str], read: Reader, sample_rate: int, skip_bad: bool
+) -> list[Cut]:
     """Leaves out utterances without words, or too short for them."""
     frontend, heard = LogMel(sample_rate, bins=40, normalization="utterance"), []
     for utterance in corpus:
         try:
-            heard.append((utterance.speaker, normalize(utterance.text).split(), read_utterance(utterance, sample_rate)))
+            heard.append((utterance.speaker, normalize(utterance.text).split(), read(utterance, sample_rate)))
         except UserError:
             if not skip_bad:  # Else the loader reports it.
                 raise

@@ -16,14 +16,14 @@ from rnnt.losses.lattice import IMPOSSIBLE
 from rnnt.models.base import Joiner
 from rnnt.structs import Context, Padded
 
-RESOLUTION = 2.0**-23
+_RESOLUTION = 2.0**-23
 """float32's epsilon. A cell whose gradient is below this share of its utterance's largest gets no backward pass."""
 
 _CPU_BLOCK = 1024  # Its logits stay in the cache.
 _ACCELERATOR_LOGITS = 2**25  # Few blocks, since each costs kernel launches.
 
 
-def default_block_size(vocabulary: int) -> int:
+def _default_block_size(vocabulary: int) -> int:
     device = tf.DeviceSpec.from_string(tf.constant(0).device).device_type
     if device == "CPU" or not any(tf.config.list_logical_devices(kind) for kind in ("GPU", "TPU")):
         return _CPU_BLOCK
@@ -60,7 +60,7 @@ def joint_scores(
         cells=valid if cells is None else valid & cells,
         next_labels=tf.pad(labels.zeroed(), [[0, 0], [0, 1]]),
         key=tf.random.stateless_uniform([], context.next_key(), None, None, tf.int32) if context.training else None,
-        size=block_size or default_block_size(joiner.vocabulary),
+        size=block_size or _default_block_size(joiner.vocabulary),
     )
     projections = joiner.project_encoder(encoded.zeroed()), joiner.project_predictor(histories.zeroed())
     rows = [tf.reshape(x, [-1, x.shape[-1]]) for x in projections]
@@ -76,7 +76,7 @@ def joint_scores(
 def cells_that_matter(gradient: tf.Tensor) -> tf.Tensor:
     """[B, T, U+1, K] gradients to the [B, T, U+1] cells that get a backward pass. NaN and infinity always do."""
     size = tf.add_n([tf.abs(part) for part in tf.unstack(gradient, axis=-1)])
-    return tf.not_equal(size, 0.0) & ~(size < RESOLUTION * tf.reduce_max(size, axis=[1, 2], keepdims=True))
+    return tf.not_equal(size, 0.0) & ~(size < _RESOLUTION * tf.reduce_max(size, axis=[1, 2], keepdims=True))
 
 
 class _Blocks:

@@ -13,7 +13,7 @@ Moves = Sequence[tuple[int, int]]
 IMPOSSIBLE = -1e30
 """The score of an arc that no path may take. It is finite, so that differences of scores are never NaN."""
 
-CHUNK_LAYERS = 64
+_CHUNK_LAYERS = 64
 
 
 class LatticeScores(NamedTuple):
@@ -102,7 +102,7 @@ def _sweep(arriving: Sequence[tf.Tensor], steps: Moves, first_layer: tf.Tensor, 
     is padded to a power of two and goes through XLA some layers at a time, so only a few shapes are ever compiled.
     """
     layers, batch, nodes = tf.unstack(tf.shape(arriving[0]))
-    size, chunks = batch * nodes, (layers + CHUNK_LAYERS - 1) // CHUNK_LAYERS
+    size, chunks = batch * nodes, (layers + _CHUNK_LAYERS - 1) // _CHUNK_LAYERS
     widths = tf.constant([2**power for power in range(9, 31)])
     width = tf.reduce_min(tf.where(widths >= size, widths, widths[-1]))
     flat = [tf.reshape(arc, [layers, size]) for arc in arriving]
@@ -110,9 +110,9 @@ def _sweep(arriving: Sequence[tf.Tensor], steps: Moves, first_layer: tf.Tensor, 
     sweep_chunk = _chunk_sweeper(tuple(steps))
 
     def body(chunk: tf.Tensor, recent: tf.Tensor, sums: tf.TensorArray) -> tuple:
-        rows = tf.minimum(chunk * CHUNK_LAYERS + tf.range(CHUNK_LAYERS), layers - 1)
+        rows = tf.minimum(chunk * _CHUNK_LAYERS + tf.range(_CHUNK_LAYERS), layers - 1)
         arcs = tf.pad(tf.stack([tf.gather(arc, rows) for arc in flat], axis=1), [[0, 0], [0, 0], [0, width - size]])
-        found, recent = sweep_chunk(arcs, recent, starts - chunk * CHUNK_LAYERS)
+        found, recent = sweep_chunk(arcs, recent, starts - chunk * _CHUNK_LAYERS)
         return chunk + 1, recent, sums.write(chunk, found[:, :size])
 
     nothing = tf.fill([max(back for back, _ in steps), width], IMPOSSIBLE)
@@ -141,12 +141,12 @@ def _chunk_sweeper(steps: tuple[tuple[int, int], ...]) -> Callable:
             current = tf.where(tf.equal(starts, layer), 0.0, _log_sum(terms))
             return layer + 1, tf.concat([current[None], recent[:-1]], axis=0), sums.write(layer, current)
 
-        start = 0, recent, tf.TensorArray(tf.float32, CHUNK_LAYERS)
-        _, recent, sums = tf.while_loop(lambda layer, *_: layer < CHUNK_LAYERS, body, start)
+        start = 0, recent, tf.TensorArray(tf.float32, _CHUNK_LAYERS)
+        _, recent, sums = tf.while_loop(lambda layer, *_: layer < _CHUNK_LAYERS, body, start)
         return sums.stack(), recent
 
     signature = [
-        tf.TensorSpec([CHUNK_LAYERS, len(steps), None]),
+        tf.TensorSpec([_CHUNK_LAYERS, len(steps), None]),
         tf.TensorSpec([depth, None]),
         tf.TensorSpec([None], tf.int32),
     ]

@@ -12,6 +12,7 @@ from rnnt.data.sources import load_corpus
 from rnnt.decoding.options import SearchOptions
 from rnnt.decoding.scoring import Scored, summarize
 from rnnt.errors import UserError
+from rnnt.metrics import keep_metrics, read_metrics
 from rnnt.recipe import named_sets
 from rnnt.run_folder import RunFolder
 from rnnt.runners.devices import describe, make_strategy
@@ -71,12 +72,12 @@ class EvaluationJob:
         """Scores each checkpoint that `watch/metrics.jsonl` lacks for this corpus and search, until the run's last."""
         if self.hosts.count > 1:
             raise UserError("--watch runs on one host. Unset TF_CONFIG for it.")
-        files.make_dirs(self._folder.file("watch"))
-        log, data = MetricsLog(self._folder.file("watch")), self._corpus.fingerprint()
-        log.keep(lambda row: True)  # Drops a line that a crash cut short.
+        files.make_dirs(folder := self._folder.file("watch"))
+        log, data = MetricsLog(folder), self._corpus.fingerprint()
+        keep_metrics(folder, lambda row: True)  # Drops a line that a crash cut short.
         given = dataclasses.asdict(self._options).items()
         search = " ".join(f"--{name}={value}" for name, value in given if value is not None)
-        done = {row["step"] for row in log.rows() if (row["data"], row.get("search", "")) == (data, search)}
+        done = {row["step"] for row in read_metrics(folder) if (row["data"], row.get("search", "")) == (data, search)}
         while max(done, default=0) < self._folder.config().value("Recipe.train_steps"):
             waiting = [step for step in self._folder.checkpoints.steps() if step not in done]
             if not waiting:

@@ -19,6 +19,8 @@ class Examples:
 
     def show(self, step: int, name: str, corpus: Corpus, results: Sequence[Scored]) -> None:
         """`results` are those of `corpus`, less any that were skipped."""
+        if not self._count:
+            return
         scored = {result.id: result for result in results}
         rows = [row for row, key in enumerate(corpus.ids()) if key in scored and corpus.durations[row] <= _MAX_SECONDS]
         places = np.linspace(0, len(rows), min(self._count, len(rows)), endpoint=False).astype(int)

@@ -5,13 +5,13 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from rnnt.metrics import Row, append_metrics, keep_metrics, read_metrics
+from rnnt.metrics import Row, append_metrics
 from rnnt.runners.board import Board
 from rnnt.runners.train_runner import Update
 
@@ -23,12 +23,6 @@ class MetricsLog:
 
     def __init__(self, folder: str) -> None:
         self._folder, self.board = folder, Board(folder)
-
-    def rows(self) -> list[Row]:
-        return read_metrics(self._folder)
-
-    def keep(self, wanted: Callable[[Row], bool]) -> None:
-        keep_metrics(self._folder, wanted)
 
     def write(self, row: Row) -> None:
         append_metrics(self._folder, row)

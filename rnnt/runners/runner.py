@@ -14,6 +14,7 @@ import tensorflow as tf
 from rnnt.data.plan import Draws, Position
 from rnnt.decoding.scoring import summarize
 from rnnt.errors import Diverged, Interrupted, UserError
+from rnnt.metrics import keep_metrics
 from rnnt.module import named_weights
 from rnnt.run_folder import check_fit
 from rnnt.runners import lock, resuming
@@ -243,7 +244,7 @@ class Runner:
                 if self.step < until:
                     experiment.record_start()
                     self._metrics.board.config(self.step, experiment.config.text(), experiment.config.values())
-                self._metrics.keep(lambda row: row["step"] <= (self.step if row["split"] == "train" else scored))
+                keep_metrics(self.model_dir, lambda r: r["step"] <= (self.step if r["split"] == "train" else scored))
             yield
 
     def _catch_up(self) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from rnnt.compiling import compile_step
-from rnnt.module import named_weights
+from rnnt.module import layers_within, named_weights
 from rnnt.optimizers import Optimizer
 from rnnt.runners import replicas
 from rnnt.runners.loss_scale import LossScale
@@ -88,7 +88,8 @@ class TrainRunner:
 
         self._weights = named_weights(model)
         trainable = {id(weight) for weight in model.trainable_weights}
-        fixed = {name: w for name, w in self._weights.items() if id(w) not in trainable}
+        no_statistics = trainable | _frozen(model)
+        fixed = {name: w for name, w in self._weights.items() if id(w) not in no_statistics}
         self._trained = Packing({name: w for name, w in self._weights.items() if id(w) in trainable})
         self._statistics = Packing({name: w for name, w in fixed.items() if tf.as_dtype(w.dtype).is_floating})
         every_weight = {id(weight) for weight in self._weights.values()}
@@ -262,6 +263,12 @@ class TrainRunner:
             decay = tf.minimum(self._average_decay, (count - 1) / (count + 9))
             assign_locally(self._average, weights + decay * (self._average.read_value() - weights))
         return weights
+
+
+def _frozen(model: keras.layers.Layer) -> set[int]:
+    """The ids of the weights of layers that are frozen throughout. They never change, so they need no all-reduce."""
+    frozen = (layer for layer in layers_within(model) if not any(part.trainable for part in layers_within(layer)))
+    return {id(weight) for layer in frozen for weight in layer.weights}
 
 
 def _vector(size: int, **distribution: Any) -> tf.Variable:

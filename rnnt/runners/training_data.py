@@ -46,7 +46,7 @@ class TrainingData:
         self.parts = hosts.strategy.num_replicas_in_sync * recipe.accumulation_steps
         read = reader_for(corpus, sample_rate)
         if recipe.splicing:
-            spliced = recipe.splicing.extend(corpus, model_recipe.normalizer, sample_rate, recipe.seed, skip_bad)
+            spliced = recipe.splicing.extend(corpus, model_recipe.normalizer, sample_rate, recipe.seed, skip_bad, read)
             corpus, read = recipe.batch_plan.usable(spliced.corpus)[0], spliced.reader(read)
             if len(set(hosts.exchange(corpus.fingerprint()))) > 1:
                 raise UserError("The workers cut the corpus into other words. Pass --gin.Recipe.splicing=None.")

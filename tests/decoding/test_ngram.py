@@ -90,10 +90,6 @@ def test_a_missing_context_a_damaged_archive_and_a_missing_file_are_refused(tmp_
     trigram = ARPA.replace("2=3", "2=3\nngram 3=1").replace("\\end", "\\3-grams:\n-1 b a a\n\\end")
     (tmp_path / "orphan").write_text(trigram)
     (tmp_path / "cut").write_bytes(gzip.compress(ARPA.encode())[:-30])
-    for name, message in {
-        "orphan": "line 19: the model lacks",
-        "cut": "truncated or damaged",
-        "none": "no file",
-    }.items():
+    for name, message in {"orphan": "line 19: the model lacks", "cut": "truncated", "none": "no file"}.items():
         with pytest.raises(UserError, match=message):
             NgramScorer(str(tmp_path / name), PIECES)

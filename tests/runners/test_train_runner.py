@@ -154,3 +154,17 @@ def test_the_manuals_example_learns():
     example = re.search(r"```python\n(.*?)```", (support.ROOT / "docs/scaling.md").read_text(), re.S)[1]
     exec(example, names := {})
     assert names["update"].loss < 0.01 and names["strategy"].num_replicas_in_sync == 2
+
+
+@pytest.mark.parametrize("thawed", [False, True])
+def test_only_statistics_that_can_change_are_reduced(thawed):
+    def layers():
+        block = keras.Sequential([keras.layers.Dense(50), keras.layers.BatchNormalization()])
+        block.trainable = False
+        block.layers[1].trainable = thawed
+        return [block]
+
+    model, runner = regression(Sgd(0.1), layers=layers)
+    runner.update(cut(1))
+    assert runner._statistics.size == 100 * thawed
+    assert model.layers[0].layers[1].moving_mean.numpy().any() == thawed

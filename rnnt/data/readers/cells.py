@@ -36,7 +36,7 @@ def plain_records(path: str, first_line: int, delimiter: str) -> Iterator[Record
 
 
 def quoted_records(path: str, first_line: int, delimiter: str) -> Iterator[Record]:
-    """Raises `QuotingError` at a quote that is out of place, since the rows after it cannot be told apart."""
+    """Raises `_QuotingError` at a quote that is out of place, since the rows after it cannot be told apart."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_LINE_CHARACTERS))
     consumed: list[str] = []
 
@@ -55,10 +55,10 @@ def quoted_records(path: str, first_line: int, delimiter: str) -> Iterator[Recor
             consumed.clear()
     except csv.Error as error:
         where = lines.origin(path, number)
-        raise QuotingError(f"{where}: a quote is out of place or not closed ({error}). {_QUOTING_RULE}") from error
+        raise _QuotingError(f"{where}: a quote is out of place or not closed ({error}). {_QUOTING_RULE}") from error
 
 
-class QuotingError(UserError):
+class _QuotingError(UserError):
     """A table breaks the rules of CSV quoting."""
 
 
@@ -75,7 +75,7 @@ def uses_quoting(path: str, first_line: int, delimiter: str) -> bool:
                 if '"' in cell and not quoted:
                     return False
                 evidence |= quoted and bool(set(cell) & set(f'"\r\n{delimiter}') or AUDIO_CELL.search(cell))
-    except QuotingError:
+    except _QuotingError:
         return False
     return evidence
 

@@ -73,7 +73,7 @@ def row_from_fields(origin: str, fields: dict[str, int], values: Sequence[Any]) 
             offset = offset or 0.0
             duration = _agreed(duration, length(offset, end))
         name, speaker = label(get("id"), "id"), label(get("speaker"), "speaker")
-        return Row(origin, audio, text, name, duration, offset, channel_number(get("channel")), speaker)
+        return Row(origin, audio, text, name, duration, offset, _channel_number(get("channel")), speaker)
     except BadRow as bad:
         return bad.at(origin)
 
@@ -111,7 +111,7 @@ def length(start: float, end: float) -> float:
     return round(end - start, 9)
 
 
-def channel_number(value: object) -> int | None:
+def _channel_number(value: object) -> int | None:
     if value is None or value == "":
         return None
     digits = re.fullmatch(r"(\d{1,3})(?:[.,]0+)?", str(value).strip())

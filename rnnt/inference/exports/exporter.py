@@ -15,6 +15,7 @@ from rnnt.inference.exports.backends import Traced, backend
 from rnnt.inference.exports.folder import ExportFolder, Settings
 from rnnt.inference.exports.functions import Functions
 from rnnt.inference.run_engine import RunEngine
+from rnnt.module import layers_within
 from rnnt.run_folder import RunFolder
 from rnnt.version import VERSION
 
@@ -79,7 +80,7 @@ def _functions(run: RunEngine, stream: bool) -> Functions:
 
 def _prepare_layers(model: keras.layers.Layer) -> None:
     """A layer whose fastest form for training suits no converter has a `prepare_for_export` method."""
-    for layer in model._flatten_layers():
+    for layer in layers_within(model):
         if hasattr(layer, "prepare_for_export"):
             layer.prepare_for_export()
 

@@ -15,7 +15,7 @@ from rnnt import files
 from rnnt.errors import UserError
 from rnnt.inference.exports.backends import Call, Traced, hushed, unreadable
 
-OPSET = 18
+_OPSET = 18
 # Of tf2onnx's passes, the one on transposes fails on these graphs. A runtime does that work when it loads a model.
 _PASSES = {
     "constants": optimizer.ConstFoldOptimizer,
@@ -75,7 +75,7 @@ def _translate(function: tf.types.experimental.PolymorphicFunction) -> Any:
         tf.import_graph_def(frozen, name="")
         return tfonnx.process_tf_graph(
             graph,
-            opset=OPSET,
+            opset=_OPSET,
             custom_op_handlers={"RFFT": (_rfft, []), "Real": (_part, []), "Imag": (_part, [])},
             input_names=list(inputs),
             output_names=list(outputs),
