@@ -91,6 +91,7 @@ class Splicing:
         rng = np.random.default_rng(seed)
         order = rng.permutation(len(corpus))
         donors = corpus.select(np.sort(order[np.cumsum(corpus.durations[order]) <= 3600 * self.max_hours]))
+        _log.info("Splicing %s new utterances from the words of %s.", f"{self.utterances:,}", f"{len(donors):,}")
         cuts = _cut_into_words(donors, normalize, read, sample_rate, skip_bad)
         if not cuts:
             raise UserError("No utterance could be cut into words for splicing. Pass --gin.Recipe.splicing=None.")
@@ -107,7 +108,8 @@ class Splicing:
             rows.append(
                 Utterance(name, "", sum(map(len, pieces[name])) / sample_rate, " ".join(words), origin="spliced")
             )
-        _log.info("Splicing: %s new utterances from the words of %s.", f"{len(rows):,}", f"{len(cuts):,}")
+        if len(cuts) < len(donors):
+            _log.info("Splicing leaves out %d that have no words, or too little audio.", len(donors) - len(cuts))
         each = corpus.repeats.sum() * self.share / (1 - self.share) / len(rows)
         repeats = np.concatenate([corpus.repeats, np.full(len(rows), each)])
         return Spliced(Corpus(itertools.chain(corpus, rows)).with_repeats(repeats), pieces)

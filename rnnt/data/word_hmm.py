@@ -112,18 +112,26 @@ def _viterbi(scores: Sequence[np.ndarray], chains: Sequence[_Chain]) -> list[np.
     for row, (table, chain) in enumerate(zip(scores, chains, strict=True)):
         tables[: len(table), row, : table.shape[1]] = table
         hop[row, np.flatnonzero(chain.words[:-1] < 0) + 1] = 0
-    best, moves = np.full((length + 1, len(scores), width + 2), -np.inf), np.zeros(tables.shape, np.int8)
+    best = np.full((length + 1, len(scores), width + 2), -np.inf)  # State s is in column s + 2.
     best[0, :, 2] = 0
-    for t in range(length):
-        options = np.stack([best[t, :, 2:], best[t, :, 1:-1], best[t, :, :-2] + hop])
-        moves[t], best[t + 1, :, 2:] = options.argmax(axis=0), options.max(axis=0) + tables[t]
-    paths = []
-    for row, (frames, states) in enumerate(table.shape for table in scores):
-        path = [states - 2 + int(best[frames, row, states : states + 2].argmax())]
-        for t in range(frames - 1, 0, -1):
-            path.append(path[-1] - int(moves[t, row, path[-1]]))
-        paths.append(np.array(path[::-1]))
-    return paths
+    for before, after, table in zip(best, best[1:, :, 2:], tables, strict=False):
+        np.add(before[:, :-2], hop, out=after)
+        np.maximum(after, before[:, 1:-1], out=after)
+        np.maximum(after, before[:, 2:], out=after)
+        after += table
+    shapes = enumerate(table.shape for table in scores)
+    return [_trace_back(best[: frames + 1, row, : states + 2], hop[row]) for row, (frames, states) in shapes]
+
+
+def _trace_back(best: np.ndarray, hop: np.ndarray) -> np.ndarray:
+    """Finds the moves again, on the one path that needs them. It ends in the last word or the silence after it."""
+    path = [best.shape[1] - 4 + int(best[-1, -2:].argmax())]
+    for before in best[-2:0:-1]:
+        state = path[-1]
+        hopped, moved, stayed = before[state : state + 3].tolist()
+        options = stayed, moved, hopped + hop[state]
+        path.append(state - options.index(max(options)))
+    return np.array(path[::-1])
 
 
 def _spans(word_of_frame: np.ndarray) -> np.ndarray:

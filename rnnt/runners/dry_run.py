@@ -30,7 +30,7 @@ def dry_run(experiment: Experiment) -> str:
     counts["in the losses"] = count_parameters(experiment.objective) - counts["model"]
     lines = [
         "Parameters: " + ", ".join(f"{name} {count:,}" for name, count in counts.items()),
-        f"Data: {len(data.corpus):,} utterances, {audio / 3600:.2f} hours and {len(updates):,} updates an epoch, "
+        f"Data: {sum(map(len, seconds)):,} utterances, {audio / 3600:.2f} hours and {len(updates):,} updates an epoch, "
         f"{1 - audio / padded.sum():.1%} padding; {steps:,} updates are {steps / len(updates):.1f} epochs",
     ]
     with experiment.config.active():

@@ -68,6 +68,13 @@ class Experiment:
             return corpus
         raise UserError("There is nothing to evaluate on. Set EVAL_DATA, or pass a corpus.")
 
+    def _load_setting(self, macro: str, source: Any) -> Corpus:
+        """Says which macro names a faulty corpus: it may be one that the user left as the recipe has it."""
+        try:
+            return self.load_corpus(source)
+        except UserError as error:
+            raise UserError(f"{macro}: {error}") from error
+
     def _join(self, devices: str) -> None:
         alone = self.watchdog.watching("starting the devices", slow=True)
         with self.watchdog.watching_without_python("waiting for every peer to join") if spans_hosts(devices) else alone:
@@ -77,8 +84,9 @@ class Experiment:
 
     def _read_corpora(self, saved: Config | None) -> Corpus:
         normalizer, tokenizer = self.model_recipe.normalizer, self.model_recipe.tokenizer
-        corpus, notes = self.recipe.batch_plan.usable(self.load_corpus(self.recipe.train_data))
-        self.eval_sets = {name: self.load_corpus(data) for name, data in named_sets(self.recipe.eval_data).items()}
+        corpus, notes = self.recipe.batch_plan.usable(self._load_setting("TRAIN_DATA", self.recipe.train_data))
+        sets = named_sets(self.recipe.eval_data)
+        self.eval_sets = {name: self._load_setting("EVAL_DATA", data) for name, data in sets.items()}
         self.fingerprint = corpus.fingerprint()
         if saved:
             resuming.check_unchanged(self.folder, saved, self.config, self.fingerprint)

@@ -11,7 +11,7 @@ from rnnt.structs import Batch
 
 def describe_batch(batch: Batch, sample_rate: int) -> str:
     rows, samples = batch.audio.values.shape
-    return f"{rows} utterances x {samples / sample_rate:.1f} s x {batch.labels.values.shape[1]} labels"
+    return f"{rows} utterance{'s' * (rows > 1)} x {samples / sample_rate:.1f} s x {batch.labels.values.shape[1]} labels"
 
 
 @contextlib.contextmanager

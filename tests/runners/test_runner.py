@@ -158,10 +158,15 @@ def test_running_out_of_memory_names_the_shape_and_the_setting(tiny, tmp_path, m
 
     monkeypatch.setattr(runner._trainer, "accumulate", exhaust)
     monkeypatch.setattr(runner._experiment.evaluator.runner, "step", exhaust)
-    with pytest.raises(OutOfMemory, match=r"\d+ utterances x [\d.]+ s x \d+ labels.*ACCUMULATION_STEPS"):
+    with pytest.raises(OutOfMemory, match=r"\d+ utterances? x [\d.]+ s x \d+ labels.*ACCUMULATION_STEPS"):
         runner.train()
     with pytest.raises(OutOfMemory, match=r"5 utterances.*ModelRecipe.batch_seconds"):
         runner.evaluate()
+
+
+def test_a_missing_corpus_is_named_with_its_macro(tiny, tmp_path):
+    with pytest.raises(UserError, match=r"EVAL_DATA: .*absent.jsonl does not exist"):
+        Runner.from_gin([tiny], ["EVAL_DATA=absent.jsonl"], tmp_path)
 
 
 def test_someone_elses_files_are_not_overwritten(tiny, tmp_path):
