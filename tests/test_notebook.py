@@ -23,7 +23,9 @@ def test_the_quickstart_runs_and_its_cells_can_run_again(tmp_path):
     again = [cell.source for cell in notebook.cells if cell.source.startswith(("runner = ", "runner.train"))]
     notebook.cells += map(nbformat.v4.new_code_cell, [*again, "runner.step"])
     nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
-    shown = [output.data for cell in notebook.cells for output in cell.get("outputs", ()) if "data" in output]
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert "Warning" not in "".join(output.get("text", "") for output in outputs)
+    shown = [output.data for output in outputs if "data" in output]
     assert sum("image/png" in data for data in shown) == 3
     assert shown[-1]["text/plain"] == "12"
 

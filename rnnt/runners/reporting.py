@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tqdm import tqdm
-from tqdm.contrib.logging import logging_redirect_tqdm
 
 from rnnt.metrics import Row, append_metrics
 from rnnt.runners.board import Board
@@ -67,10 +66,12 @@ class Progress:
 
     @contextlib.contextmanager
     def showing(self) -> Iterator[None]:
-        with (
-            self._bar,
-            contextlib.nullcontext() if self._bar.disable else logging_redirect_tqdm([logging.getLogger("rnnt")]),
-        ):
+        if self._bar.disable:
+            yield
+            return
+        from tqdm.contrib.logging import logging_redirect_tqdm  # Its import warns in a notebook without ipywidgets.
+
+        with self._bar, logging_redirect_tqdm([logging.getLogger("rnnt")]):
             yield
 
     def advance(self) -> None:

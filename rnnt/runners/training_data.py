@@ -93,7 +93,7 @@ class TrainingData:
             f"{len(seconds):,}", seconds.min(), seconds.max(), seconds.sum() / 3600, f"{len(updates):,}",
         )  # fmt: skip
         _log.info(
-            "One update: up to %g s of audio, %.1f utterances on average, as %d replicas x %d micro-batches.",
+            "One update: up to %g s of audio, %.1f utterances on average, in %d x %d parts (replicas x micro-batches).",
             self._recipe.batch_plan.seconds, np.mean([len(update.indices) for update in updates]),
             self._hosts.strategy.num_replicas_in_sync, self._recipe.accumulation_steps,
         )  # fmt: skip
