@@ -4,6 +4,7 @@ from rnnt import environment
 environment.set_defaults()  # As in the commands, whose results some tests compare bit for bit.
 
 import os
+import signal
 
 import hypothesis
 import pytest
@@ -13,6 +14,9 @@ from tests import support
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("quick")
+
+# A script's background job, and so its children, would ignore the Ctrl-C that some tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Logical devices cannot be added once TensorFlow has started.
 tf.config.set_logical_device_configuration(
