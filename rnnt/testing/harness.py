@@ -58,6 +58,14 @@ def relaxed(inputs: Any) -> Any:
     return tf.nest.map_structure(spec, inputs)
 
 
+def _move_off_zero(layer: keras.layers.Layer) -> None:
+    """As training would. While a bias is zero, so is the padding after it, and a leak from there goes unseen."""
+    random = np.random.default_rng(0)
+    for weight in named_weights(layer).values():
+        if weight.trainable and not np.any(weight.numpy()):
+            weight.assign(random.normal(0, 0.1, weight.shape))
+
+
 class Harness:
     """A component, with its passes traced once each for unknown shapes.
 
@@ -69,6 +77,7 @@ class Harness:
     def __init__(self, make: Callable[[], keras.layers.Layer], apply: Apply, example: Any) -> None:
         self._make, self._apply, self._example = make, apply, example
         self.layer = self._build("float32", seed=0)
+        _move_off_zero(self.layer)
         with checking("it can be traced with unknown shapes"):
             self.evaluate = self._traced(lambda inputs: apply(self.layer, inputs, Context()))
             self.train = self._traced(lambda inputs: self._pass(self.layer, inputs))

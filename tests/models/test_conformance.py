@@ -127,6 +127,20 @@ def test_a_flawed_encoder_is_caught(flaw, claim):
         check_encoder(P(Flawed, flaw=flaw))
 
 
+def test_a_leak_that_only_a_trained_bias_would_show_is_caught():
+    class Summing(models.Encoder):
+        def __init__(self, input_width):
+            super().__init__("summing", 4, stride=1)
+            self.linear = models.Linear("linear", input_width, 4)
+
+        def call(self, features, context):
+            x = self.linear(features.zeroed())  # The padding now holds the bias, which starts at zero.
+            return Padded(x + tf.reduce_sum(x, axis=1, keepdims=True), features.lengths)
+
+    with pytest.raises(AssertionError, match="padding and batch mates"):
+        check_encoder(Summing)
+
+
 def test_a_predictor_that_looks_ahead_is_caught():
     class Peeking(models.StatelessPredictor):
         def call(self, tokens, state, context):
