@@ -1,17 +1,28 @@
 """What a release stored must open in every later one. Never renew these fixtures or their figures."""
 
+import re
 import shutil
 import tarfile
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 from rnnt import Recognizer, Runner
 from rnnt.data.sources import load_corpus
+from rnnt.inference.exports import backends
 from tests import support
 from tests.inference import runs
 
 VERSION_1 = Path(__file__).parent / "fixtures/v1"
+
+
+def unpack(name, folder):
+    with tarfile.open(VERSION_1 / name) as archive:
+        archive.extractall(folder, filter="data")
 
 
 @pytest.fixture
@@ -37,8 +48,7 @@ def test_a_run_of_version_1_scores_and_goes_on_as_it_did(version_1):
 
 @pytest.mark.parametrize("format", ["saved_model", "tflite", "onnx"])
 def test_an_export_of_version_1_transcribes_and_streams_as_it_did(format, tmp_path):
-    with tarfile.open(VERSION_1 / "exports.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack("exports.tar.xz", tmp_path)
     recognizer = Recognizer.load(tmp_path / format)
     stream = recognizer.stream()
     stream.feed(runs.SPEECH)
@@ -46,3 +56,21 @@ def test_an_export_of_version_1_transcribes_and_streams_as_it_did(format, tmp_pa
         assert result.text == "three one four one five"  # The model is too small to hear the last word.
         assert [word.start for word in result.words] == [0.32, 0.56, 0.88, 1.2, 1.52]
         assert result.words[-1].confidence == pytest.approx(0.674, abs=1e-3)
+
+
+def test_an_onnx_export_with_signed_bytes_runs_unsigned_and_close_to_its_float_form(tmp_path):
+    unpack("exports.tar.xz", tmp_path)
+    unpack("onnx_signed_int8.tar.xz", tmp_path)
+    folders = tmp_path / "onnx", tmp_path / "onnx_signed_int8"
+    inputs = {"token": np.arange(1, 13, dtype=np.int32), "state": np.zeros([12, 2], np.float32)}
+    exact, rounded = (backends.backend("onnx").load(str(x))("predictor")(**inputs)["predicted"] for x in folders)
+    assert 1e-4 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.02  # Signed, without VNNI: 0.086.
+    with mock.patch.object(onnxruntime, "InferenceSession", wraps=onnxruntime.InferenceSession) as sessions:
+        recognizer = Recognizer.load(folders[1])
+        stream = recognizer.stream()
+        stream.feed(runs.SPEECH)
+        assert recognizer.transcribe(runs.CLIP).text == stream.finish().text == "three one four one five"
+    # A CPU with VNNI is right either way, so look at what the runtime was given, the search's loops included.
+    given = "".join(str(onnx.load_from_string(call.args[0])) for call in sessions.call_args_list)
+    types = {int(code) for code in re.findall(r"data_type: (\d+)", given)}
+    assert types & {onnx.TensorProto.INT8, onnx.TensorProto.UINT8} == {onnx.TensorProto.UINT8}

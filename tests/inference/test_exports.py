@@ -53,10 +53,10 @@ def test_an_export_transcribes_as_its_run(export_of, recognizer_of, family, form
         assert_same(actual, expected)
 
 
-def large_float_matrices(graph):
-    here = [x.name for x in graph.initializer if x.data_type == x.FLOAT and len(x.dims) == 2 and min(x.dims) > 24]
+def types_of_large_matrices(graph):
+    here = {x.data_type for x in graph.initializer if len(x.dims) == 2 and min(x.dims) > 24}
     bodies = [attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
-    return here + [name for body in bodies for name in large_float_matrices(body)]
+    return here.union(*map(types_of_large_matrices, bodies))
 
 
 @pytest.mark.parametrize("format", ["tflite", "onnx"])
@@ -66,8 +66,8 @@ def test_int8_stores_matrices_in_bytes_and_spares_the_front_end(export_of, forma
     assert 1e-4 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.1
     full, small = ((folder / f"transcribe.{format}").stat().st_size for folder in folders)
     assert small < full
-    if format == "onnx":  # Those of the search's loops too.
-        assert not large_float_matrices(onnx.load(folders[1] / "transcribe.onnx").graph)
+    if format == "onnx":  # Those of the search's loops too. Signed bytes would overflow on some CPUs.
+        assert types_of_large_matrices(onnx.load(folders[1] / "transcribe.onnx").graph) == {onnx.TensorProto.UINT8}
 
 
 def test_only_standard_ops_are_used(export_of):

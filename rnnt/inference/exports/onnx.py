@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 import onnxruntime
 import tensorflow as tf
-from onnxruntime import quantization
 from tf2onnx import optimizer, tf_loader, tfonnx
 
 from rnnt import files
 from rnnt.errors import UserError
+from rnnt.inference.exports import onnx_int8
 from rnnt.inference.exports.backends import Call, Traced, hushed, unreadable
 
 _OPSET = 18
@@ -31,7 +31,7 @@ def write(functions: Traced, folder: str, quantize: bool) -> None:
         with hushed():
             model = _convert(name, function)
             if quantize:
-                _write_quantized(model, path)
+                onnx_int8.write(model, path)
             else:
                 files.write(path, model.SerializeToString())
 
@@ -41,7 +41,9 @@ def load(folder: str) -> Callable[[str], Call]:
         path, options = os.path.join(folder, f"{name}.onnx"), onnxruntime.SessionOptions()
         options.log_severity_level = 4  # Its errors still arrive, as exceptions.
         try:
-            session = onnxruntime.InferenceSession(files.read_bytes(path), options, ["CPUExecutionProvider"])
+            model = onnx.load_from_string(files.read_bytes(path))
+            onnx_int8.make_unsigned(model)
+            session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
         except Exception as error:  # It has no base class of its own.
             raise unreadable(path, error) from error
         names = [output.name for output in session.get_outputs()]
@@ -81,38 +83,6 @@ def _translate(function: tf.types.experimental.PolymorphicFunction) -> Any:
             output_names=list(outputs),
             tensors_to_rename=inputs | outputs,
         )
-
-
-def _write_quantized(model: onnx.ModelProto, path: str) -> None:
-    _sink_weights(model.graph)
-    # One scale for each matrix: ONNX Runtime cannot run per-channel scales on attention's stacks of matrices.
-    quantization.quantize_dynamic(model, path, ["MatMul", "Gather"], extra_options={"EnableSubgraph": True})
-    quantized = onnx.load(path)
-    del quantized.graph.value_info[:]  # The quantizer's notes on every tensor, which a runtime infers by itself.
-    onnx.save(quantized, path)
-
-
-def _sink_weights(graph: onnx.GraphProto) -> None:
-    """TensorFlow hands a loop its weights as variables, which the quantizer overlooks. This makes them constants."""
-    matrices = {weight.name: weight for weight in graph.initializer if len(weight.dims) > 1}
-    for loop in (node for node in graph.node if node.op_type == "Loop"):
-        body = onnx.helper.get_node_attr_value(loop, "body")
-        for k in reversed(range(len(loop.input) - 2)):  # The count and the condition come first.
-            name = body.input[2 + k].name
-            unchanged = body.output[1 + k].name == name
-            if loop.input[2 + k] in matrices and unchanged and loop.output[k] not in _reads(graph):
-                body.initializer.append(matrices[loop.input[2 + k]])
-                body.initializer[-1].name = name
-                del loop.input[2 + k], body.input[2 + k], body.output[1 + k], loop.output[k]
-        _sink_weights(body)
-    for name in matrices.keys() - _reads(graph):
-        graph.initializer.remove(matrices[name])
-
-
-def _reads(graph: onnx.GraphProto) -> set[str]:
-    bodies = [attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
-    names = {name for node in graph.node for name in node.input} | {output.name for output in graph.output}
-    return names.union(*map(_reads, bodies))
 
 
 def _rfft(graph: Any, node: Any, *_: Any) -> None:
