@@ -41,9 +41,8 @@ def load(folder: str) -> Callable[[str], Call]:
         path, options = os.path.join(folder, f"{name}.onnx"), onnxruntime.SessionOptions()
         options.log_severity_level = 4  # Its errors still arrive, as exceptions.
         try:
-            model = onnx.load_from_string(files.read_bytes(path))
-            onnx_int8.make_unsigned(model)
-            session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+            model = onnx_int8.unsigned(files.read_bytes(path))
+            session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         except Exception as error:  # It has no base class of its own.
             raise unreadable(path, error) from error
         names = [output.name for output in session.get_outputs()]

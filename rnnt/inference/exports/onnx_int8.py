@@ -25,11 +25,14 @@ def write(model: onnx.ModelProto, path: str) -> None:
     onnx.save(quantized, path)
 
 
-def make_unsigned(model: onnx.ModelProto) -> None:
+def unsigned(serialized: bytes) -> bytes:
     """Adds 128 to an older export's signed weights and to their zero points, which leaves their values as they are.
 
     The runtime's own switch for this, `session.x64quantprecision`, fails to load our `stream` functions.
     """
+    if b"MatMulInteger" not in serialized:  # A float model, which takes seconds to parse if it is large.
+        return serialized
+    model = onnx.load_from_string(serialized)
     graphs = list(_graphs(model.graph))
     operands = {
         name for graph in graphs for node in graph.node if node.op_type == "MatMulInteger" for name in node.input
@@ -38,6 +41,7 @@ def make_unsigned(model: onnx.ModelProto) -> None:
         if tensor.name in operands and tensor.data_type == tensor.INT8:
             shifted = onnx.numpy_helper.to_array(tensor).astype(np.int16) + 128
             tensor.CopyFrom(onnx.numpy_helper.from_array(shifted.astype(np.uint8), tensor.name))
+    return model.SerializeToString()
 
 
 def _sink_weights(graph: onnx.GraphProto) -> None:
