@@ -112,7 +112,7 @@ def test_a_pages_python_runs(page, sandbox, capsys):
     (sandbox / "demo.gin").write_text(f"include 'shipped.gin'\n{SMALL}")
     names = {"paths": ["clip.wav", "missing.wav"], "blocks": np.array_split(runs.SPEECH, 3)}
     for code in (code for name, code in blocks("python") if name == page):
-        exec(code.replace("until=100", "until=2"), names)
+        exec(code.replace("until=500", "until=2"), names)
     printed = capsys.readouterr().out
     if "runner" in names:
         assert names["runner"].step == 2
