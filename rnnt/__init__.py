@@ -3,14 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rnnt import environment
-from rnnt.version import VERSION
+from rnnt.system import environment
 
 if TYPE_CHECKING:
     from rnnt.inference.recognizer import Recognizer
     from rnnt.runners.runner import Runner
 
-__version__ = VERSION
+__version__ = "0.1.0"
 __all__ = ["Recognizer", "Runner", "__version__"]
 
 _HOMES = {"Recognizer": "rnnt.inference.recognizer", "Runner": "rnnt.runners.runner"}

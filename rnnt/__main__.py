@@ -22,7 +22,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from rnnt.version import VERSION
+from rnnt import __version__
 
 _COMMANDS = ("train", "evaluate", "transcribe", "align", "prepare", "lm", "export", "list")
 
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = argparse.ArgumentParser(
         prog="rnnt", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    flags.add_argument("--version", action="version", version=VERSION)
+    flags.add_argument("--version", action="version", version=__version__)
     flags.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="one of the above, followed by its flags")
     if not words:
         flags.print_help(sys.stderr)

@@ -10,7 +10,7 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from rnnt import cli
+from rnnt.config import cli
 from rnnt.errors import UserError
 
 _log = logging.getLogger("rnnt.align")
@@ -29,12 +29,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _align(flags: argparse.Namespace) -> None:
     from rnnt.data.audio import read_utterance
-    from rnnt.data.parallel import progress
     from rnnt.data.problems import BadRow
     from rnnt.data.sources import load_corpus
     from rnnt.inference import Recognizer
     from rnnt.inference.output import Output
-    from rnnt.run_folder import RunFolder
+    from rnnt.runs.folder import RunFolder
+    from rnnt.system.parallel import progress
 
     RunFolder(flags.model_dir).record()  # An export cannot align.
     corpus = load_corpus(flags.data, audio_root=flags.audio_root, skip_bad=flags.skip_bad)

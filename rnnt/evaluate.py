@@ -14,12 +14,13 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from rnnt import cli, files
+from rnnt.config import cli
 from rnnt.errors import UserError
+from rnnt.system import files
 
 if TYPE_CHECKING:
-    from rnnt.decoding.scoring import Scored
-    from rnnt.runners.evaluation_job import Evaluation
+    from rnnt.runners.evaluation.job import Evaluation
+    from rnnt.scoring.error_rates import Scored
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _evaluate(flags: argparse.Namespace) -> None:
     from rnnt.decoding import SearchOptions
-    from rnnt.runners.evaluation_job import EvaluationJob, wait_for_run
+    from rnnt.runners.evaluation.job import EvaluationJob, wait_for_run
 
     options = SearchOptions.from_flags(flags)
     if flags.output:
@@ -65,8 +66,8 @@ def _show(flags: argparse.Namespace, results: "list[Scored]") -> None:
 
 
 def _report(flags: argparse.Namespace, step: int | None, evaluation: "Evaluation") -> None:
-    from rnnt.decoding.report import describe_details, make_report, utterance_row
-    from rnnt.runners.reporting import describe_scores
+    from rnnt.runners.reporting.progress import describe_scores
+    from rnnt.scoring.report import describe_details, make_report, utterance_row
 
     report = make_report(*evaluation)
     if flags.json:

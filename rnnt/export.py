@@ -9,7 +9,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from rnnt import cli
+from rnnt.config import cli
 
 
 def main(argv: Sequence[str] | None = None) -> int:

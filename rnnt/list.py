@@ -12,7 +12,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
-from rnnt import cli
+from rnnt.config import cli
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,7 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _list(flags: argparse.Namespace) -> None:
-    from rnnt import config, registry
+    from rnnt.config import bindings as config
+    from rnnt.config import registry
 
     if flags.what == "configs":
         names = sorted(config.shipped_configs(), key=lambda name: ("/" in name, name))

@@ -14,8 +14,9 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from rnnt import cli, files
+from rnnt.config import cli
 from rnnt.errors import UserError
+from rnnt.system import files
 
 if TYPE_CHECKING:
     from rnnt.recipe import ModelRecipe
@@ -45,9 +46,9 @@ def _build(flags: argparse.Namespace) -> None:
         raise UserError("--tokens builds no model. Leave out --order.")
     if flags.order is not None and flags.order < 1:
         raise UserError(f"--order is {flags.order}; it must be at least 1.")
-    from rnnt.decoding.arpa import arpa_lines
-    from rnnt.decoding.kneser_ney import estimate
-    from rnnt.run_folder import load_recipe
+    from rnnt.decoding.fusion.arpa import arpa_lines
+    from rnnt.decoding.fusion.kneser_ney import estimate
+    from rnnt.runs.folder import load_recipe
 
     recipe = load_recipe(flags.model_dir)
     sentences = _tokenize(_texts(flags), recipe)

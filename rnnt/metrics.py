@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from rnnt import files
+from rnnt.system import files
 
 __all__ = ["read_metrics"]
 

@@ -8,6 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from rnnt.structs import Context
+
 __all__ = ["Module", "named_weights"]
 
 
@@ -22,9 +24,14 @@ class Module(keras.layers.Layer):
         self.built = True
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """Runs `call`. A `Context` among the arguments is replaced by one whose random keys are this layer's."""
         # Keras's dispatch has nothing left to do here, and would refuse a Context as a positional argument.
-        with tf.name_scope(self.name):
-            return self.call(*arguments, **keywords)
+        with tf.name_scope(self.name), contextlib.ExitStack() as scopes:
+
+            def scoped(value: Any) -> Any:
+                return scopes.enter_context(value._for_layer(self.name, self)) if isinstance(value, Context) else value
+
+            return self.call(*map(scoped, arguments), **{name: scoped(value) for name, value in keywords.items()})
 
     def parameter(self, name: str, shape: Sequence[int], initializer: Any, trainable: bool = True) -> keras.Variable:
         """A new float32 weight."""

@@ -10,8 +10,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from rnnt import cli
-from rnnt.data.preparation import prepare
+from rnnt.config import cli
+from rnnt.data.reports.preparation import prepare
 
 
 def main(argv: Sequence[str] | None = None) -> int:

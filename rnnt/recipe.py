@@ -136,6 +136,7 @@ class Recipe:
     examples: int = 4
     profile_steps: int = 0
     hooks: Sequence[Callable] = ()
+    extra_columns: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not self.train_data:

@@ -10,7 +10,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from rnnt import cli
+from rnnt.config import cli
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,9 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(flags: argparse.Namespace) -> None:
-    from rnnt.runners import Runner, resuming
+    from rnnt.runners import Runner
     from rnnt.runners.dry_run import dry_run
     from rnnt.runners.experiment import Experiment
+    from rnnt.runs import resuming
 
     config, folder = resuming.locate(flags.gin_file, flags.gin_param, flags.model_dir, flags.gin_search_path)
     experiment = Experiment(config, folder, flags.devices, flags.audio_root, flags.skip_bad)

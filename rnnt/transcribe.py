@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import TYPE_CHECKING, cast
 
-from rnnt import cli
+from rnnt.config import cli
 from rnnt.errors import UserError
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ def _batched(recognizer: "Recognizer", flags: argparse.Namespace) -> "Iterator[T
 def _streamed(
     recognizer: "Recognizer", flags: argparse.Namespace, output: "Output"
 ) -> "Iterator[Transcript | UserError]":
-    from rnnt.data.audio import read_blocks
+    from rnnt.data.audio.reading import read_blocks
     from rnnt.inference.pipe import read_pcm
 
     for path in flags.files:

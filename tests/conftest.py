@@ -1,5 +1,5 @@
 # ruff: noqa: E402
-from rnnt import environment
+from rnnt.system import environment
 
 environment.set_defaults()  # As in the commands, whose results some tests compare bit for bit.
 

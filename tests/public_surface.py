@@ -8,8 +8,8 @@ import pkgutil
 import re
 
 import rnnt
-from rnnt import registry
-from rnnt.config import Config, shipped_configs
+from rnnt.config import registry
+from rnnt.config.bindings import Config, shipped_configs
 from rnnt.module import named_weights
 from rnnt.recipe import ModelRecipe, Recipe
 from tests import support

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rnnt import files
-from rnnt.checkpoints import Checkpoints
+from rnnt.runs.checkpoints import Checkpoints
+from rnnt.system import files
 
 ROOT = Path(__file__).parent.parent
 DEMO = Path(files.resolve("rnnt://demo"))

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from rnnt import Runner, evaluate, lm
-from rnnt.decoding.arpa import read_arpa
+from rnnt.decoding.fusion.arpa import read_arpa
 from tests import support
 
 pytestmark = pytest.mark.slow

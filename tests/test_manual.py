@@ -13,8 +13,9 @@ import pytest
 import soundfile
 
 import rnnt.__main__
-from rnnt import Recognizer, cli
-from rnnt.config import Config
+from rnnt import Recognizer
+from rnnt.config import cli
+from rnnt.config.bindings import Config
 from tests import support
 from tests.data import corpora
 from tests.inference import runs

@@ -3,7 +3,7 @@ import numpy as np
 
 from rnnt.models import Linear
 from rnnt.module import Module, named_weights
-from rnnt.randomness import keyed_uniform
+from rnnt.ops.randomness import keyed_uniform
 
 
 class Nested(Module):

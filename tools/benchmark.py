@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnt import environment
+from rnnt.system import environment
 
 ROOT = Path(__file__).resolve().parent.parent
 Results = dict[str, dict[str, Any]]

@@ -17,8 +17,8 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import TypeVar
 
-from rnnt.data.audit import audit_training_data
 from rnnt.data.plan import BatchPlan
+from rnnt.data.reports.audit import audit_training_data
 from rnnt.data.sources import load_corpus
 from rnnt.data.text import TextNormalizer
 from rnnt.data.tokenizers import CharacterTokenizer

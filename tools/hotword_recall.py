@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from rnnt import cli
+from rnnt.config import cli
 from rnnt.errors import UserError
 
 Alignment = Sequence[Sequence[str | None]]
@@ -42,8 +42,8 @@ def _occurrences(alignment: Alignment, side: int, phrases: set[tuple[str, ...]])
 
 def _measure(flags: argparse.Namespace) -> None:
     from rnnt.data.lines import lines_of_named_file
-    from rnnt.decoding.hotwords import read_hotwords
-    from rnnt.run_folder import load_recipe
+    from rnnt.decoding.fusion.hotwords import read_hotwords
+    from rnnt.runs.folder import load_recipe
 
     recipe = load_recipe(flags.model_dir)
     phrases = read_hotwords(flags.hotwords, recipe.tokenizer, recipe.normalizer)

@@ -16,7 +16,7 @@ from rapidfuzz.distance import Levenshtein
 from rnnt import Recognizer
 from rnnt.data.audio import read_utterance
 from rnnt.data.sources import load_corpus
-from rnnt.run_folder import load_recipe
+from rnnt.runs.folder import load_recipe
 from tools.benchmarks.workloads import memory_mb
 
 

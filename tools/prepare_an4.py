@@ -10,12 +10,13 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 
-from rnnt import cli, files
-from rnnt.data.audio import read_header
+from rnnt.config import cli
+from rnnt.data.audio.reading import read_header
 from rnnt.data.corpus import Utterance
-from rnnt.data.locate import absolute
+from rnnt.data.sources.locate import absolute
 from rnnt.data.writer import write_manifest
 from rnnt.errors import UserError
+from rnnt.system import files
 
 DEV_SPEAKERS = {"f": 3, "m": 5}  # A speaker's name begins with their sex.
 _TRANSCRIPTION = re.compile(r"(?:<s>)?\s*(?P<text>.*?)\s*(?:</s>)?\s*\((?P<id>\S+)\)\s*")

@@ -9,12 +9,12 @@ import os
 import gin
 import numpy as np
 
-from rnnt import files
-from rnnt.data import audio, parallel
+from rnnt.data.audio import reading as audio
 from rnnt.data.corpus import Utterance
-from rnnt.data.locate import absolute
-from rnnt.data.readers import listing
+from rnnt.data.sources import listing
+from rnnt.data.sources.locate import absolute
 from rnnt.errors import UserError
+from rnnt.system import files, parallel
 
 __all__ = ["AddNoise", "RandomGain", "TelephoneBand"]
 

@@ -10,9 +10,9 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO, TextIO
 
-from rnnt import files
 from rnnt.data import limits
 from rnnt.errors import UserError
+from rnnt.system import files
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _BYTE_ORDER_MARKS = [

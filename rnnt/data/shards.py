@@ -19,14 +19,15 @@ from typing import NamedTuple
 import numpy as np
 import soundfile
 
-from rnnt import files
-from rnnt.data import audio, parallel, tfrecord
+from rnnt.data import tfrecord
+from rnnt.data.audio import reading as audio
 from rnnt.data.corpus import Corpus, Utterance
-from rnnt.data.locate import absolute
-from rnnt.data.readers.listing import visible_names
-from rnnt.data.readers.shard_index import FORMAT_VERSION, INDEX, SHARD_EXTENSION, SUMMARY, is_shard_file
+from rnnt.data.sources.listing import visible_names
+from rnnt.data.sources.locate import absolute
+from rnnt.data.sources.shard_index import FORMAT_VERSION, INDEX, SHARD_EXTENSION, SUMMARY, is_shard_file
 from rnnt.data.writer import json_line
 from rnnt.errors import UserError
+from rnnt.system import files, parallel
 
 __all__ = ["write_shards"]
 

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 import gin
 import sentencepiece
 
-from rnnt import files
 from rnnt.errors import UserError
+from rnnt.system import files
 
 __all__ = ["CharacterTokenizer", "SentencePieceTokenizer", "Tokenizer"]
 

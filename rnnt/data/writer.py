@@ -4,8 +4,8 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 
-from rnnt import files
 from rnnt.data.corpus import Utterance
+from rnnt.system import files
 
 __all__ = ["write_manifest"]
 

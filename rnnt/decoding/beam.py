@@ -9,12 +9,12 @@ import gin
 import tensorflow as tf
 
 from rnnt.decoding.greedy import Hypotheses
-from rnnt.decoding.nests import choose_rows, shaped_like
 from rnnt.decoding.trellis import Step, Trellis
 from rnnt.errors import UserError
-from rnnt.models.base import Joiner, State
+from rnnt.models.base import Joiner
 from rnnt.models.transducer import Transducer
-from rnnt.structs import BLANK, Context, Padded
+from rnnt.ops.nests import choose_rows, shaped_like
+from rnnt.structs import BLANK, Context, Padded, State
 
 # A polynomial hash stands for a token sequence. The modulus is a prime, small enough that int64 never overflows.
 _HASH_BASE, _HASH_MODULUS = 1_000_003, 2**42 - 11

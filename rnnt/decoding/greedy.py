@@ -6,11 +6,11 @@ from typing import NamedTuple
 import gin
 import tensorflow as tf
 
-from rnnt.decoding.nests import choose_rows, shaped_like
 from rnnt.errors import UserError
-from rnnt.models.base import Joiner, State
+from rnnt.models.base import Joiner
 from rnnt.models.transducer import Transducer
-from rnnt.structs import BLANK, Context, Padded
+from rnnt.ops.nests import choose_rows, shaped_like
+from rnnt.structs import BLANK, Context, Padded, State
 
 
 class Hypotheses(NamedTuple):

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from rnnt.data.tokenizers import Tokenizer
 from rnnt.decoding.beam import BeamSearch, Scorer, check_joiner
+from rnnt.decoding.fusion.hotwords import Hotwords, HotwordScorer
+from rnnt.decoding.fusion.ngram import NgramScorer
 from rnnt.decoding.greedy import GreedySearch
-from rnnt.decoding.hotwords import Hotwords, HotwordScorer
-from rnnt.decoding.ngram import NgramScorer
 from rnnt.decoding.search import Search
 from rnnt.errors import UserError
 from rnnt.models.base import Joiner

@@ -4,7 +4,7 @@ import gin
 import tensorflow as tf
 
 from rnnt.module import Module
-from rnnt.randomness import keyed_uniform
+from rnnt.ops.randomness import keyed_uniform
 from rnnt.structs import Padded
 
 

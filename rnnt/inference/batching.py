@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from rnnt.data.plan import cut
-from rnnt.decoding.scoring import Alternative
 from rnnt.errors import UserError
 from rnnt.inference.engine import Emissions, Engine
 from rnnt.inference.recording import Clip, Recording
 from rnnt.inference.stream import Stream
 from rnnt.inference.transcript import Timeline, Transcript, Word, assemble, best_continuations
+from rnnt.scoring.error_rates import Alternative
 
 _POOLED_BATCHES = 4  # So much audio is sorted by length at a time.
 

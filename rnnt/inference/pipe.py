@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import soundfile
 
-from rnnt.data.samples import BlockConverter
+from rnnt.data.audio.samples import BlockConverter
 from rnnt.errors import UserError
 
 _CONTAINERS = (b"RIFF", b"RF64", b"fLaC", b"OggS", b"ID3\x03", b"ID3\x04", b"NIST")

@@ -17,7 +17,7 @@ from rnnt.inference.recording import Audio, Recording
 from rnnt.inference.run_engine import RunEngine
 from rnnt.inference.stream import Stream
 from rnnt.inference.transcript import Transcript
-from rnnt.run_folder import RunFolder
+from rnnt.runs.folder import RunFolder
 
 
 class Recognizer:

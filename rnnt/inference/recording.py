@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rnnt.data.audio import read_blocks
-from rnnt.data.samples import convert_samples
+from rnnt.data.audio.reading import read_blocks
+from rnnt.data.audio.samples import convert_samples
 from rnnt.errors import UserError
 from rnnt.inference import pauses
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rnnt.compiling import compile_step
 from rnnt.data.loader import pad
 from rnnt.decoding import BeamSearch, GreedySearch, Hypotheses, SearchOptions
 from rnnt.decoding.alignment import best_path
@@ -17,9 +16,9 @@ from rnnt.decoding.search import rank
 from rnnt.errors import UserError
 from rnnt.inference.engine import Chunker, Emissions
 from rnnt.losses import joint_scores
-from rnnt.models.base import State
-from rnnt.run_folder import RunFolder
-from rnnt.structs import Batch, Context, Padded
+from rnnt.ops.compiling import compile_step
+from rnnt.runs.folder import RunFolder
+from rnnt.structs import Batch, Context, Padded, State
 
 _log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import numpy.typing as npt
 
-from rnnt.data.samples import BlockConverter
+from rnnt.data.audio.samples import BlockConverter
 from rnnt.errors import UserError
 from rnnt.inference.engine import Emissions, Engine
 from rnnt.inference.recording import SHORTEST_SECONDS

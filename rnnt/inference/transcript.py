@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from rnnt.data.tokenizers import WORD_START, Tokenizer
-from rnnt.decoding.scoring import Alternative
 from rnnt.inference.engine import Emissions
+from rnnt.scoring.error_rates import Alternative
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import gin
 import tensorflow as tf
 
-from rnnt.gradients import custom_gradient
 from rnnt.losses.base import Loss, Terms
 from rnnt.losses.lattice import IMPOSSIBLE, sum_paths
 from rnnt.models.base import Joiner
-from rnnt.models.layers import TokenLogits
+from rnnt.models.layers.basic import TokenLogits
+from rnnt.ops.gradients import custom_gradient
 from rnnt.structs import BLANK, Context, Padded
 
 

@@ -11,9 +11,9 @@ import keras
 import tensorflow as tf
 
 from rnnt.errors import UserError
-from rnnt.gradients import custom_gradient
 from rnnt.losses.lattice import IMPOSSIBLE
 from rnnt.models.base import Joiner
+from rnnt.ops.gradients import custom_gradient
 from rnnt.structs import Context, Padded
 
 _RESOLUTION = 2.0**-23

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from rnnt.gradients import custom_gradient
+from rnnt.ops.gradients import custom_gradient
 
 Moves = Sequence[tuple[int, int]]
 

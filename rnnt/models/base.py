@@ -1,14 +1,9 @@
 """The three parts of a transducer, as interfaces."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from rnnt.module import Module
-from rnnt.structs import BLANK, Context, Padded
-
-State = Any
-"""A nest of tensors, each with the batch as its first axis."""
+from rnnt.structs import BLANK, Context, Padded, State
 
 
 class Encoder(Module):
@@ -72,10 +67,13 @@ class Joiner(Module):
     Attributes:
         moves: For each kind of arc in the lattice, how many (frames, labels) it advances.
         durations: The numbers of frames that a token may take, if the joiner predicts that.
+        zero_duration_blank: What greedy search does when the likeliest token is the blank and the likeliest duration
+            is 0. If true it advances one frame, as NVIDIA's models expect; if false, by the likeliest other duration.
     """
 
     moves: tuple[tuple[int, int], ...] = ((1, 0), (0, 1))
     durations: tuple[int, ...] = ()
+    zero_duration_blank: bool = False
 
     def __init__(self, name: str, vocabulary: int) -> None:
         super().__init__(name)

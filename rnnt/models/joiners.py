@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from rnnt.errors import UserError
 from rnnt.models.base import Joiner
-from rnnt.models.layers import Linear, TokenLogits, check_rate
-from rnnt.randomness import keyed_uniform
+from rnnt.models.layers.basic import Linear, TokenLogits, check_rate
+from rnnt.ops.randomness import keyed_uniform
 
 
 @gin.register

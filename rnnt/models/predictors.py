@@ -4,10 +4,10 @@ import gin
 import tensorflow as tf
 
 from rnnt.errors import UserError
-from rnnt.models.base import Predictor, State
-from rnnt.models.layers import Embedding, Linear, check_rate, dropout
-from rnnt.models.lstm import Lstm
-from rnnt.structs import BLANK, Context
+from rnnt.models.base import Predictor
+from rnnt.models.layers.basic import Embedding, Linear, check_rate, dropout
+from rnnt.models.layers.lstm import Lstm
+from rnnt.structs import BLANK, Context, State
 
 
 @gin.register

@@ -7,9 +7,9 @@ import gin
 import tensorflow as tf
 
 from rnnt.errors import UserError
-from rnnt.models.base import Encoder, Joiner, Predictor, State, StreamingEncoder
+from rnnt.models.base import Encoder, Joiner, Predictor, StreamingEncoder
 from rnnt.module import Module
-from rnnt.structs import BLANK, Context, Padded
+from rnnt.structs import BLANK, Context, Padded, State
 
 
 @gin.register

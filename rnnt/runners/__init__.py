@@ -1,8 +1,8 @@
 """The compiled steps, and the loop around them."""
 
-from rnnt.runners.devices import make_strategy
+from rnnt.runners.distribute.devices import make_strategy
 from rnnt.runners.eval_runner import EvalRunner
-from rnnt.runners.inspection import Lattice
+from rnnt.runners.evaluation.inspection import Lattice
 from rnnt.runners.loss_scale import LossScale
 from rnnt.runners.runner import Runner
 from rnnt.runners.train_runner import TrainRunner, Update

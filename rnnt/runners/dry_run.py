@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from rnnt.data.plan import Draws
 from rnnt.runners.experiment import Experiment, count_parameters
-from rnnt.runners.memory import describe_batch, naming_the_batch
+from rnnt.runners.faults.memory import describe_batch, naming_the_batch
 from rnnt.runners.runner import LESS_MEMORY
 
 _TIMED_UPDATES = 3

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from rnnt.compiling import compile_step
 from rnnt.decoding.beam import BeamSearch
 from rnnt.decoding.search import Search, rank
 from rnnt.losses.base import Loss
 from rnnt.models.transducer import Transducer
-from rnnt.runners import replicas
+from rnnt.ops.compiling import compile_step
+from rnnt.runners.distribute import replicas
 from rnnt.structs import Batch, Context, Padded
 
 

@@ -8,26 +8,26 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rnnt import files
-from rnnt.config import Config
-from rnnt.data.audit import audit_training_data
+from rnnt.config.bindings import Config
+from rnnt.config.registry import build
 from rnnt.data.corpus import Corpus
 from rnnt.data.plan import Draws
+from rnnt.data.reports.audit import audit_training_data
 from rnnt.data.sources import load_corpus
 from rnnt.errors import UserError
 from rnnt.recipe import ModelRecipe, Recipe, has_unbuilt_layers, named_sets
-from rnnt.registry import build
-from rnnt.run_folder import RunFolder
-from rnnt.runners import resuming
-from rnnt.runners.devices import describe, make_strategy, spans_hosts
-from rnnt.runners.evaluator import Evaluator
-from rnnt.runners.hosts import Hosts
+from rnnt.runners.distribute.devices import describe, make_strategy, spans_hosts
+from rnnt.runners.distribute.hosts import Hosts
+from rnnt.runners.evaluation.evaluator import Evaluator
+from rnnt.runners.faults.watchdog import Watchdog
 from rnnt.runners.loss_scale import LossScale
 from rnnt.runners.train_runner import TrainRunner
 from rnnt.runners.training_data import TrainingData
 from rnnt.runners.warm_start import WarmStart
-from rnnt.runners.watchdog import Watchdog
+from rnnt.runs import resuming
+from rnnt.runs.folder import RunFolder
 from rnnt.structs import Batch, Context
+from rnnt.system import files
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Experiment:
         self.config, self.folder = config, folder
         self._audio_root, self._skip_bad = audio_root, skip_bad
         resuming.check_claimable(folder)
-        saved = folder.config() if folder.checkpoints.steps() else None
+        saved = folder.training_config() if folder.checkpoints.steps() else None
         self._warm_start = WarmStart(config) if not saved and config.value("FineTuning.source") else None
         self.fine_tuning_report: dict[str, Any] = {}
         with config.active():

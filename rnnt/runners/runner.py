@@ -12,21 +12,21 @@ import numpy as np
 import tensorflow as tf
 
 from rnnt.data.plan import Draws, Position
-from rnnt.decoding.scoring import summarize
 from rnnt.errors import Diverged, Interrupted, UserError
 from rnnt.metrics import keep_metrics
 from rnnt.module import named_weights
-from rnnt.run_folder import check_fit
-from rnnt.runners import lock, resuming
-from rnnt.runners.examples import Examples
+from rnnt.runners.evaluation.inspection import Inspector, Lattice
 from rnnt.runners.experiment import Experiment
-from rnnt.runners.inspection import Inspector, Lattice
-from rnnt.runners.memory import naming_the_batch
-from rnnt.runners.profiler import Profiler
-from rnnt.runners.reporting import Interval, MetricsLog, Progress, describe_scores
-from rnnt.runners.signals import stop_requests
+from rnnt.runners.faults.memory import naming_the_batch
+from rnnt.runners.faults.signals import stop_requests
+from rnnt.runners.reporting.examples import Examples
+from rnnt.runners.reporting.profiler import Profiler
+from rnnt.runners.reporting.progress import Interval, MetricsLog, Progress, describe_scores
 from rnnt.runners.train_runner import Update
 from rnnt.runners.training_data import Loaded
+from rnnt.runs import lock, resuming
+from rnnt.runs.folder import check_fit
+from rnnt.scoring.error_rates import summarize
 from rnnt.structs import Batch
 
 _log = logging.getLogger(__name__)
@@ -253,7 +253,7 @@ class Runner:
         steps, known = self._hosts.exchange([self._checkpoints.steps(), self._known_checkpoints])[0]
         if steps and steps != known:
             folder = experiment.folder
-            resuming.check_unchanged(folder, folder.config(), experiment.config, experiment.fingerprint)
+            resuming.check_unchanged(folder, folder.training_config(), experiment.config, experiment.fingerprint)
             with self._watchdog.watching("reading a checkpoint", slow=True):
                 _, state = self._checkpoints.first_sound(steps[::-1], self._checkpoints.read)
             stored = {name: array for name, array in state.items() if name.startswith("weights/")}

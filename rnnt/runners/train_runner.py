@@ -10,12 +10,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from rnnt.compiling import compile_step
 from rnnt.module import layers_within, named_weights
+from rnnt.ops.compiling import compile_step
 from rnnt.optimizers import Optimizer
-from rnnt.runners import replicas
+from rnnt.runners.distribute import replicas
+from rnnt.runners.distribute.packing import Packing, assign_locally
 from rnnt.runners.loss_scale import LossScale
-from rnnt.runners.packing import Packing, assign_locally
 from rnnt.structs import Context, LossOutput
 
 _MAX_TERMS = 29
@@ -205,7 +205,7 @@ class TrainRunner:
 
     def _pass(self, batch: Any, step: tf.Tensor, shard: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
         """One micro-batch's share of the vector."""
-        context = Context(training=True, step=step, seed=self._seed, shard=shard)
+        context = Context(training=True, step=step, seed=self._seed, shard=shard)._counting_keys()
         # In this scope layers only propose new statistics, and Keras's own random layers draw from our keys.
         seeds = [(seed, tf.cast(context.next_key(), seed.dtype)) for seed in self._keras_seeds]
         with tf.GradientTape() as tape, keras.StatelessScope(seeds, initialize_variables=False) as scope:

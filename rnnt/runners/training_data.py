@@ -15,7 +15,7 @@ from rnnt.data.plan import Draws, Position, evaluation_batches
 from rnnt.errors import UserError
 from rnnt.module import Module
 from rnnt.recipe import ModelRecipe, Recipe
-from rnnt.runners.hosts import Hosts
+from rnnt.runners.distribute.hosts import Hosts
 from rnnt.structs import Batch
 
 _log = logging.getLogger(__name__)

@@ -3,12 +3,12 @@
 import logging
 from typing import Any
 
-from rnnt.config import Config, differences
+from rnnt.config.bindings import Config, differences
 from rnnt.data.tokenizers import Tokenizer
 from rnnt.errors import UserError
 from rnnt.fine_tuning import FineTuning
 from rnnt.module import Module
-from rnnt.run_folder import RunFolder
+from rnnt.runs.folder import RunFolder
 
 _log = logging.getLogger(__name__)
 

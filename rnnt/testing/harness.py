@@ -9,8 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from rnnt.checkpoints import Checkpoints
 from rnnt.module import building, named_weights
+from rnnt.runs.checkpoints import Checkpoints
 from rnnt.structs import Context, Padded
 
 Apply = Callable[[Any, Any, Context], tf.Tensor]

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import soundfile
 
-from rnnt import files
 from rnnt.data.audio import read_audio, read_utterance
+from rnnt.data.audio.samples import convert_samples
 from rnnt.data.corpus import Utterance
-from rnnt.data.samples import convert_samples
 from rnnt.errors import UserError
+from rnnt.system import files
 from tests.data.corpora import noise, write_audio
 
 CODECS = [

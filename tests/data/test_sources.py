@@ -4,10 +4,10 @@ import uuid
 import numpy as np
 import pytest
 
-from rnnt import files
-from rnnt.data import audio
+from rnnt.data.audio import reading as audio
 from rnnt.data.sources import load_corpus
 from rnnt.errors import UserError
+from rnnt.system import files
 from tests.data import corpora
 from tests.data.corpora import faults, make_clips, noise, write_audio, write_jsonl
 

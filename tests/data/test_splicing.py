@@ -5,8 +5,9 @@ import pytest
 
 from rnnt.data.audio import read_utterance
 from rnnt.data.sources import load_corpus
-from rnnt.data.splicing import Cut, Donors, Splicing, join
-from rnnt.data.word_hmm import align_words
+from rnnt.data.splicing import Splicing
+from rnnt.data.splicing.splicer import Cut, Donors, join
+from rnnt.data.splicing.word_hmm import align_words
 
 
 @pytest.mark.parametrize("letters_a_word", [1, 4], ids=["common words", "rare words"])

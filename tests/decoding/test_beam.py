@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 from rnnt.decoding import BeamSearch, GreedySearch, HotwordScorer, NgramScorer
-from rnnt.decoding.arpa import arpa_lines
-from rnnt.decoding.kneser_ney import estimate
+from rnnt.decoding.fusion.arpa import arpa_lines
+from rnnt.decoding.fusion.kneser_ney import estimate
 from rnnt.errors import UserError
 from rnnt.models import AdditiveJoiner, HatJoiner, LstmPredictor, StatelessPredictor, TdtJoiner
 from rnnt.structs import Padded

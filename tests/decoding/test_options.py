@@ -3,13 +3,13 @@ import math
 
 import pytest
 
-from rnnt import cli
-from rnnt.config import Config
+from rnnt.config import cli
+from rnnt.config.bindings import Config
+from rnnt.config.registry import build
 from rnnt.decoding import BeamSearch, GreedySearch, SearchOptions
 from rnnt.errors import UserError
 from rnnt.models import AdditiveJoiner, TdtJoiner
 from rnnt.recipe import ModelRecipe
-from rnnt.registry import build
 from tests.decoding import search_oracles as oracles
 
 GREEDY, BEAM = GreedySearch(max_symbols=3), BeamSearch(6, max_symbols=2)

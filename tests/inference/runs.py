@@ -4,12 +4,12 @@ import numpy as np
 import soundfile
 import tensorflow as tf
 
-from rnnt.config import Config
+from rnnt.config.bindings import Config
+from rnnt.config.registry import build
 from rnnt.data.loader import pad
 from rnnt.module import named_weights
 from rnnt.recipe import ModelRecipe
-from rnnt.registry import build
-from rnnt.run_folder import RunFolder
+from rnnt.runs.folder import RunFolder
 from rnnt.structs import Context
 from tests import support
 

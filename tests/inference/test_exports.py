@@ -16,7 +16,7 @@ from rnnt.errors import Failure, UserError
 from rnnt.features import LogMel
 from rnnt.inference import export
 from rnnt.inference.exports import backends, check
-from rnnt.models.depthwise import DepthwiseConv
+from rnnt.models.layers.depthwise import DepthwiseConv
 from tests import support
 from tests.inference.runs import CLIP, RATE, SPEECH, assert_same
 

@@ -7,7 +7,8 @@ import pytest
 import soundfile
 
 from rnnt import Recognizer
-from rnnt.data.audio import read_audio, read_blocks
+from rnnt.data.audio import read_audio
+from rnnt.data.audio.reading import read_blocks
 from rnnt.data.tokenizers import CharacterTokenizer
 from rnnt.errors import UserError
 from rnnt.inference.engine import Emissions

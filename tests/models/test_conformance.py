@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 from rnnt import losses, models
+from rnnt.config.registry import registered_names
 from rnnt.module import Module
-from rnnt.registry import registered_names
 from rnnt.structs import Padded
 from rnnt.testing import check_encoder, check_loss, check_predictor
 

@@ -4,10 +4,10 @@ import tensorflow as tf
 from keras import layers
 
 from rnnt.models import LayerNorm, dropout
-from rnnt.models.attention import SelfAttention
-from rnnt.models.depthwise import DepthwiseConv
-from rnnt.models.layers import MaskedBatchNorm
-from rnnt.models.lstm import Lstm
+from rnnt.models.layers.attention import SelfAttention
+from rnnt.models.layers.basic import MaskedBatchNorm
+from rnnt.models.layers.depthwise import DepthwiseConv
+from rnnt.models.layers.lstm import Lstm
 from rnnt.structs import Context
 
 RNG = np.random.default_rng(0)

@@ -4,7 +4,8 @@ import pytest
 import tensorflow as tf
 
 from rnnt.errors import UserError
-from rnnt.runners import devices, make_strategy
+from rnnt.runners import make_strategy
+from rnnt.runners.distribute import devices
 
 GPUS = len(tf.config.list_physical_devices("GPU"))
 

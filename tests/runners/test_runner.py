@@ -11,11 +11,12 @@ import soundfile
 import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from rnnt import Recognizer, Runner, files
+from rnnt import Recognizer, Runner
 from rnnt.data.loader import pad
 from rnnt.errors import Diverged, OutOfMemory, UserError
 from rnnt.prepare import main as prepare
 from rnnt.structs import Batch
+from rnnt.system import files
 from tests import support
 from tests.runners import faults  # noqa: F401
 

@@ -2,7 +2,7 @@ import threading
 
 import tensorflow as tf
 
-from rnnt.runners import watchdog
+from rnnt.runners.faults import watchdog
 
 
 def test_a_debugger_may_take_its_time(monkeypatch):

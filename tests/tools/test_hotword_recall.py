@@ -1,4 +1,4 @@
-from rnnt.decoding.scoring import Scored
+from rnnt.scoring.error_rates import Scored
 from tools.hotword_recall import count
 
 

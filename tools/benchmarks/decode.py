@@ -17,8 +17,7 @@ import tensorflow as tf
 from rnnt.decoding import BeamSearch, GreedySearch
 from rnnt.features import LogMel
 from rnnt.models import AdditiveJoiner, ConformerEncoder, LstmPredictor, StreamingConformerEncoder, Transducer
-from rnnt.models.base import State
-from rnnt.structs import BLANK, Batch, Context, Padded
+from rnnt.structs import BLANK, Batch, Context, Padded, State
 from tools.benchmarks.workloads import SAMPLE_RATE, VOCABULARY
 
 BATCH, FRAMES, WIDTH = 32, 250, 144

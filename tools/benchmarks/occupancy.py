@@ -11,7 +11,7 @@ from rnnt.data.sources import load_corpus
 from rnnt.losses import joint_scores, lattice_scores
 from rnnt.losses.fused import cells_that_matter
 from rnnt.models import Joiner
-from rnnt.run_folder import RunFolder
+from rnnt.runs.folder import RunFolder
 from rnnt.structs import Context, Padded
 
 

@@ -8,11 +8,11 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from rnnt.config import Config
+from rnnt.config.bindings import Config
+from rnnt.config.registry import build
 from rnnt.losses import ExactLoss, PrunedLoss
 from rnnt.models import AdditiveJoiner
 from rnnt.recipe import ModelRecipe, Recipe
-from rnnt.registry import build
 from rnnt.runners import TrainRunner, make_strategy
 from rnnt.runners.experiment import count_parameters
 from rnnt.structs import Batch, Context, Padded

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
+from rnnt import __version__
 from rnnt.decoding import GreedySearch, SearchOptions
 from rnnt.errors import UserError
 from rnnt.inference.exports import check
@@ -16,8 +17,7 @@ from rnnt.inference.exports.folder import ExportFolder, Settings
 from rnnt.inference.exports.functions import Functions
 from rnnt.inference.run_engine import RunEngine
 from rnnt.module import layers_within
-from rnnt.run_folder import RunFolder
-from rnnt.version import VERSION
+from rnnt.runs.folder import RunFolder
 
 _log = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ def _settings(run: RunEngine, functions: Traced, format: str, quantize: bool, ch
     return Settings(
         format=format,
         quantized=quantize,
-        source={"checkpoint": run.checkpoint, "rnnt": VERSION, "tensorflow": tf.__version__},
+        source={"checkpoint": run.checkpoint, "rnnt": __version__, "tensorflow": tf.__version__},
         tokenizer=type(run.tokenizer).__name__,
         sample_rate=run.sample_rate,
         frame_seconds=run.frame_seconds,

@@ -4,10 +4,10 @@ import dataclasses
 import json
 import os
 
-from rnnt import files
+from rnnt.config.registry import build, registered_names
 from rnnt.data.tokenizers import Tokenizer
 from rnnt.errors import UserError
-from rnnt.registry import build, registered_names
+from rnnt.system import files
 
 FORMAT_VERSION = 1
 _SETTINGS = "export.json"

@@ -9,8 +9,7 @@ import tensorflow as tf
 from rnnt.decoding import GreedySearch, Hypotheses
 from rnnt.errors import UserError
 from rnnt.models import Transducer
-from rnnt.models.base import State
-from rnnt.structs import Context, Padded
+from rnnt.structs import Context, Padded, State
 
 Tensors = dict[str, tf.Tensor]
 

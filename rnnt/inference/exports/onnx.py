@@ -10,10 +10,10 @@ import onnxruntime
 import tensorflow as tf
 from tf2onnx import optimizer, tf_loader, tfonnx
 
-from rnnt import files
 from rnnt.errors import UserError
 from rnnt.inference.exports import onnx_int8
 from rnnt.inference.exports.backends import Call, Traced, hushed, unreadable
+from rnnt.system import files
 
 _OPSET = 18
 # Of tf2onnx's passes, the one on transposes fails on these graphs. A runtime does that work when it loads a model.

@@ -11,10 +11,10 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from rnnt import files
 from rnnt.errors import UserError
 from rnnt.inference.exports import saved_model
 from rnnt.inference.exports.backends import Call, Traced, hushed, unreadable
+from rnnt.system import files
 
 
 def write(functions: Traced, folder: str, quantize: bool) -> None:

@@ -10,9 +10,9 @@ from rnnt.errors import UserError
 from rnnt.models.base import Encoder, StreamingEncoder
 from rnnt.models.encoders.conformer_block import BlockSizes, BlockState, ConformerBlock, Layout
 from rnnt.models.encoders.subsampling import ConvSubsampling
-from rnnt.models.layers import check_rate, dropout, latest
+from rnnt.models.layers.basic import check_rate, dropout, latest
 from rnnt.module import Module
-from rnnt.randomness import keyed_uniform
+from rnnt.ops.randomness import keyed_uniform
 from rnnt.structs import Context, Padded
 
 _OFFLINE = 2**24  # A chunk longer than any utterance.

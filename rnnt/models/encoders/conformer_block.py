@@ -8,9 +8,9 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from rnnt.errors import UserError
-from rnnt.models.attention import Memory, SelfAttention, View
-from rnnt.models.depthwise import DepthwiseConv, Tiling
-from rnnt.models.layers import LayerNorm, Linear, MaskedBatchNorm, dropout, swish
+from rnnt.models.layers.attention import Memory, SelfAttention, View
+from rnnt.models.layers.basic import LayerNorm, Linear, MaskedBatchNorm, dropout, swish
+from rnnt.models.layers.depthwise import DepthwiseConv, Tiling
 from rnnt.module import Module
 from rnnt.structs import Context
 

@@ -6,7 +6,7 @@ import gin
 import tensorflow as tf
 
 from rnnt.errors import UserError
-from rnnt.models.layers import Linear, scaled_uniform
+from rnnt.models.layers.basic import Linear, scaled_uniform
 from rnnt.module import Module
 from rnnt.structs import Padded
 

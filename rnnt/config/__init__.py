@@ -1,0 +1,1 @@
+"""Gin configs: parsing, search paths, saving and the registry; and the flags that commands share."""

@@ -1,0 +1,135 @@
+"""Lhotse cuts, or recordings with supervisions. Each supervision is one utterance."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from rnnt.data.problems import BadRow, Problem
+from rnnt.data.sources import listing, rows
+from rnnt.data.sources.json_objects import is_json, json_objects
+from rnnt.data.sources.rows import Row, Rows
+from rnnt.errors import UserError
+
+_Object = dict[str, Any]
+_KINDS = {"cuts": ("supervisions", "tracks"), "recordings": ("sources",), "supervisions": ("recording_id",)}
+_EXPORT = "Write the audio out with Lhotse's save_audios, and give the cuts that it returns."
+
+
+def lhotse_kind(path: str) -> str | None:
+    """Which of cuts, recordings and supervisions a JSON file holds, if any."""
+    first = next((entry[1] for entry in json_objects(path) if not isinstance(entry, Problem)), {})
+    if "id" not in first or "audio" in rows.find_fields(tuple(key for key in first if key != "recording")):
+        return None
+    if str(first.get("type")).endswith("Cut"):
+        return "cuts"
+    return next((kind for kind, keys in _KINDS.items() if any(key in first for key in keys)), None)
+
+
+def lhotse_files(folder: str, kind: str) -> list[str]:
+    names = (
+        name for name in listing.visible_names(folder or ".") if name.removesuffix(".gz").endswith((".json", ".jsonl"))
+    )
+    paths = (os.path.join(folder, name) for name in names)
+    return [path for path in paths if is_json(path) and lhotse_kind(path) == kind]
+
+
+def read_lhotse(path: str, kind: str) -> Rows:
+    if kind == "cuts":
+        return _each(path, _cut_rows)
+    if kind == "recordings":
+        return _read_supervisions(_partner(path, kind, "supervisions"), path)
+    return _read_supervisions(path, _partner(path, kind, "recordings"))
+
+
+def _partner(path: str, kind: str, wanted: str) -> str:
+    folder, name = os.path.split(path)
+    candidates = lhotse_files(folder, wanted)
+    twin = name.replace(kind, wanted).removesuffix(".gz")
+    candidates = [other for other in candidates if os.path.basename(other).removesuffix(".gz") == twin] or candidates
+    if len(candidates) != 1:
+        example = twin if kind in name else f"{wanted}.jsonl, and name this one {kind}.jsonl"
+        raise UserError(f"{path} holds Lhotse {kind}, which need their {wanted}. Put them beside it as {example}.")
+    return candidates[0]
+
+
+def _each(path: str, convert: Callable[[str, _Object], Rows]) -> Rows:
+    for entry in json_objects(path):
+        if isinstance(entry, Problem):
+            yield entry
+            continue
+        try:
+            yield from convert(*entry)
+        except BadRow as bad:
+            yield bad.at(entry[0])
+
+
+def _read_supervisions(path: str, recordings_path: str) -> Rows:
+    recordings: dict[str, _Object] = {}
+
+    def keep(origin: str, recording: _Object) -> Rows:
+        if recordings.setdefault(str(recording.get("id")), recording) is not recording:
+            yield Problem(origin, "duplicate", f"the recording {recording.get('id')!r} is already listed.")
+
+    def convert(origin: str, supervision: _Object) -> Rows:
+        name = str(supervision.get("recording_id"))
+        if name not in recordings:
+            raise BadRow("missing audio", f"the recording {name!r} is not in {recordings_path}.")
+        yield _row(origin, supervision, recordings[name], 0.0, supervision.get("channel", 0))
+
+    yield from _each(recordings_path, keep)
+    yield from _each(path, convert)
+
+
+def _cut_rows(origin: str, cut: _Object) -> Rows:
+    kind = cut.get("type", "MixedCut" if "tracks" in cut else "MonoCut")
+    if kind not in ("Cut", "MonoCut", "MultiCut"):
+        raise BadRow("unsupported audio", f"a {kind} is not a stretch of one file. {_EXPORT}")
+    if not isinstance(cut.get("recording"), dict):
+        raise BadRow("missing audio", "the cut has no recording, and stored features cannot stand in for one.")
+    supervisions = _objects(cut, "supervisions")
+    if not supervisions:
+        raise BadRow("missing text", "the cut has no supervision.")
+    start = rows.seconds(cut.get("start"), "start") or 0.0
+    for supervision in supervisions:
+        try:
+            channels = cut.get("channel", supervision.get("channel", 0))
+            yield _row(origin, supervision, cut["recording"], start, channels)
+        except BadRow as bad:
+            yield bad.at(origin)
+
+
+def _row(origin: str, supervision: _Object, recording: _Object, cut_start: float, channels: object) -> Row:
+    if recording.get("transforms"):
+        names = ", ".join(str(transform.get("name")) for transform in _objects(recording, "transforms"))
+        raise BadRow("unsupported audio", f"the recording has transforms ({names}), which are not applied. {_EXPORT}")
+    path, channel = _source(recording, channels if isinstance(channels, list) else [channels])
+    start = supervision.get("start", 0)  # Negative where a supervision began before its cut.
+    if not isinstance(start, int | float) or not abs(start) < 1e9:
+        raise rows.malformed("start", start, "a number of seconds")
+    offset = rows.seconds(round(cut_start + start, 9), "start")
+    duration = rows.seconds(supervision.get("duration"), "duration")
+    whole = not offset and duration == recording.get("duration")
+    name, speaker = rows.label(supervision.get("id"), "id"), rows.label(supervision.get("speaker"), "speaker")
+    text = rows.transcript(supervision.get("text"))
+    return Row(origin, path, text, name, duration, None if whole else offset, channel, speaker)
+
+
+def _source(recording: _Object, wanted: list[Any]) -> tuple[str, int | None]:
+    """The file that holds the `wanted` channels of a recording, and the channel to pick within that file."""
+    for source in _objects(recording, "sources"):
+        held = source.get("channels")
+        if not isinstance(held, list) or not wanted or not all(channel in held for channel in wanted):
+            continue
+        if source.get("type") != "file":
+            what = f"a source of type {source.get('type')!r}"
+            raise BadRow("unsupported audio", f"the recording has {what}, which is never run or fetched. {_EXPORT}")
+        if len(wanted) in (1, len(held)):
+            return rows.audio_path(source.get("source")), None if len(wanted) == len(held) else held.index(wanted[0])
+    raise BadRow("wrong channel", f"the channels {wanted} are not one channel of a file, nor all of them. {_EXPORT}")
+
+
+def _objects(parent: _Object, key: str) -> list[_Object]:
+    values = parent.get(key, [])
+    if not isinstance(values, list) or not all(isinstance(value, dict) for value in values):
+        raise rows.malformed(f"value of {key!r}", values, "a list of objects")
+    return values

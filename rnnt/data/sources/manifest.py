@@ -1,0 +1,14 @@
+"""JSON manifests: ours, NeMo's, and the `metadata.jsonl` of a Hugging Face audio folder."""
+
+from rnnt.data.problems import Problem
+from rnnt.data.sources.json_objects import json_objects
+from rnnt.data.sources.rows import Rows, find_fields, row_from_fields
+
+
+def read_manifest(path: str) -> Rows:
+    for entry in json_objects(path):
+        if isinstance(entry, Problem):
+            yield entry
+        else:
+            origin, values = entry
+            yield row_from_fields(origin, find_fields(tuple(values)), list(values.values()))

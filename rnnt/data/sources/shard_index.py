@@ -1,0 +1,74 @@
+"""The index of a folder of TFRecord shards, which `rnnt.data.shards` writes."""
+
+import json
+import os
+import re
+from typing import Any
+
+from rnnt.data.problems import Problem
+from rnnt.data.sources.json_objects import json_objects
+from rnnt.data.sources.rows import Row, Rows
+from rnnt.errors import UserError
+from rnnt.system import files
+
+FORMAT_VERSION = 1
+SUMMARY = "shards.json"
+"""Written last, so a folder that has it is whole."""
+INDEX = "index.jsonl"
+SHARD_EXTENSION = ".tfrecord"
+
+_SHARD_NAME = re.compile(r"shard-\d{5,}-of-\d{5,}\.tfrecord")
+_REWRITE = "Copy the folder again, or run the `rnnt prepare` command that wrote it again."
+
+
+def is_shard_file(name: str) -> bool:
+    return name == SUMMARY or _SHARD_NAME.match(name) is not None
+
+
+def read_shard_index(folder: str) -> Rows:
+    expected = _check_whole(folder)
+    count = 0
+    for entry in json_objects(os.path.join(folder, INDEX)):
+        if isinstance(entry, Problem):
+            raise UserError(f"{entry} {_REWRITE}")
+        yield _row(folder, *entry)
+        count += 1
+    if count != expected:
+        raise UserError(f"{os.path.join(folder, INDEX)} lists {count:,} of {expected:,} utterances. {_REWRITE}")
+
+
+def _row(folder: str, origin: str, entry: dict[str, Any]) -> Row:
+    try:
+        path, record = os.path.join(folder, entry["shard"]), (int(entry["offset"]), int(entry["size"]))
+        text, name, duration = str(entry["text"]), str(entry["id"]), float(entry["duration"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{origin}: this is not a row of a shard index. {_REWRITE}") from error
+    return Row(origin, path, text, name, duration, speaker=entry.get("speaker"), record=record)
+
+
+def _check_whole(folder: str) -> int:
+    """Returns the number of utterances, once every shard is there at its full size."""
+    path = os.path.join(folder, SUMMARY)
+    if not files.exists(path):
+        raise UserError(
+            f"{folder} is an unfinished set of shards: it has no {SUMMARY}. "
+            "Run the `rnnt prepare` command that began it again, which keeps the shards that are done."
+        )
+    try:
+        summary = json.loads(files.read_bytes(path))
+        version = summary["format_version"]
+        sizes, count = (dict(summary["shards"]), int(summary["utterances"])) if version == FORMAT_VERSION else ({}, 0)
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{path} is damaged. {_REWRITE}") from error
+    if version != FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, and this rnnt reads version {FORMAT_VERSION}. "
+            "Upgrade rnnt, or write the shards again."
+        )
+    for name, size in sizes.items():
+        shard = os.path.join(folder, name)
+        if not files.exists(shard):
+            raise UserError(f"{shard} is missing. {_REWRITE}")
+        if files.size(shard) != size:
+            raise UserError(f"{shard} has {files.size(shard):,} bytes, but was written with {size:,}. {_REWRITE}")
+    return count

@@ -1,0 +1,158 @@
+"""Tables with a path column and a text column: TensorFlowASR, Common Voice, Hugging Face, any spreadsheet."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rnnt.data import lines
+from rnnt.data.problems import Problem
+from rnnt.data.sources import cells
+from rnnt.data.sources.rows import (
+    FIELD_NAMES,
+    Row,
+    Rows,
+    find_fields,
+    is_number,
+    may_be_thousands,
+    row_from_fields,
+    simplify,
+)
+from rnnt.errors import UserError
+from rnnt.system import files
+
+_TITLE_LINES = 50
+
+
+class Layout(NamedTuple):
+    """How a table is laid out. `header` is its header line, and empty where the names were inferred."""
+
+    first_line: int
+    delimiter: str
+    names: list[str]
+    header: str
+
+
+def find_layout(path: str) -> Layout | None:
+    """Looks for the header below any title, or for a first row that needs none. None if this is no such table."""
+    half_header = None
+    for index, (number, line) in enumerate(itertools.islice(lines.stripped_lines(path), _TITLE_LINES)):
+        for delimiter in cells.DELIMITERS:
+            names = cells.split_line(line, delimiter)
+            found = {"audio", "text"} & set(find_fields(tuple(names)))
+            if len(found) == 2:
+                return _checked(path, Layout(number + 1, delimiter, names, line))
+            if found and len(names) > 1 and (index == 0 or delimiter != ","):
+                half_header = half_header or (number, names, "text" if "audio" in found else "audio")
+        if (match := cells.AUDIO_CELL.search(line)) and not line.startswith("#"):
+            if half_header:
+                raise _missing_column(path, *half_header)
+            return _without_header(path, number, line, match["delimiter"], titled=index > 0)
+    return None
+
+
+def read_table(path: str, layout: Layout) -> Rows:
+    fields = find_fields(tuple(layout.names))
+    clips = _Clips(path, layout)
+    width = None
+    for number, values in _records(path, layout):
+        origin, width = lines.origin(path, number), width or len(values)
+        row = _misshapen(origin, values, layout, fields, width) or row_from_fields(
+            origin, fields, values + [""] * (len(layout.names) - len(values))
+        )
+        yield clips.complete(row) if isinstance(row, Row) else row
+
+
+def _checked(path: str, layout: Layout) -> Layout:
+    simple = [simplify(name) for name in layout.names]
+    for position in find_fields(tuple(layout.names)).values():
+        if simple.count(simple[position]) > 1:
+            where = lines.origin(path, layout.first_line - 1)
+            raise UserError(f"{where}: two columns are named {layout.names[position]!r}. Rename or remove one.")
+    return layout
+
+
+def _missing_column(path: str, number: int, names: list[str], field: str) -> UserError:
+    choices = ", ".join(FIELD_NAMES[field].split()[:4])
+    return UserError(
+        f"{lines.origin(path, number)}: none of the columns ({', '.join(names):.200}) is known to hold the {field}. "
+        f"Name it one of: {choices}."
+    )
+
+
+def _without_header(path: str, number: int, line: str, delimiter: str, titled: bool) -> Layout | None:
+    """Only path and text, or path, duration and text, can do without names. Bars are left to the LJSpeech reader."""
+    if delimiter == "|" and not titled:
+        return None
+    values = cells.split_line(line, delimiter) if delimiter in ("\t", ",", ";") else []
+    if values and cells.AUDIO_CELL.search(values[0]) and not titled:
+        if len(values) == 3 and is_number(values[1]):
+            return Layout(number, delimiter, ["path", "duration", "text"], "")
+        if len(values) == 2 and not is_number(values[1]):
+            return Layout(number, delimiter, ["path", "text"], "")
+    raise UserError(
+        f"{lines.origin(path, number)}: no header above this row says what its columns are. "
+        "Add one that names them, such as: path, duration, text, speaker."
+    )
+
+
+def _is_common_voice(layout: Layout) -> bool:
+    return {"clientid", "path", "sentence"} <= set(map(simplify, layout.names))
+
+
+def _is_quoted(path: str, layout: Layout) -> bool:
+    if layout.delimiter in ",;" or '"' in layout.header:
+        return True
+    return not _is_common_voice(layout) and cells.uses_quoting(path, layout.first_line, layout.delimiter)
+
+
+def _records(path: str, layout: Layout) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each row. Blank rows, comments and repeats of the header are not rows."""
+    split = cells.quoted_records if _is_quoted(path, layout) else cells.plain_records
+    for number, padded, raw in split(path, layout.first_line, layout.delimiter):
+        values = [cell.strip() for cell in padded]
+        comment = raw.startswith("#") and not any(values[1:]) and not cells.AUDIO_CELL.search(raw)
+        if any(values) and not comment and raw.strip() != layout.header:
+            yield number, values
+
+
+def _misshapen(origin: str, values: list[str], layout: Layout, fields: dict[str, int], width: int) -> Problem | None:
+    """What is wrong with a row's cells, if anything. `width` is that of the first row."""
+    named = len(layout.names)
+    while not layout.names[named - 1]:
+        named -= 1
+    shifted = len(values) > max(width, len(layout.names)) and fields["text"] < named - 1
+    if shifted or any(values[named:]):
+        fix = "Put text that holds one in quotes." if layout.delimiter in ",;" else "Remove it from the text."
+        counts = f"{len(values)} cells for {named} columns"
+        return Problem(origin, "malformed row", f"the row has {counts}, from a stray {layout.delimiter!r}. {fix}")
+    filled = {field for field, position in fields.items() if position < len(values) and values[position]}
+    if "audio" not in filled:
+        return Problem(origin, "missing audio", f"the {layout.names[fields['audio']]!r} cell is empty.")
+    if "text" not in filled:
+        advice = 'A clip without words needs a JSON manifest with "text": "".'
+        return Problem(origin, "missing text", f"the {layout.names[fields['text']]!r} cell is empty. {advice}")
+    # A duration is checked against its file, but nothing would expose a start that is 1,000 times off.
+    for position in (fields[field] for field in ("offset", "end") if field in filled and layout.delimiter != ";"):
+        if may_be_thousands(values[position]):
+            advice = "Write it with a decimal point and no separator of thousands."
+            return Problem(origin, "malformed row", f"the time {values[position]} is ambiguous. {advice}")
+    return None
+
+
+class _Clips:
+    """Common Voice names its files without their folder, and its first release without their extension too."""
+
+    def __init__(self, path: str, layout: Layout) -> None:
+        self._folder = os.path.dirname(path)
+        self._common_voice = _is_common_voice(layout)
+        self._prefix: str | None = None
+
+    def complete(self, row: Row) -> Row:
+        if "/" in row.audio or "\\" in row.audio:
+            return row
+        name = f"{row.audio}.mp3" if self._common_voice and "." not in row.audio else row.audio
+        if self._prefix is None:
+            expected = self._common_voice or files.is_dir(os.path.join(self._folder, "clips"))
+            self._prefix = "clips/" if expected and not files.exists(os.path.join(self._folder, name)) else ""
+        return row._replace(audio=self._prefix + name)

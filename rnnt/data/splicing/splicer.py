@@ -1,0 +1,167 @@
+"""New training utterances, made of a small corpus's own words."""
+
+import collections
+import dataclasses
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import gin
+import numpy as np
+import tensorflow as tf
+
+from rnnt.data.audio import read_utterance
+from rnnt.data.corpus import Corpus, Utterance
+from rnnt.data.loader import Reader
+from rnnt.data.splicing.word_hmm import align_words
+from rnnt.errors import UserError
+from rnnt.features import LogMel
+from rnnt.structs import Padded
+
+_log = logging.getLogger(__name__)
+
+_FADE_SECONDS = 0.002
+_SILENCE_SECONDS = 0.25
+_MARGIN_FRAMES = 3
+
+
+class Cut(NamedTuple):
+    """An utterance in pieces: silence, each word with half of the pauses beside it, silence."""
+
+    speaker: str | None
+    words: list[str]
+    samples: np.ndarray
+    edges: list[int]
+    """One more than words, in samples."""
+
+
+@dataclasses.dataclass
+class Spliced:
+    """A corpus followed by new utterances, whose audio is joined when it is read."""
+
+    corpus: Corpus
+    pieces: dict[str, list[np.ndarray]]
+    """By a new utterance's id; views into the donors' samples."""
+
+    def reader(self, read: Reader) -> Reader:
+        """Extends a reader of the corpus's own utterances to the new ones."""
+
+        def extended(utterance: Utterance, sample_rate: int) -> np.ndarray:
+            if utterance.audio_filepath:
+                return read(utterance, sample_rate)
+            return join(self.pieces[utterance.id], round(_FADE_SECONDS * sample_rate))
+
+        return extended
+
+
+@gin.register
+@dataclasses.dataclass
+class Splicing:
+    """A model learns an hour's sentences by heart, and then guesses where it should listen. The same words in new
+    orders prevent that.
+
+    Attributes:
+        share: Of the utterances in an epoch that are new. The corpus's own are drawn as often as before.
+        utterances: How many different ones are made.
+        words: The fewest and the most in one.
+        max_hours: The audio that words are taken from. It is aligned at each start, and kept in memory.
+    """
+
+    share: float = 0.75
+    utterances: int = 30000
+    words: tuple[int, int] = (2, 9)
+    max_hours: float = 2.0
+
+    def __post_init__(self) -> None:
+        if not (0 < self.share < 1 and self.utterances >= 1 and 1 <= self.words[0] <= self.words[1]):
+            raise UserError("Splicing needs a share between 0 and 1, utterances, and words such as (2, 9).")
+
+    def extend(
+        self,
+        corpus: Corpus,
+        normalize: Callable[[str], str],
+        sample_rate: int,
+        seed: int,
+        skip_bad: bool = False,
+        read: Reader = read_utterance,
+    ) -> Spliced:
+        rng = np.random.default_rng(seed)
+        order = rng.permutation(len(corpus))
+        donors = corpus.select(np.sort(order[np.cumsum(corpus.durations[order]) <= 3600 * self.max_hours]))
+        _log.info("Splicing %s new utterances from the words of %s.", f"{self.utterances:,}", f"{len(donors):,}")
+        cuts = _cut_into_words(donors, normalize, read, sample_rate, skip_bad)
+        if not cuts:
+            raise UserError("No utterance could be cut into words for splicing. Pass --gin.Recipe.splicing=None.")
+        by_speaker = collections.defaultdict(list)
+        for cut in cuts:
+            by_speaker[cut.speaker].append(cut)
+        voices = {speaker: Donors(own, sample_rate) for speaker, own in by_speaker.items()}
+        everyone, rows, pieces = Donors(cuts, sample_rate), [], {}
+        for number in range(self.utterances):
+            # Half keep one voice; the others change it from word to word.
+            source = voices[cuts[rng.integers(len(cuts))].speaker] if number % 2 else everyone
+            name = f"spliced-{number}"
+            pieces[name], words = source.draw(int(rng.integers(self.words[0], self.words[1] + 1)), rng)
+            rows.append(
+                Utterance(name, "", sum(map(len, pieces[name])) / sample_rate, " ".join(words), origin="spliced")
+            )
+        if len(cuts) < len(donors):
+            _log.info("Splicing leaves out %d that have no words, or too little audio.", len(donors) - len(cuts))
+        each = corpus.repeats.sum() * self.share / (1 - self.share) / len(rows)
+        repeats = np.concatenate([corpus.repeats, np.full(len(rows), each)])
+        return Spliced(Corpus(itertools.chain(corpus, rows)).with_repeats(repeats), pieces)
+
+
+class Donors:
+    def __init__(self, cuts: Sequence[Cut], sample_rate: int) -> None:
+        self._cuts, self._silence = cuts, round(_SILENCE_SECONDS * sample_rate)
+        self._words = [(cut, place) for cut in cuts for place in range(len(cut.words))]
+
+    def draw(self, count: int, rng: np.random.Generator) -> tuple[list[np.ndarray], list[str]]:
+        """The pieces and words of an utterance: runs of one or two words, between the silences of one donor."""
+        frame, words = self._cuts[int(rng.integers(len(self._cuts)))], list[str]()
+        pieces = [frame.samples[: frame.edges[0]][-self._silence :]]
+        while len(words) < count:
+            cut, first = self._words[rng.integers(len(self._words))]
+            stop = min(first + min(int(rng.integers(1, 3)), count - len(words)), len(cut.words))
+            pieces.append(cut.samples[cut.edges[first] : cut.edges[stop]])
+            words += cut.words[first:stop]
+        return [*pieces, frame.samples[frame.edges[-1] :][: self._silence]], words
+
+
+def _cut_into_words(
+    corpus: Corpus, normalize: Callable[[str], str], read: Reader, sample_rate: int, skip_bad: bool
+) -> list[Cut]:
+    """Leaves out utterances without words, or too short for them."""
+    frontend, heard = LogMel(sample_rate, bins=40, normalization="utterance"), []
+    for utterance in corpus:
+        try:
+            heard.append((utterance.speaker, normalize(utterance.text).split(), read(utterance, sample_rate)))
+        except UserError:
+            if not skip_bad:  # Else the loader reports it.
+                raise
+
+    @tf.function(input_signature=[tf.TensorSpec([None])], autograph=False)
+    def log_mel(samples: tf.Tensor) -> tf.Tensor:
+        return frontend.unscaled(Padded(samples[None], tf.shape(samples))).values[0]
+
+    with tf.device("CPU"):
+        log_mels = [log_mel(samples).numpy() for _, _, samples in heard]
+    cuts = []
+    for (speaker, words, samples), spans in zip(heard, align_words(log_mels, [row[1] for row in heard]), strict=True):
+        if spans is not None:
+            frames = [spans[0, 0] - _MARGIN_FRAMES, *(spans[:-1, 1] + spans[1:, 0]) / 2, spans[-1, 1] + _MARGIN_FRAMES]
+            edges = np.clip(np.array(frames) * frontend.hop + frontend.lookahead / 2, 0, len(samples))
+            cuts.append(Cut(speaker, words, samples - samples.mean(), edges.astype(int).tolist()))
+    return cuts
+
+
+def join(pieces: Sequence[np.ndarray], fade: int) -> np.ndarray:
+    """Fades each piece in and out: a join would click, and the click would give the boundary away."""
+    joined = np.concatenate(pieces)
+    ramp = np.linspace(0, 1, fade, dtype=np.float32)
+    for piece in np.split(joined, np.cumsum([len(piece) for piece in pieces])[:-1]):
+        piece[:fade] *= ramp[: len(piece)]
+        piece[::-1][:fade] *= ramp[: len(piece)]
+    return joined

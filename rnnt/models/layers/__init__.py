@@ -1,0 +1,1 @@
+"""Layers that encoders, predictors and joiners share."""

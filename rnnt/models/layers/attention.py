@@ -1,0 +1,136 @@
+"""Multi-head self-attention with relative or rotary positions."""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from rnnt.errors import UserError
+from rnnt.models.layers.basic import Linear, latest
+from rnnt.module import Module
+
+_POSITIONS = ("relative", "rotary")
+_HIDDEN = -1e4  # Fits float16, and leaves a row that sees nothing finite.
+
+
+class View(NamedTuple):
+    """What all attention layers of one pass share. T frames ask, of the S that end with them."""
+
+    shape: tf.Tensor
+    """(B, T, heads, head width)"""
+    key_shape: tf.Tensor
+    """(B, S, heads, head width)"""
+    bias: tf.Tensor
+    """[heads, B, T, S] added to the scores"""
+    query_turn: tuple[tf.Tensor, tf.Tensor]
+    """[T, D] each: a vector times the first, plus itself with swapped halves times the second, has its position"""
+    key_turn: tuple[tf.Tensor, tf.Tensor]
+    """[S, D] each, likewise"""
+    codes: tf.Tensor
+    """[S, D] the sines, then the cosines, of each position"""
+
+
+class Memory(NamedTuple):
+    """[B, history, D] each: the keys and values of the frames before a chunk."""
+
+    keys: tf.Tensor
+    values: tf.Tensor
+
+
+class SelfAttention(Module):
+    """Self-attention that knows only the distance between two frames, so it serves any length.
+
+    Args:
+        positions: "relative" is Transformer-XL's scheme (Dai et al. 2019), as in the Conformer.
+            "rotary" turns queries and keys (Su et al. 2021); it is cheaper.
+    """
+
+    def __init__(self, name: str, width: int, heads: int, positions: str, output_gain: float = 1.0) -> None:
+        super().__init__(name)
+        if positions not in _POSITIONS:
+            raise UserError(f"Attention positions are {positions!r}; choose one of {_POSITIONS}.")
+        if width % (2 * heads):
+            raise UserError(f"A width of {width} does not give {heads} heads an even width each. Change either.")
+        self.width, self.heads, self.head_width, self.positions = width, heads, width // heads, positions
+        self.query = Linear("query", width, width)
+        self.key = Linear("key", width, width, bias=False)
+        self.value = Linear("value", width, width)
+        self.merge = Linear("merge", width, width, gain=output_gain)
+        if positions == "relative":
+            self.distance = Linear("distance", width, width, bias=False)
+            # The query's own bias serves as Transformer-XL's content bias.
+            self.distance_bias = self.parameter("distance_bias", [width], "zeros")
+
+    def view(self, mask: tf.Tensor, visible: tf.Tensor | None = None, history: int = 0) -> View:
+        """For a batch whose valid frames are marked in [B, S] `mask`, the first `history` of them in a `Memory`.
+
+        Args:
+            visible: [T, S] true where a frame may attend to another; by default everywhere.
+        """
+        batch, heard = tf.shape(mask)[0], tf.shape(mask)[1]
+        allowed = mask[:, None] if visible is None else mask[:, None] & visible
+        width = self.width if self.positions == "relative" else self.head_width
+        speeds = (10000.0 ** (-np.arange(0, width, 2) / width)).astype(np.float32)
+        angles = tf.cast(tf.range(heard), tf.float32)[:, None] * speeds
+        cos, sin = self.cast(tf.cos(angles)), self.cast(tf.sin(angles))
+        signed = ([-cos, cos], [sin, sin]) if self.positions == "relative" else ([cos, cos], [-sin, sin])
+        turn = tf.concat(signed[0], axis=1), tf.concat(signed[1], axis=1)
+        return View(
+            shape=tf.stack([batch, heard - history, self.heads, self.head_width]),
+            key_shape=tf.stack([batch, heard, self.heads, self.head_width]),
+            bias=tf.broadcast_to(
+                self.cast(tf.where(allowed, 0.0, _HIDDEN)), [self.heads, batch, heard - history, heard]
+            ),
+            query_turn=(turn[0][history:], turn[1][history:]),
+            key_turn=turn,
+            codes=tf.concat([sin, cos], axis=1),
+        )
+
+    def call(self, x: tf.Tensor, view: View) -> tf.Tensor:
+        """Attends within each utterance of a batch whose frames are the rows of [B * T, D] `x`."""
+        return self._attend(self.query(x), self.key(x), self.value(x), view)
+
+    def step(self, x: tf.Tensor, view: View, memory: Memory) -> tuple[tf.Tensor, Memory]:
+        """Attends to `memory` as well, and returns it as it is after these frames."""
+        keys, values = (
+            tf.concat([past, tf.reshape(layer(x), [view.shape[0], -1, self.width])], axis=1)
+            for layer, past in zip((self.key, self.value), memory, strict=True)
+        )
+        history = memory.keys.shape[1]
+        return self._attend(self.query(x), keys, values, view), Memory(latest(keys, history), latest(values, history))
+
+    def _attend(self, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, view: View) -> tf.Tensor:
+        query = _by_head(query, view.shape) * self.head_width**-0.5
+        key, value = _by_head(key, view.key_shape), _by_head(value, view.key_shape)
+        terms = [view.bias]
+        if self.positions == "rotary":
+            query = query * view.query_turn[0] + _swap_halves(query) * view.query_turn[1]
+            key = key * view.key_turn[0] + _swap_halves(key) * view.key_turn[1]
+        else:
+            terms.append(self._distance_scores(query, view))
+        attended = tf.nn.softmax(tf.add_n([tf.matmul(query, key, transpose_b=True), *terms])) @ value
+        return self.merge(tf.reshape(tf.transpose(attended, [1, 2, 0, 3]), [-1, self.width]))
+
+    def _distance_scores(self, query: tf.Tensor, view: View) -> tf.Tensor:
+        """[heads, B, T, S] the product of query i with the projected sinusoids of i - j.
+
+        The angle-difference identities split that into a factor for i and a constant one for j. One matrix product
+        then takes the place of the usual table of all distances, which is twice as large and has to be shifted.
+        """
+        asking = tf.reshape(query, [self.heads, -1, self.head_width])
+        asking += self.cast(tf.reshape(self.distance_bias, [self.heads, 1, -1]))
+        kernel = tf.reshape(self.cast(tf.transpose(self.distance.kernel)), [self.heads, self.head_width, self.width])
+        by_frame = tf.stack([-1, view.shape[1], self.width])
+        straight, swapped = (tf.reshape(asking @ each, by_frame) for each in (kernel, _swap_halves(kernel)))
+        # (a, b) . (sin(i - j), cos(i - j)) = (b sin i - a cos i, a sin i + b cos i) . (sin j, cos j)
+        factors = straight * view.query_turn[0] + swapped * view.query_turn[1]
+        scores = tf.matmul(tf.reshape(factors, [-1, self.width]), view.codes, transpose_b=True)
+        return tf.reshape(scores, tf.shape(view.bias))
+
+
+def _by_head(x: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
+    return tf.transpose(tf.reshape(x, shape), [2, 0, 1, 3])
+
+
+def _swap_halves(x: tf.Tensor) -> tf.Tensor:
+    return tf.concat(tf.split(x, 2, axis=-1)[::-1], axis=-1)

@@ -1,0 +1,160 @@
+"""Layers that encoders, predictors and joiners share."""
+
+import math
+from collections.abc import Callable
+
+import keras
+import tensorflow as tf
+
+from rnnt.errors import UserError
+from rnnt.module import Module
+from rnnt.ops.gradients import custom_gradient
+from rnnt.structs import BLANK, Context
+
+
+def scaled_uniform(fan_in: int, gain: float = 1.0) -> keras.initializers.Initializer:
+    """Weights that turn inputs of unit variance into outputs of standard deviation `gain`."""
+    limit = gain * math.sqrt(3 / fan_in)
+    return keras.initializers.RandomUniform(-limit, limit)
+
+
+class Linear(Module):
+    """A dense layer on the last axis, as one two-dimensional matrix product."""
+
+    def __init__(self, name: str, inputs: int, outputs: int, bias: bool = True, gain: float = 1.0) -> None:
+        super().__init__(name)
+        self.kernel = self.parameter("kernel", [inputs, outputs], scaled_uniform(inputs, gain))
+        self.bias: keras.Variable = self.parameter("bias", [outputs], "zeros") if bias else None
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        inputs, outputs = self.kernel.shape
+        if x.shape.rank != 2:
+            y = tf.reshape(self.call(tf.reshape(x, [-1, inputs])), tf.concat([tf.shape(x)[:-1], [outputs]], 0))
+            return tf.ensure_shape(y, [*x.shape[:-1], outputs])
+        y = tf.matmul(self.cast(x), self.cast(self.kernel))
+        return y if self.bias is None else tf.nn.bias_add(y, self.cast(self.bias))
+
+
+class TokenLogits(Linear):
+    """An output layer that starts by expecting nine blanks in ten.
+
+    Otherwise the first updates teach the whole network to say that with a large constant, under which normalisation
+    shrinks everything else, and training idles for many epochs.
+    """
+
+    def __init__(self, name: str, inputs: int, vocabulary: int, gain: float = 1.0) -> None:
+        super().__init__(name, inputs, vocabulary, gain=gain)
+        self.expect_blanks(rivals=vocabulary - 1)
+
+    def expect_blanks(self, rivals: int) -> None:
+        """For a blank whose logit competes with this many others."""
+        self.bias.assign(tf.one_hot(BLANK, self.bias.shape[0]) * math.log(9 * rivals))
+
+
+class Embedding(Module):
+    def __init__(self, name: str, vocabulary: int, width: int) -> None:
+        super().__init__(name)
+        self.table = self.parameter("table", [vocabulary, width], scaled_uniform(1))
+
+    def call(self, tokens: tf.Tensor) -> tf.Tensor:
+        return self.cast(tf.gather(tf.convert_to_tensor(self.table), tokens))
+
+
+class LayerNorm(Module):
+    """Normalises the last axis, in float32."""
+
+    def __init__(self, name: str, width: int) -> None:
+        super().__init__(name)
+        self.scale = self.parameter("scale", [width], "ones")
+        self.offset = self.parameter("offset", [width], "zeros")
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        if x.shape.rank != 2:
+            return tf.reshape(self.call(tf.reshape(x, [-1, x.shape[-1]])), tf.shape(x))
+        weights = (tf.convert_to_tensor(weight) for weight in (self.scale, self.offset))
+        return self.cast(_layer_norm(tf.cast(x, tf.float32), *weights))
+
+
+@custom_gradient
+def _layer_norm(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+    """On [N, D] rows. The gradient by hand makes half the passes over them that autodiff does, and keeps one copy."""
+    centred = x - tf.reduce_mean(x, 1, keepdims=True)
+    inverse = tf.math.rsqrt(tf.reduce_mean(tf.square(centred), 1, keepdims=True) + 1e-5)
+    unit = centred * inverse
+
+    def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        along, shares = upstream * unit, tf.reshape(scale, [-1, 1]) / scale.shape[0]
+        to_x = (upstream * scale - upstream @ shares - unit * (along @ shares)) * inverse
+        return to_x, tf.reduce_sum(along, 0), tf.reduce_sum(upstream, 0)
+
+    return tf.nn.bias_add(unit * scale, offset), gradient
+
+
+@custom_gradient
+def swish(x: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+    """x * sigmoid(x), with a gradient of three passes where TensorFlow's takes six."""
+    gate = tf.sigmoid(x)
+    return x * gate, lambda upstream: (tf.raw_ops.SigmoidGrad(y=gate, dy=x) + gate) * upstream
+
+
+class MaskedBatchNorm(Module):
+    """Batch normalisation over the valid frames of one replica's micro-batch.
+
+    `TrainRunner` averages the moving statistics over replicas, and commits them only with an applied update.
+    """
+
+    def __init__(self, name: str, width: int, momentum: float = 0.95) -> None:
+        super().__init__(name)
+        self.momentum = momentum
+        self.scale = self.parameter("scale", [width], "ones")
+        self.offset = self.parameter("offset", [width], "zeros")
+        self.mean = self.parameter("mean", [width], "zeros", trainable=False)
+        self.variance = self.parameter("variance", [width], "ones", trainable=False)
+
+    def call(self, x: tf.Tensor, valid: tf.Tensor, context: Context) -> tf.Tensor:
+        """Normalises [N, D] finite frames, of which those marked in [N] `valid` count."""
+        x = tf.cast(x, tf.float32)
+        if context.training and self.trainable:
+            shares = tf.cast(valid, tf.float32)[None]
+            shares /= tf.maximum(tf.reduce_sum(shares), 1.0)
+            mean = (shares @ x)[0]
+            x -= mean
+            variance = (shares @ tf.square(x))[0]
+            self.mean.assign(self.momentum * self.mean + (1 - self.momentum) * mean)
+            self.variance.assign(self.momentum * self.variance + (1 - self.momentum) * variance)
+        else:
+            x, variance = x - self.mean, tf.convert_to_tensor(self.variance)
+        return self.cast(x * (tf.math.rsqrt(variance + 1e-5) * self.scale) + self.offset)
+
+
+def latest(x: tf.Tensor, count: int) -> tf.Tensor:
+    """The last `count` steps of [B, T, D] `x`, with a static shape: what a stream carries on."""
+    return tf.ensure_shape(x[:, -count:] if count else x[:, :0], [None, count, x.shape[2]])
+
+
+def check_rate(setting: str, rate: float) -> float:
+    if not 0 <= rate < 1:
+        raise UserError(f"{setting} is {rate}, but a dropout rate must be at least 0 and below 1.")
+    return rate
+
+
+def dropout(x: tf.Tensor, rate: float, context: Context, gain: float = 1.0) -> tf.Tensor:
+    """Stateless dropout, times `gain`. Keras's draws the same mask on every replica.
+
+    Random bits would be the costly part, so an element takes the product of its row's and its column's odd random
+    numbers, modulo 2**32. Within any row, and any column, those products are independent and uniform.
+    """
+    if not context.training or rate == 0:
+        return x if gain == 1 else gain * x
+    width = x.shape[-1]
+    numbers = tf.random.stateless_uniform([width + tf.size(x) // width], context.next_key(), None, None, tf.uint32)
+    columns, rows = tf.split(tf.bitwise.bitwise_or(numbers, 1), [width, -1])
+    keep = tf.reshape(rows, [-1, 1]) * columns >= tf.constant(int(rate * 2**32), tf.uint32)
+    mask = tf.cast(keep, x.dtype) * (gain / (1 - rate))
+    return _masked(x, mask if x.shape.rank == 2 else tf.reshape(mask, tf.shape(x)))
+
+
+@custom_gradient
+def _masked(x: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+    """With unknown shapes, autodiff would keep `x` and reduce over broadcast axes that do not exist."""
+    return tf.ensure_shape(x * mask, x.shape), lambda upstream: (upstream * mask, None)

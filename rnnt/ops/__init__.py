@@ -1,0 +1,1 @@
+"""Small TensorFlow pieces that know nothing of speech."""

@@ -1,0 +1,1 @@
+"""Scoring a model on a corpus, during training or apart from it."""

@@ -1,0 +1,105 @@
+"""Evaluation apart from training: of one checkpoint, or of each as it appears."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rnnt.data.sources import load_corpus
+from rnnt.decoding.options import SearchOptions
+from rnnt.errors import UserError
+from rnnt.metrics import keep_metrics, read_metrics
+from rnnt.recipe import named_sets
+from rnnt.runners.distribute.devices import describe, make_strategy
+from rnnt.runners.distribute.hosts import Hosts
+from rnnt.runners.evaluation.evaluator import Evaluator
+from rnnt.runners.faults.watchdog import Watchdog
+from rnnt.runners.reporting.progress import MetricsLog
+from rnnt.runs.checkpoints import DamagedCheckpoint
+from rnnt.runs.folder import RunFolder
+from rnnt.scoring.error_rates import Scored, summarize
+from rnnt.system import files
+
+_log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 2.0
+
+
+class Evaluation(NamedTuple):
+    results: list[Scored]
+    real_time_factor: float
+    """This host's seconds in the front end, the encoder and the search, for each second of audio."""
+
+
+class EvaluationJob:
+    """Scores a run's checkpoints on `data`, by default the first of its EVAL_DATA. It needs no training corpus."""
+
+    def __init__(
+        self,
+        model_dir: str,
+        data: Any,
+        overrides: Sequence[str],
+        devices: str,
+        audio_root: str | None,
+        skip_bad: bool,
+        options: SearchOptions,
+    ) -> None:
+        self._folder, self._options = RunFolder(model_dir), options
+        self._config = self._folder.config(overrides)
+        sets = named_sets(data or self._config.value("Recipe.eval_data"))
+        if not sets:
+            raise UserError(f"{model_dir} was trained without EVAL_DATA. Name a corpus with --data.")
+        self._name, source = next(iter(sets.items()))
+        self._corpus = load_corpus(source, audio_root=audio_root, skip_bad=skip_bad)
+        self.hosts = Hosts(make_strategy(devices), Watchdog())
+        _log.info("Devices: %s.", describe(self.hosts.strategy))
+        with self._config.active():
+            with self.hosts.strategy.scope():
+                recipe, self._model = self._folder.build_model()
+            self._evaluator = Evaluator(recipe, self._model, self.hosts, skip_bad, options)
+            self._config.refuse_unused()
+
+    def score(self, checkpoint: str | int | None = None) -> Evaluation:
+        self._folder.load_weights(self._model, checkpoint)
+        runner = self._evaluator.runner
+        runner.seconds, runner.samples = 0.0, 0
+        with self._config.active():
+            results = self._evaluator.score(self._corpus)
+        return Evaluation(results, runner.seconds * self._model.frontend.sample_rate / max(runner.samples, 1))
+
+    def watch(self) -> Iterator[tuple[int, Evaluation]]:
+        """Scores each checkpoint that `watch/metrics.jsonl` lacks for this corpus and search, until the run's last."""
+        if self.hosts.count > 1:
+            raise UserError("--watch runs on one host. Unset TF_CONFIG for it.")
+        files.make_dirs(folder := self._folder.file("watch"))
+        log, data = MetricsLog(folder), self._corpus.fingerprint()
+        keep_metrics(folder, lambda row: True)  # Drops a line that a crash cut short.
+        given = dataclasses.asdict(self._options).items()
+        search = " ".join(f"--{name}={value}" for name, value in given if value is not None)
+        done = {row["step"] for row in read_metrics(folder) if (row["data"], row.get("search", "")) == (data, search)}
+        while max(done, default=0) < self._folder.config().value("Recipe.train_steps"):
+            waiting = [step for step in self._folder.checkpoints.steps() if step not in done]
+            if not waiting:
+                time.sleep(_POLL_SECONDS)
+                continue
+            done.add(step := waiting[0])
+            try:
+                evaluation = self.score(step)
+            except UserError as error:
+                if step in self._folder.checkpoints.steps() and not isinstance(error, DamagedCheckpoint):
+                    raise
+                _log.warning("Step %d was removed or damaged before it could be scored.", step)
+                continue
+            scores = summarize(evaluation.results)
+            log.write({"split": "eval", "step": step, "set": self._name, **scores, "data": data, "search": search})
+            yield step, evaluation
+
+
+def wait_for_run(model_dir: str) -> None:
+    """A watcher may be started before its trainer."""
+    checkpoints = RunFolder(model_dir).checkpoints
+    if not checkpoints.steps():
+        _log.info("Waiting for a first checkpoint in %s.", model_dir)
+    while not checkpoints.steps():
+        time.sleep(_POLL_SECONDS)

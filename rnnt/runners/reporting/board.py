@@ -1,0 +1,78 @@
+"""What TensorBoard shows of a run."""
+
+import contextlib
+import re
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorboard.plugins.hparams import api as hparams
+
+from rnnt.runners.evaluation.inspection import Lattice
+from rnnt.scoring.error_rates import Scored
+from rnnt.system import files
+
+_PICTURE_SIZE = 240, 720
+_NOT_CURVES = ("step", "utterances", "words", "traces")
+
+
+class Board:
+    """Writes events into a folder, from the first call on."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._events: tf.summary.SummaryWriter | None = None
+
+    def scalars(self, row: Mapping[str, Any]) -> None:
+        """The numbers of a row of metrics.jsonl."""
+        group = row["split"] if row.get("set", "eval") == "eval" else f"{row['split']}/{row['set']}"
+        with self._writing(row["step"]):
+            for name, value in row.items():
+                if name not in _NOT_CURVES and isinstance(value, int | float):
+                    tf.summary.scalar(f"{group}/{name}", value)
+
+    def config(self, step: int, text: str, values: Mapping[str, Any]) -> None:
+        """The config to read, and its values as hyperparameters, by which runs can be compared."""
+        with self._writing(step):
+            tf.summary.text("config", textwrap.indent(text, "    "))
+            plain = {key: x if isinstance(x, str | int | float) else repr(x) for key, x in values.items()}
+            hparams.hparams(plain, trial_id=self._folder)
+
+    def transcripts(self, step: int, name: str, results: Sequence[Scored]) -> None:
+        rows = [("utterance", "reference", "transcript"), ("---",) * 3]
+        rows += [(_literal(r.id), _literal(r.reference), _literal(r.hypothesis)) for r in results]
+        with self._writing(step):
+            tf.summary.text(f"transcripts/{name}", "\n".join(f"| {' | '.join(row)} |" for row in rows))
+
+    def alignment(self, step: int, lattice: Lattice, with_audio: bool) -> None:
+        """The features over the lattice, in which time runs to the right and the tokens upwards."""
+        name, said = lattice.utterance.id, _literal(" ".join(lattice.tokens))
+        low, high = np.percentile(lattice.features, [1, 99])
+        heard = _enlarged((lattice.features - low) / max(high - low, 1e-6), _PICTURE_SIZE[0] // 2)
+        picture = np.concatenate([heard, _enlarged(1 - lattice.occupancy, _PICTURE_SIZE[0])])
+        with self._writing(step):
+            tf.summary.image(f"alignment/{name}", np.clip(picture, 0, 1)[None, :, :, None], description=said)
+            if with_audio:
+                tf.summary.audio(f"audio/{name}", lattice.samples[None, :, None], lattice.sample_rate, description=said)
+
+    @contextlib.contextmanager
+    def _writing(self, step: int) -> Iterator[None]:
+        with files.as_os_error(self._folder), tf.device("CPU"):
+            self._events = self._events or tf.summary.create_file_writer(self._folder)
+            with self._events.as_default(step):
+                yield
+            self._events.flush()
+
+
+def _enlarged(values: np.ndarray, height: int) -> np.ndarray:
+    """[time, rows] as pixels, the first row at the bottom."""
+    sizes = np.maximum(values.shape[1], height), _PICTURE_SIZE[1]
+    rows, times = (np.arange(size) * count // size for size, count in zip(sizes, values.shape[::-1], strict=True))
+    return values.T[rows[::-1]][:, times]
+
+
+def _literal(text: str) -> str:
+    """Text that Markdown shows as it is."""
+    return re.sub(r"[^\w\s]|_", lambda match: f"&#{ord(match[0])};", text)

@@ -1,0 +1,1 @@
+"""What a run stores: its folder, its checkpoints, its lock, and the rules for resuming it."""

@@ -1,0 +1,95 @@
+import gzip
+import math
+
+import numpy as np
+import pytest
+
+from rnnt.decoding import NgramScorer
+from rnnt.decoding.fusion.arpa import arpa_lines
+from rnnt.errors import UserError
+from tests.decoding import search_oracles as oracles
+
+PIECES = ["<blank>", "<unk>", "a", "b", "c", "d"]
+ARPA = """A comment.
+\\data\\
+ngram 1=5
+ngram 2=3
+
+\\1-grams:
+-2 <unk>
+-99 <s> -0.5
+-1 </s>
+-0.3 a -0.2
+-0.6 b
+
+\\2-grams:
+-0.1 <s> a
+-0.4 a b
+-0.7 </s> <s>
+\\end\\
+"""
+
+
+def random_sections(rng, order):
+    """A model pruned at random, so that many n-grams lack their suffix. It does not know "d"."""
+
+    def weights(length):
+        return round(-3 * rng.random(), 4), round(rng.normal(), 4) * (length < order)
+
+    sections = [{(word,): weights(1) for word in ("<s>", "</s>", "<unk>", "a", "b", "c")}]
+    for length in range(2, order + 1):
+        contexts = [ngram for ngram in sections[-1] if ngram[-1] not in ("</s>", "<unk>")]
+        longer = [(*context, word) for context in contexts for word in ("a", "b", "c", "</s>")]
+        sections.append({ngram: weights(length) for ngram in longer if rng.random() < 0.7})
+    return sections
+
+
+@pytest.mark.parametrize("order", [1, 2, 3, 5])
+def test_scores_follow_the_definition_of_back_off(order, tmp_path):
+    rng = np.random.default_rng(order)
+    sections = random_sections(rng, order)
+    (tmp_path / "lm.gz").write_bytes(gzip.compress("".join(arpa_lines(sections)).encode()))
+    scorer = NgramScorer(str(tmp_path / "lm.gz"), PIECES, weight=0.5)
+    table = {ngram: weights for section in sections for ngram, weights in section.items()}
+    for length in range(20):
+        tokens = rng.choice([1, 2, 3, 4, 5], length, p=[0.05, 0.3, 0.3, 0.3, 0.05]).tolist()
+        expected = 0.5 * oracles.sentence_log_probability(table, [PIECES[token] for token in tokens])
+        assert oracles.running_scores(scorer, tokens)[-1] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_file_with_spaces_windows_line_ends_and_left_out_weights(tmp_path):
+    (tmp_path / "lm").write_bytes(ARPA.replace("\n", "\r\n").encode())
+    scores = oracles.running_scores(NgramScorer(str(tmp_path / "lm"), PIECES), [2, 2, 3, 4])
+    np.testing.assert_allclose(scores / math.log(10), np.cumsum([-0.1, -0.2 - 0.3, -0.4, -2, -1]), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("-0.6 b", "-0.6 hello", "lm, line 11: 'hello' is not a token of this run"),
+        ("-0.6 b", "0.6 b", "lm, line 11: expected one of the header's 5 1-grams"),
+        ("-0.6 b", "nan b", "lm, line 11: expected one of"),
+        ("-0.6 b", "-0.6 a", "lm, line 11: this n-gram is listed twice"),
+        ("-0.4 a b", "-0.4 <s> a", "lm, line 15: this n-gram is listed twice"),
+        ("-0.4 a b", "-0.4 a", "lm, line 15: expected one of the header's 3 2-grams"),
+        ("1=5", "1=6", "lm, line 13: expected one of the header's 6 1-grams"),
+        ("1=5", "1=4", r"lm, line 11: expected \\2-grams:"),
+        ("-1 </s>", "-1 c", "lacks the 1-gram <s> or </s>"),
+        ("\\end\\", "", "cut short"),
+        ("\\data\\", "", "not an ARPA file"),
+        ("A comment.", "mmap lm \udcff", "KenLM's binary form. Give the ARPA file"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line(old, new, message, tmp_path):
+    (tmp_path / "lm").write_bytes(ARPA.replace(old, new).encode(errors="surrogateescape"))
+    with pytest.raises(UserError, match=message):
+        NgramScorer(str(tmp_path / "lm"), PIECES)
+
+
+def test_a_missing_context_a_damaged_archive_and_a_missing_file_are_refused(tmp_path):
+    trigram = ARPA.replace("2=3", "2=3\nngram 3=1").replace("\\end", "\\3-grams:\n-1 b a a\n\\end")
+    (tmp_path / "orphan").write_text(trigram)
+    (tmp_path / "cut").write_bytes(gzip.compress(ARPA.encode())[:-30])
+    for name, message in {"orphan": "line 19: the model lacks", "cut": "truncated", "none": "no file"}.items():
+        with pytest.raises(UserError, match=message):
+            NgramScorer(str(tmp_path / name), PIECES)

@@ -1,0 +1,82 @@
+import resource
+import signal
+
+import numpy as np
+import pytest
+
+from rnnt.errors import Failure, UserError
+from rnnt.runs.checkpoints import Checkpoints, DamagedCheckpoint
+
+
+def fill(folder):
+    """Steps 1 to 5, each with a weight of its own value; step 2 scores best and step 4 next."""
+    checkpoints = Checkpoints(str(folder))
+    for step, wer in enumerate([0.9, 0.1, 0.5, 0.2, 0.6], start=1):
+        checkpoints.save(step, {"weights/w": np.full(3, step, "f"), "optimizer/mean/w": np.zeros(3, "f")})
+        checkpoints.annotate(step, {"wer": wer, "loss": 1.0, "data": "dev"})
+    return checkpoints
+
+
+@pytest.mark.parametrize(
+    ("which", "value"), [(None, 2), ("best", 2), ("last", 5), (3, 3), ("average:2", 4.5), ("average-best:2", 3)]
+)
+def test_choosing_weights(tmp_path, which, value):
+    weights, _ = fill(tmp_path).weights(which)
+    assert weights.keys() == {"w"} and weights["w"].tolist() == [value] * 3
+
+
+@pytest.mark.parametrize("which", ["7", "newest", "average:6", "average:0"])
+def test_a_checkpoint_that_is_not_there_lists_those_that_are(tmp_path, which):
+    with pytest.raises(UserError, match="steps 5, 4, 3, 2, 1"):
+        fill(tmp_path).weights(which)
+
+
+def test_the_moving_average_stands_in_for_its_weight(tmp_path):
+    checkpoints = Checkpoints(str(tmp_path))
+    checkpoints.save(1, {"weights/a": np.float32(1), "weights/b": np.float32(2), "average/a": np.float32(3)})
+    assert checkpoints.weights() == ({"a": 3, "b": 2}, "step 1 (last), averaged weights")
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_pruning_keeps_the_last_and_the_best(tmp_path, remote):
+    checkpoints = fill("ram://pruning" if remote else tmp_path)
+    checkpoints.prune(5, keep_last=2, keep_best=1)
+    assert checkpoints.steps() == [2, 4, 5]
+
+
+def test_scores_on_other_data_do_not_compete(tmp_path):
+    checkpoints = fill(tmp_path)
+    checkpoints.annotate(5, {"wer": 0.6, "loss": 1.0, "data": "harder"})
+    assert checkpoints.ranking() == [5]
+
+
+def test_a_save_that_was_cut_off_does_not_count_and_is_cleared(tmp_path):
+    checkpoints = fill(tmp_path)
+    (tmp_path / "step-4.json").unlink()
+    assert checkpoints.steps() == [1, 2, 3, 5]
+    checkpoints.prune(5, keep_last=9, keep_best=0)
+    assert not list(tmp_path.glob("step-4*"))
+
+
+@pytest.mark.parametrize("part", ["index", "data-00000-of-00001"])
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:10], lambda data: bytes(len(data))])
+def test_damage_gives_the_one_before_unless_that_step_was_asked_for(tmp_path, caplog, part, damage):
+    checkpoints, path = fill(tmp_path), tmp_path / f"step-5.{part}"
+    path.write_bytes(damage(path.read_bytes()))
+    assert checkpoints.weights("last")[1] == "step 4 (last)" and "step-5 is damaged" in caplog.text
+    with pytest.raises(DamagedCheckpoint):
+        checkpoints.weights(5)
+
+
+def test_a_full_disk_loses_nothing(tmp_path):
+    checkpoints, limits = fill(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**22, limits[1]))
+    try:
+        with pytest.raises(Failure, match="Earlier checkpoints are whole"):
+            checkpoints.save(6, {"weights/w": np.ones(2**21, "f")})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
