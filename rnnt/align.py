@@ -33,10 +33,10 @@ def _align(flags: argparse.Namespace) -> None:
     from rnnt.data.sources import load_corpus
     from rnnt.inference import Recognizer
     from rnnt.inference.output import Output
-    from rnnt.runs.folder import RunFolder
+    from rnnt.pretrained.opening import open_model
     from rnnt.system.parallel import progress
 
-    RunFolder(flags.model_dir).record()  # An export cannot align.
+    open_model(flags.model_dir).record()  # An export cannot align.
     corpus = load_corpus(flags.data, audio_root=flags.audio_root, skip_bad=flags.skip_bad)
     output = Output(flags.format, flags.output_dir, len(corpus))
     recognizer = Recognizer.load(

@@ -48,9 +48,11 @@ def _build(flags: argparse.Namespace) -> None:
         raise UserError(f"--order is {flags.order}; it must be at least 1.")
     from rnnt.decoding.fusion.arpa import arpa_lines
     from rnnt.decoding.fusion.kneser_ney import estimate
-    from rnnt.runs.folder import load_recipe
+    from rnnt.pretrained.opening import open_model
 
-    recipe = load_recipe(flags.model_dir)
+    source = open_model(flags.model_dir)
+    with source.config().active():
+        recipe = source.build_recipe()
     sentences = _tokenize(_texts(flags), recipe)
     if flags.tokens:
         sys.stdout.writelines(" ".join(sentence) + "\n" for sentence in sentences)

@@ -139,9 +139,11 @@ class GreedySearch:
         log_probs, by_duration = joiner.log_probs(logits), joiner.duration_log_probs(logits)
         token = tf.argmax(log_probs, -1, tf.int32)
         blank = tf.equal(token, BLANK)
-        allowed = tf.where(blank[:, None] & tf.equal(joiner.durations, 0), tf.float32.min, by_duration)
-        duration = tf.gather(joiner.durations, tf.argmax(allowed, -1, tf.int32))
-        return _Emission(token, start + tf.where(blank, duration, 0), tf.reduce_max(log_probs, -1), duration)
+        if not joiner.zero_duration_blank:
+            by_duration = tf.where(blank[:, None] & tf.equal(joiner.durations, 0), tf.float32.min, by_duration)
+        duration = tf.gather(joiner.durations, tf.argmax(by_duration, -1, tf.int32))
+        skip = tf.where(blank, tf.maximum(duration, 1), 0)
+        return _Emission(token, start + skip, tf.reduce_max(log_probs, -1), duration)
 
 
 def _frames_at(frames: Padded, rows: tf.Tensor, places: tf.Tensor) -> tf.Tensor:

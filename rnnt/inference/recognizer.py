@@ -17,7 +17,7 @@ from rnnt.inference.recording import Audio, Recording
 from rnnt.inference.run_engine import RunEngine
 from rnnt.inference.stream import Stream
 from rnnt.inference.transcript import Transcript
-from rnnt.runs.folder import RunFolder
+from rnnt.pretrained.opening import open_model
 
 
 class Recognizer:
@@ -58,7 +58,7 @@ class Recognizer:
         """
         options, exported = SearchOptions(**search), ExportFolder(model_dir)
         if not exported.exists():
-            return cls(RunEngine(RunFolder(model_dir), checkpoint, overrides, options), segment_seconds)
+            return cls(RunEngine(open_model(model_dir), checkpoint, overrides, options), segment_seconds)
         if checkpoint is not None or overrides:
             raise UserError(
                 f"{exported.path} is an export, with its checkpoint and config built in. "

@@ -56,7 +56,7 @@ class RunEngine:
             return max(float(math.ceil(_STRETCH * clip_seconds)), 2.0)
         _log.info(
             "%s does not say how long the training clips were, so recordings are cut at %g s. "
-            "--segment_seconds changes that.", self._folder.file("run.json"), _USUAL_SEGMENT_SECONDS,
+            "--segment_seconds changes that.", self._folder.path, _USUAL_SEGMENT_SECONDS,
         )  # fmt: skip
         return _USUAL_SEGMENT_SECONDS
 

@@ -58,6 +58,8 @@ def skipping_frames(model, frames, max_symbols):
             found.append((token, t))
             predicted, state = model.predictor(tf.constant([[token]]), state, Context())
             t += int(np.argmax(logits[6:])) or sum(frame == t for _, frame in found) == max_symbols
+        elif joiner.zero_duration_blank:
+            t += max(int(np.argmax(logits[6:])), 1)
         else:
             t += 1 + int(np.argmax(logits[7:]))
     return found
@@ -70,8 +72,14 @@ def talkative_model(joiner):
     return model
 
 
-def test_tdt_search_equals_the_papers_loop():
+@pytest.mark.parametrize("zero_duration_blank", [False, True])
+def test_tdt_search_equals_the_papers_loop(zero_duration_blank):
     model, values = talkative_model(TdtJoiner), tf.random.stateless_normal([4, 40, 8], [0, 0])
+    model.joiner.to_logits.bias.assign_add(tf.one_hot(6, 11))  # Duration 0 is often the likeliest.
+    model.joiner.zero_duration_blank = not zero_duration_blank
+    by_the_other_rule = skipping_frames(model, values[0], 2)
+    model.joiner.zero_duration_blank = zero_duration_blank
+    assert skipping_frames(model, values[0], 2) != by_the_other_rule
     found = GreedySearch(2)(model, Padded(values, tf.constant([40, 0, 1, 23])))
     for row, length in enumerate([40, 0, 1, 23]):
         ours = list(zip(found.tokens[row].numpy(), found.frames[row].numpy(), strict=True))[: found.lengths[row]]

@@ -17,7 +17,7 @@ from rnnt.inference.exports.folder import ExportFolder, Settings
 from rnnt.inference.exports.functions import Functions
 from rnnt.inference.run_engine import RunEngine
 from rnnt.module import layers_within
-from rnnt.runs.folder import RunFolder
+from rnnt.pretrained.opening import open_model
 
 _log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def export(
         raise UserError("A SavedModel has no int8 form. Leave out --quantize, or choose --format=tflite or onnx.")
     folder.check_replaceable()
     options = SearchOptions(beam=1, chunk_ms=chunk_ms)
-    run = RunEngine(RunFolder(model_dir), checkpoint, [*overrides, "ModelRecipe.precision='float32'"], options)
+    run = RunEngine(open_model(model_dir), checkpoint, [*overrides, "ModelRecipe.precision='float32'"], options)
     functions = _functions(run, stream)
     with run.config.active(), tf.device("CPU"):  # An accelerator's own rounding would blur the comparison.
         reference = functions.trace()

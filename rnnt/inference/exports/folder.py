@@ -40,7 +40,7 @@ class ExportFolder:
         return os.path.join(self.path, name)
 
     def exists(self) -> bool:
-        return files.exists(self.file(_SETTINGS))
+        return not self.path.startswith("hf://") and files.exists(self.file(_SETTINGS))
 
     def settings(self) -> Settings:
         path = self.file(_SETTINGS)
@@ -68,6 +68,8 @@ class ExportFolder:
 
     def check_replaceable(self) -> None:
         """Refuses a place that holds anything but an earlier export."""
+        if self.path.startswith("hf://"):
+            raise UserError(f"rnnt only reads from the Hugging Face Hub. Choose a folder as --output, not {self.path}.")
         if self.exists():
             self.settings()
         elif files.exists(self.path) and (not files.is_dir(self.path) or files.list_dir(self.path)):

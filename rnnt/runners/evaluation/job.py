@@ -10,6 +10,7 @@ from rnnt.data.sources import load_corpus
 from rnnt.decoding.options import SearchOptions
 from rnnt.errors import UserError
 from rnnt.metrics import keep_metrics, read_metrics
+from rnnt.pretrained.opening import open_model
 from rnnt.recipe import named_sets
 from rnnt.runners.distribute.devices import describe, make_strategy
 from rnnt.runners.distribute.hosts import Hosts
@@ -45,7 +46,9 @@ class EvaluationJob:
         skip_bad: bool,
         options: SearchOptions,
     ) -> None:
-        self._folder, self._options = RunFolder(model_dir), options
+        self._folder, self._options = open_model(model_dir), options
+        if not data and not isinstance(self._folder, RunFolder):
+            raise UserError(f"{model_dir} is a pretrained model, which has no EVAL_DATA. Name a corpus with --data.")
         self._config = self._folder.config(overrides)
         sets = named_sets(data or self._config.value("Recipe.eval_data"))
         if not sets:
@@ -98,7 +101,9 @@ class EvaluationJob:
 
 def wait_for_run(model_dir: str) -> None:
     """A watcher may be started before its trainer."""
-    checkpoints = RunFolder(model_dir).checkpoints
+    if model_dir.startswith("hf://") or not isinstance(folder := open_model(model_dir), RunFolder):
+        raise UserError(f"{model_dir} is a pretrained model, so it gets no new checkpoints. Leave out --watch.")
+    checkpoints = folder.checkpoints
     if not checkpoints.steps():
         _log.info("Waiting for a first checkpoint in %s.", model_dir)
     while not checkpoints.steps():
