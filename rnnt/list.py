@@ -22,13 +22,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _list(flags: argparse.Namespace) -> None:
-    from rnnt.config import bindings as config
-    from rnnt.config import registry
+    from rnnt.config import registry, search_path
 
     if flags.what == "configs":
-        names = sorted(config.shipped_configs(), key=lambda name: ("/" in name, name))
+        names = sorted(search_path.shipped_configs(), key=lambda name: ("/" in name, name))
         for name in names:
-            print(f"{name:{max(map(len, names))}}  {config.shipped_summary(name)}")
+            print(f"{name:{max(map(len, names))}}  {search_path.shipped_summary(name)}")
         return
     import rnnt.recipe  # noqa: F401
 

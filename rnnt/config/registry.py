@@ -1,28 +1,50 @@
 """The components that gin knows: their names and settings, and building one."""
 
+import dataclasses
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import gin
 
+from rnnt.config.syntax import without_scope
 from rnnt.errors import UserError, did_you_mean
 
 
 def registered_names() -> list[str]:
+    """Returns the name of every class and function that has been registered with gin, without its module."""
     # gin has no public way to list its registry.
     return [entry.name for _, entry in gin.config._REGISTRY.items() if entry.module != "gin"]
 
 
+def is_registered(name: str) -> bool:
+    """Returns whether `Name` or `scope/Name` is a component."""
+    return without_scope(name) in registered_names()
+
+
+def name_of(registered: Any) -> str | None:
+    """Returns the name that a class or function is registered under, or None for any other value."""
+    return next((entry.name for _, entry in gin.config._REGISTRY.items() if entry.wrapped is registered), None)
+
+
 def component(name: str) -> Any:
-    """The class or function that is registered under a name."""
+    """Returns the class or function that is registered under a name.
+
+    Raises:
+        UserError: If there is none.
+    """
     if name not in registered_names():
         raise UserError(f"There is no component {name}.{did_you_mean(name, registered_names())}")
     return gin.config._REGISTRY.get_match(name).wrapped
 
 
 def signature(name: str) -> dict[str, inspect.Parameter]:
-    """What can be bound of a component, whose name may have a scope."""
-    made = component(name.rpartition("/")[2])
+    """Returns the parameters of `Name` or `scope/Name` that a config can bind.
+
+    Raises:
+        UserError: If there is no such component.
+    """
+    made = component(without_scope(name))
     parameters = inspect.signature(made.__init__ if inspect.isclass(made) else made).parameters
     return {
         key: parameter
@@ -32,10 +54,23 @@ def signature(name: str) -> dict[str, inspect.Parameter]:
 
 
 def defaults(name: str) -> dict[str, Any]:
-    """A component's settings with their defaults, or None where they have none."""
+    """Returns the default of each parameter in `signature(name)`, or None where it has none."""
     return {key: None if each.default is each.empty else each.default for key, each in signature(name).items()}
 
 
+def default_factory(name: str, setting: str) -> Callable[[], Any] | None:
+    """Returns what makes a setting's default, if the component is a dataclass and the field has a factory."""
+    made = component(without_scope(name))
+    for field in dataclasses.fields(made) if dataclasses.is_dataclass(made) else ():
+        if field.name == setting and field.default_factory is not dataclasses.MISSING:
+            return field.default_factory
+    return None
+
+
 def build(registered: type | str) -> Any:
-    """An instance of a registered class, with the active bindings."""
+    """Builds a component with the bindings of the active config.
+
+    Args:
+        registered: A registered class, or its name.
+    """
     return gin.get_configurable(registered)()

@@ -53,6 +53,7 @@ def test_every_model_and_loss_builds_and_a_papers_model_has_its_size(name):
         ("TRAIN_DATA=[a.jsonl", "Write a Python literal"),
         ("TRAIN_DATA=None", "names no corpus"),
         ("SEED", "NAME=VALUE"),
+        ("SEED=%SEED", "SEED refers to itself"),
     ],
 )
 def test_a_wrong_override_is_refused_with_the_fix(override, message):

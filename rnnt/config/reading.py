@@ -1,0 +1,89 @@
+"""Reads gin files, their includes and command-line overrides into one table of bindings."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from gin import config_parser
+
+from rnnt.config import checks, syntax
+from rnnt.config.search_path import find_config
+from rnnt.config.syntax import Binding, Import
+from rnnt.errors import UserError, did_you_mean
+from rnnt.system import files
+
+_KEY = re.compile(r"[A-Za-z_][\w./]*")
+
+
+class Statements(NamedTuple):
+    """All that a config says.
+
+    Attributes:
+        imports: By the text of the import statement.
+        bindings: By key. Of several with one key, the last.
+        overridden: The keys that overrides set.
+    """
+
+    imports: dict[str, Import]
+    bindings: dict[str, Binding]
+    overridden: list[str]
+
+
+def read_config(gin_files: Iterable[str], overrides: Iterable[str], search_path: Sequence[str]) -> Statements:
+    """Reads the files in order, and then applies the overrides. `Config` describes the arguments and errors."""
+    config = Statements({}, {}, [])
+    for name in gin_files:
+        path = find_config(os.fspath(name), ["", *search_path], "--gin_file")
+        for statement, origin in _read_file(path, search_path, ()):
+            if isinstance(statement, config_parser.ImportStatement):
+                config.imports[statement.format()] = Import(statement.module, origin)
+            elif isinstance(statement, config_parser.BindingStatement):
+                config.bindings[syntax.key_of(statement)] = Binding(statement.value, origin)
+    for text in overrides:
+        key, binding = _parse_override(text)
+        _check_override(key, binding, config.bindings)
+        config.bindings[key] = binding
+        config.overridden.append(key)
+    return config
+
+
+def _read_file(path: str, search_path: Sequence[str], including: tuple[str, ...]) -> Iterator[tuple[Any, str]]:
+    """Yields each statement with its file and line, and in place of an include the statements of that file."""
+    if os.path.normpath(path) in including:
+        raise UserError(f"{path} includes itself. Give it a name that differs from the file that it includes.")
+    try:
+        text = files.read_text(path)
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    for statement in syntax.parse(text, path):
+        origin = f"{path}, line {statement.location.line_num}"
+        if isinstance(statement, config_parser.IncludeStatement):
+            included = find_config(statement.filename, [os.path.dirname(path), "", *search_path], origin)
+            yield from _read_file(included, search_path, (*including, os.path.normpath(path)))
+        else:
+            yield statement, origin
+
+
+def _parse_override(text: str) -> tuple[str, Binding]:
+    origin = f"The override {text}"
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or not _KEY.fullmatch(name):
+        raise UserError(f"{origin} is not of the form NAME=VALUE.")
+    try:
+        statement, *others = syntax.parse(text.strip(), origin)
+    except UserError:
+        if value.startswith(tuple("[({'\"@%")):
+            raise
+        statement, *others = syntax.parse(f"{name} = {value!r}", origin)  # A word or a path without its quotes.
+    if others:
+        raise UserError(f"{origin} holds several bindings. Give each its own flag.")
+    return syntax.key_of(statement), Binding(statement.value, origin)
+
+
+def _check_override(key: str, override: Binding, bindings: syntax.Bindings) -> None:
+    if key in bindings:
+        checks.check_not_a_word(override.origin, override.value, syntax.expand(bindings[key].value, bindings))
+    elif "." not in key and not any(key in syntax.macros_in(binding.value) for binding in bindings.values()):
+        macros = [name for name in bindings if "." not in name]
+        raise UserError(f"{override.origin}: the config has no macro {key}.{did_you_mean(key, macros)}")
