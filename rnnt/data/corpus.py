@@ -1,15 +1,50 @@
 """An utterance, and a corpus that holds millions of them in columns rather than as Python objects."""
 
 import hashlib
+import json
 import math
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, overload
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import numpy.typing as npt
 
+from rnnt.data.row_audio import RowAudio
+
 __all__ = ["Corpus", "Utterance"]
+
+
+class _Extras(Mapping[str, Any]):
+    """A read-only dict, so that an utterance stays hashable."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values = values
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._values))
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+
+_NO_EXTRAS = _Extras({})
+
+
+def plain_value(value: Any) -> Any:
+    """The `default` of `json.dumps` for extras: a NumPy or TensorFlow value as Python numbers."""
+    if not hasattr(value, "__array__"):
+        raise TypeError(f"An utterance's extras hold numbers, text, lists and dicts, not {type(value).__name__}.")
+    return np.asarray(value).tolist()
 
 
 class Utterance(NamedTuple):
@@ -18,6 +53,7 @@ class Utterance(NamedTuple):
     Attributes:
         id: Unique within a loaded corpus.
         audio_filepath: A path that can be opened as it is: an audio file, or the shard that holds `record`.
+            Empty if the audio is in `row_audio`.
         duration: Seconds.
         text: As given, not normalised.
         offset: Where a segment starts, in seconds. None stands for the whole file.
@@ -25,6 +61,8 @@ class Utterance(NamedTuple):
         speaker: Where the corpus names one.
         origin: Where the row was read, such as "train.tsv, line 212".
         record: The first byte and the size of the utterance's record in a shard.
+        extras: Further columns by name, such as a language or a confidence: any values that JSON can hold.
+        row_audio: Set by `load_corpus` where a row of a Python dataset holds the audio itself.
     """
 
     id: str
@@ -36,12 +74,14 @@ class Utterance(NamedTuple):
     speaker: str | None = None
     origin: str = ""
     record: tuple[int, int] | None = None
+    extras: Mapping[str, Any] = _NO_EXTRAS
+    row_audio: RowAudio | None = None
 
     @property
     def audio_key(self) -> tuple[object, ...]:
         """Equal for two utterances that are read from the same samples."""
         segment = None if self.offset is None else (self.offset, self.duration)
-        return self.audio_filepath, segment, self.channel, self.record
+        return self.row_audio.digest if self.row_audio else self.audio_filepath, segment, self.channel, self.record
 
 
 class _Strings:
@@ -91,10 +131,18 @@ class _Columns:
         self.durations, self.offsets = array("d"), array("d")
         self.text_lengths, self.channels = array("i"), array("h")
         self.record_starts, self.record_sizes = array("q"), array("q")
+        self.extras = _Strings()  # As JSON.
+        self.has_extras = False
+        self.row_audio: dict[int, RowAudio] = {}
         for utterance in utterances:
             self._append(utterance)
 
     def _append(self, utterance: Utterance) -> None:
+        if utterance.row_audio:
+            self.row_audio[len(self.durations)] = utterance.row_audio
+        extras = json.dumps(dict(utterance.extras), default=plain_value) if utterance.extras else ""
+        self.extras.append(extras)
+        self.has_extras |= bool(extras)
         self.ids.append(utterance.id)
         self.paths.append(utterance.audio_filepath)
         self.durations.append(utterance.duration)
@@ -120,11 +168,18 @@ class _Columns:
             self.speakers[row] or None,
             self.origins[row],
             None if start < 0 else (start, self.record_sizes[row]),
+            _Extras(json.loads(extras)) if self.has_extras and (extras := self.extras[row]) else _NO_EXTRAS,
+            self.row_audio.get(row),
         )
 
 
 class Corpus(Sequence[Utterance]):
     """An immutable sequence of N utterances.
+
+    Indexing gives an `Utterance`, and slicing a `Corpus`. `load_corpus` makes one from files or from Python rows.
+
+    Args:
+        utterances: Taken as they are, without the checks of `load_corpus`.
 
     Attributes:
         durations: [N] float64 seconds.
@@ -168,27 +223,53 @@ class Corpus(Sequence[Utterance]):
         return f"<Corpus of {len(self):,} utterances, {self.durations.sum() / 3600:,.2f} hours>"
 
     def ids(self) -> Iterator[str]:
+        """Yields each utterance's id, faster than iterating over the corpus does."""
         return map(self._columns.ids.__getitem__, self._rows.data)
 
     def texts(self) -> Iterator[str]:
+        """Yields each utterance's transcript as given, faster than iterating over the corpus does."""
         return map(self._columns.texts.__getitem__, self._rows.data)
 
     def select(self, indices: npt.ArrayLike) -> "Corpus":
-        """The utterances at `indices`, or where a boolean mask is true. They share this corpus's storage."""
+        """Returns some of the utterances with their `repeats`. The result shares this corpus's storage.
+
+        Args:
+            indices: [M] positions in any order, or an [N] boolean mask.
+
+        Raises:
+            IndexError: If a position is out of range, or the mask has another length.
+        """
         chosen = np.asarray(indices)
         if not chosen.size:
             chosen = chosen.astype(np.intp)
         return Corpus()._view(self._columns, self._rows[chosen], self.repeats[chosen])
 
     def with_repeats(self, repeats: npt.ArrayLike) -> "Corpus":
-        """The same utterances, drawn `repeats` times an epoch: [N], or one number for all."""
+        """Returns the same utterances with other sampling weights.
+
+        Args:
+            repeats: [N], or one number for all: how often an epoch draws each utterance on average.
+        """
         return Corpus()._view(self._columns, self._rows, np.full(len(self), repeats, np.float64))
 
     def fingerprint(self) -> str:
-        """A hash of the ids, durations, texts and repeats in order. It ignores where the audio is kept."""
+        """Returns a hash by which a resumed run knows its corpus: 32 hexadecimal digits, the same in any process.
+
+        It covers the ids, durations, texts, repeats and extras in order, and any audio that Python rows hold
+        themselves. It ignores where audio files are kept, and what is in them.
+        """
         digest = hashlib.sha256()
         for name, text in zip(self.ids(), self.texts(), strict=True):
             digest.update(f"{len(name)} {len(text)} {name}{text}".encode("utf-8", "surrogatepass"))
         digest.update(self.durations.astype("<f8").tobytes())
         digest.update(self.repeats.astype("<f8").tobytes())
+        for position, utterance in enumerate(self) if self._columns.has_extras or self._columns.row_audio else ():
+            audio = utterance.row_audio and utterance.audio_key
+            if audio or utterance.extras:
+                digest.update(json.dumps([position, audio, dict(utterance.extras)], sort_keys=True).encode())
         return digest.hexdigest()[:32]
+
+
+def has_extras(corpus: Corpus) -> bool:
+    """Whether any utterance has extras. It takes no time for a corpus that was loaded without."""
+    return corpus._columns.has_extras and any(utterance.extras for utterance in corpus)

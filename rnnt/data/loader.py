@@ -8,7 +8,7 @@ import itertools
 import logging
 import math
 import os
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -29,7 +29,7 @@ Reader = Callable[[Utterance, int], np.ndarray]
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
-_KEPT_BYTES = 500e6
+_CACHE_BYTES = 500e6
 _SLACK_SECONDS = 0.25  # A file may run a little longer than its row says.
 
 
@@ -43,6 +43,7 @@ class Loader:
         skip_bad: Audio that turns out to be unreadable becomes a filler row, with a warning, rather than an error.
         read: From an utterance and the sample rate to its samples.
         skipped: The indices of the unreadable utterances.
+        extras: For each extra column, [N] values for the N utterances of `corpus`. They go into `Batch.extras`.
     """
 
     corpus: Corpus
@@ -53,6 +54,7 @@ class Loader:
     skip_bad: bool = False
     read: Reader = read_utterance
     skipped: set[int] = dataclasses.field(default_factory=set)
+    extras: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def label_counts(self) -> np.ndarray:
         return np.array([len(self.encode(text)) for text in self.corpus.texts()])
@@ -77,12 +79,17 @@ class Loader:
             )
         examples = [self._example(*draw) for draw in zip(*(field.tolist() for field in draws), strict=True)]
         examples += [None] * (rows - len(examples))
+        real = np.array([example is not None for example in examples])
+        filler = (0, len(examples) - len(draws.indices))
+        extras = {name: np.pad(column[draws.indices], filler) for name, column in self.extras.items()}
+        for values in extras.values():
+            values[~real] = 0
         return Batch(
             audio=pad([example[0] if example else [] for example in examples], np.float32, samples),
             labels=pad([example[1] if example else [] for example in examples], np.int32, labels),
-            weights=np.array([example is not None for example in examples], np.float32),
-            keys=np.pad(draws.keys, (0, len(examples) - len(draws.keys))),
-        )
+            weights=real.astype(np.float32),
+            keys=np.pad(draws.keys, filler),
+        ).with_extras(extras)
 
     def _example(self, index: int, speed: float, key: int) -> tuple[np.ndarray, list[int]] | None:
         utterance = self.corpus[index]
@@ -103,11 +110,15 @@ class Loader:
 
 
 def reader_for(corpus: Corpus, sample_rate: int) -> Reader:
-    """A small corpus is gone through so often that it pays to keep its decoded samples."""
-    if 4 * sample_rate * corpus.durations.sum() > _KEPT_BYTES:
+    """Returns `read_utterance`, with a cache of decoded files if the corpus is small enough to stay in memory."""
+    if 4 * sample_rate * corpus.durations.sum() > _CACHE_BYTES:
         return read_utterance
-    kept = functools.cache(read_utterance)
-    return lambda utterance, rate: kept(utterance, rate).copy()
+    cached = functools.cache(read_utterance)
+
+    def read(utterance: Utterance, rate: int) -> np.ndarray:
+        return read_utterance(utterance, rate) if utterance.row_audio else cached(utterance, rate).copy()
+
+    return read
 
 
 def pad(sequences: Sequence[np.ndarray | list], dtype: type, at_least: int = 1) -> Padded:

@@ -34,6 +34,7 @@ __all__ = ["write_shards"]
 _log = logging.getLogger(__name__)
 _RECEIPT = ".receipt"
 _MAX_FLAC_RATE = 655_350
+_HASHED_FIELDS = Utterance._fields[: Utterance._fields.index("record") + 1]
 
 
 class _Shard(NamedTuple):
@@ -43,7 +44,18 @@ class _Shard(NamedTuple):
 
 
 def write_shards(corpus: Corpus, folder: str, count: int) -> None:
-    """Writes `corpus` in order into `count` shards. Those that an earlier run made from the same input are kept."""
+    """Writes a corpus, with its audio and its extras, as shards that `load_corpus(folder)` reads.
+
+    Shards that an earlier call made from the same input are not written again, so an interrupted call can be repeated.
+
+    Args:
+        corpus: The utterances, in the order that the shards will have.
+        folder: A new or empty folder, or one that this function wrote to before.
+        count: The number of shards, from 1 to the number of utterances.
+
+    Raises:
+        UserError: If `count` is out of range, the folder holds other files, or a clip cannot be read.
+    """
     check_destination(corpus, folder, count)
     files.make_dirs(folder)
     files.remove(os.path.join(folder, SUMMARY))
@@ -116,7 +128,10 @@ def _hash_inputs(corpus: Corpus) -> str:
     stat = functools.lru_cache(maxsize=256)(files.stat)
     digest = hashlib.sha256(str(FORMAT_VERSION).encode())
     for utterance in corpus:
-        digest.update(ascii((utterance._replace(origin=""), stat(utterance.audio_filepath))).encode())
+        # Receipts store this hash, so its form is fixed. Extras are in the index, which is always written anew.
+        fields = zip(_HASHED_FIELDS, utterance._replace(origin=""), strict=False)
+        version = utterance.row_audio.digest if utterance.row_audio else stat(utterance.audio_filepath)
+        digest.update(f"(Utterance({', '.join(f'{name}={value!a}' for name, value in fields)}), {version})".encode())
     return digest.hexdigest()
 
 
@@ -141,10 +156,10 @@ def _record(utterance: Utterance) -> bytes:
 
 def _audio_file(utterance: Utterance) -> bytes:
     """A file that decodes to exactly the utterance's samples: its own if it has one, so an MP3 stays small."""
-    if utterance.record is not None:
-        return audio.read_record(utterance)
     if utterance.offset is None and utterance.channel is None:
-        return files.read_bytes(utterance.audio_filepath)
+        content = audio.stored_audio(utterance)
+        if isinstance(content, str | bytes):
+            return files.read_bytes(content) if isinstance(content, str) else content
     return _encode_exactly(*audio.read_native(utterance))
 
 
@@ -165,5 +180,7 @@ def _index_lines(shards: list[_Shard]) -> Iterator[bytes]:
         offset = 0
         for utterance, size in zip(shard.corpus, shard.sizes, strict=True):
             place = {"id": utterance.id, "shard": shard.name, "offset": offset, "size": size}
-            yield json_line(place | {name: getattr(utterance, name) for name in ("duration", "text", "speaker")})
+            optional = {"speaker": utterance.speaker, "extras": dict(utterance.extras)}
+            fields = place | {"duration": utterance.duration, "text": utterance.text}
+            yield json_line(fields | {name: value for name, value in optional.items() if value})
             offset += size

@@ -4,7 +4,9 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 
-from rnnt.data.corpus import Utterance
+from rnnt.data.corpus import Utterance, plain_value
+from rnnt.data.sources.rows import find_fields
+from rnnt.errors import UserError
 from rnnt.system import files
 
 __all__ = ["write_manifest"]
@@ -15,7 +17,15 @@ _LINE_SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 def write_manifest(utterances: Iterable[Utterance], path: str) -> None:
-    """Writes a manifest that appears at `path` only once it is whole."""
+    """Writes a JSON Lines manifest, which appears at `path` only once it is whole.
+
+    Args:
+        utterances: Each becomes a line with its standard fields, and then its `extras`.
+        path: The file to write or replace. Missing folders are made.
+
+    Raises:
+        UserError: If an utterance's audio is in a shard or in a Python row, where no manifest can point.
+    """
     if folder := os.path.dirname(path):
         files.make_dirs(folder)
     with files.replacing(path) as file:
@@ -24,10 +34,21 @@ def write_manifest(utterances: Iterable[Utterance], path: str) -> None:
 
 
 def manifest_line(utterance: Utterance) -> bytes:
-    return json_line({field: getattr(utterance, field) for field in _FIELDS})
+    """Returns one line of `write_manifest`. An extra never replaces a standard field."""
+    if utterance.row_audio or utterance.record:
+        place = "a Python row" if utterance.row_audio else "a shard"
+        raise UserError(
+            f"{utterance.origin or utterance.id}: the audio is in {place}, and a manifest can only point to audio "
+            "files. Write shards instead, or start from the files."
+        )
+    fields = {field: value for field in _FIELDS if (value := getattr(utterance, field)) is not None}
+    extras = {name: value for name, value in utterance.extras.items() if name not in _FIELDS}
+    # An explicit null keeps an extra such as "start" from being read back as the field that goes by that name.
+    shadowed = {field: None for field in find_fields(tuple(extras)) if field != "audio" and field not in fields}
+    return json_line(fields | shadowed | extras)
 
 
 def json_line(fields: Mapping[str, object]) -> bytes:
-    """The fields that are not None, as a line of UTF-8."""
-    line = json.dumps({name: value for name, value in fields.items() if value is not None}, ensure_ascii=False)
+    """Returns an object as a line of UTF-8."""
+    line = json.dumps(fields, ensure_ascii=False, default=plain_value)
     return f"{line if line.isascii() else line.translate(_LINE_SEPARATORS)}\n".encode("utf-8", "backslashreplace")

@@ -10,8 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from rnnt.data.corpus import Corpus
+from rnnt.data.extras import encode_extras
 from rnnt.data.loader import Loader, prefetch, reader_for
 from rnnt.data.plan import Draws, Position, evaluation_batches
+from rnnt.data.problems import refuse_or_skip
+from rnnt.data.sources.columns import with_columns
 from rnnt.errors import UserError
 from rnnt.module import Module
 from rnnt.recipe import ModelRecipe, Recipe
@@ -34,14 +37,29 @@ class Loaded(NamedTuple):
 class TrainingData:
     """Plans updates, and loads this host's share of them.
 
+    Args:
+        corpus: The training utterances, loaded with `columns=recipe.extra_columns`.
+        recipe: Gives the batch plan, the seed, augmentation, splicing and the extra columns.
+        model_recipe: Gives the tokenizer, which must be trained or loaded, and any static shapes.
+        sample_rate: The model's, in hertz.
+        hosts: The replicas and hosts that share each update.
+        skip_bad: Whether unreadable audio becomes a filler row, rather than an error.
+
+    Raises:
+        UserError: If an utterance lacks an extra column, or a column mixes numbers with text.
+
     Attributes:
         corpus: With the spliced utterances, if there are any.
+        batch_spec: The input signature of the batches, with a [B] spec for each extra column.
+        classes: For each extra column of text, its sorted distinct values. `Batch.extras` holds indices into them.
         parts: The batches that an update is divided into, over all hosts.
     """
 
     def __init__(
         self, corpus: Corpus, recipe: Recipe, model_recipe: ModelRecipe, sample_rate: int, hosts: Hosts, skip_bad: bool
     ) -> None:
+        corpus, problems = with_columns(corpus, recipe.extra_columns)
+        refuse_or_skip(problems, skip_bad=False)
         self._given, self._recipe, self._hosts = corpus, recipe, hosts
         self.parts = hosts.strategy.num_replicas_in_sync * recipe.accumulation_steps
         read = reader_for(corpus, sample_rate)
@@ -51,8 +69,11 @@ class TrainingData:
             if len(set(hosts.exchange(corpus.fingerprint()))) > 1:
                 raise UserError("The workers cut the corpus into other words. Pass --gin.Recipe.splicing=None.")
         self.corpus = corpus
+        extras, self.classes = encode_extras(corpus, recipe.extra_columns)
+        specs = {name: tf.TensorSpec([None], values.dtype) for name, values in extras.items()}
+        self.batch_spec = Batch.spec().with_extras(specs)
         self.loader = Loader(
-            corpus, model_recipe.encode, sample_rate, recipe.waveform_augmentations, (), skip_bad, read
+            corpus, model_recipe.encode, sample_rate, recipe.waveform_augmentations, (), skip_bad, read, extras=extras
         )
         if model_recipe.static_shapes:
             plan, labels = recipe.batch_plan, self.loader.label_counts()
@@ -97,6 +118,9 @@ class TrainingData:
             self._recipe.batch_plan.seconds, np.mean([len(update.indices) for update in updates]),
             self._hosts.strategy.num_replicas_in_sync, self._recipe.accumulation_steps,
         )  # fmt: skip
+        for name in self.loader.extras:
+            kind = f"{len(self.classes[name]):,} classes" if name in self.classes else "numbers"
+            _log.info("Extra column %r: %s.", name, kind)
         if self.loader.shapes:
             shapes = (f"{rows} x {seconds:.1f} s x {labels} labels" for rows, seconds, labels in self.loader.shapes)
             _log.info("Static shapes: %s.", "; ".join(shapes))

@@ -16,6 +16,8 @@ UTTERANCES = st.builds(
     st.none() | st.text(min_size=1),
     st.text("a, 1"),
     st.none() | st.tuples(st.integers(0, 2**40), st.integers(0, 2**33)),
+    st.dictionaries(st.text(), st.text() | st.integers() | st.floats(allow_nan=False), max_size=2),
+    st.none(),
 )
 THREE = [Utterance(name, f"/x/{name}.wav", index + 1.0, name * index) for index, name in enumerate("abé")]
 

@@ -1,4 +1,4 @@
-"""Audio files, segments of them and shard records, as mono float32 samples. Every function is thread-safe."""
+"""Audio files, segments, shard records and Python rows, as mono float32 samples. Every function is thread-safe."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from rnnt.data import limits, tfrecord
-from rnnt.data.audio.samples import BlockConverter, resample
+from rnnt.data.audio.samples import BlockConverter, as_frames, pick_channel, resample, to_mono
 from rnnt.data.audio.sound_file import decode_frames, open_sound
 from rnnt.data.corpus import Utterance
 from rnnt.data.problems import BadRow
+from rnnt.data.row_audio import Waveform
 from rnnt.system import files
 
 _DECODABLE = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".sph", ".nist", ".aif", ".aiff", ".au", ".caf", ".w64")
@@ -43,26 +44,65 @@ def read_blocks(source: str | bytes, sample_rate: int) -> Iterator[np.ndarray]:
 
 
 def read_utterance(utterance: Utterance, sample_rate: int) -> np.ndarray:
-    """Decodes an utterance to [samples] float32. Its length is within `DURATION_TOLERANCE` of its duration."""
+    """Decodes an utterance from its file, its shard or its Python row.
+
+    Args:
+        utterance: Its `offset`, `duration` and `channel` select the samples.
+        sample_rate: The rate of the result, in hertz.
+
+    Returns:
+        [samples] float32, within 0.15 s of the utterance's duration.
+
+    Raises:
+        UserError: If the audio is missing, damaged or of another length. The message starts with the row's origin.
+    """
     samples, rate = read_native(utterance)
     return resample(samples, rate, sample_rate)
 
 
 def read_native(utterance: Utterance) -> tuple[np.ndarray, int]:
-    """An utterance's mono samples at the rate of its file, and that rate."""
+    """Returns an utterance's [samples] float32 at the rate that they are stored at, and that rate."""
     try:
-        with open_sound(utterance.audio_filepath if utterance.record is None else read_record(utterance)) as (
-            sound,
-            name,
-        ):
-            check_span(utterance, sound.frames / sound.samplerate)
-            start, stop = 0, sound.frames
-            if utterance.offset is not None:
-                start = round(utterance.offset * sound.samplerate)
-                stop = min(stop, start + round(utterance.duration * sound.samplerate))
+        content = stored_audio(utterance)
+        if isinstance(content, Waveform):
+            return _cut_waveform(utterance, content), content.sample_rate
+        with open_sound(content) as (sound, name):
+            start, stop = _frame_range(utterance, sound.frames, sound.samplerate)
             return decode_frames(sound, name, start, stop, utterance.channel), sound.samplerate
     except BadRow as bad:
         raise BadRow(bad.problem.kind, bad.problem.message, utterance.origin) from bad
+
+
+def stored_audio(utterance: Utterance) -> str | bytes | Waveform:
+    """The whole recording that an utterance is cut from: a path, the bytes of a file, or samples."""
+    if utterance.row_audio:
+        return utterance.row_audio.fetch()
+    return utterance.audio_filepath if utterance.record is None else read_record(utterance)
+
+
+def content_seconds(content: bytes | Waveform) -> float:
+    """The length of audio that is in memory. Raises `BadRow` if it is empty or malformed."""
+    if isinstance(content, bytes):
+        return read_header(content).seconds
+    if not (frames := len(as_frames(*content))):
+        raise BadRow("empty audio", "the array holds no samples.")
+    return frames / content.sample_rate
+
+
+def _frame_range(utterance: Utterance, frames: int, rate: int) -> tuple[int, int]:
+    check_span(utterance, frames / rate)
+    if utterance.offset is None:
+        return 0, frames
+    start = round(utterance.offset * rate)
+    return start, min(frames, start + round(utterance.duration * rate))
+
+
+def _cut_waveform(utterance: Utterance, waveform: Waveform) -> np.ndarray:
+    samples = as_frames(*waveform)
+    start, stop = _frame_range(utterance, len(samples), waveform.sample_rate)
+    if start == stop:
+        raise BadRow("empty audio", f"the array holds no samples from {utterance.offset} s on.")
+    return to_mono(pick_channel(samples[start:stop], utterance.channel, "the array"), "the array")
 
 
 def read_record(utterance: Utterance) -> bytes:
@@ -78,14 +118,15 @@ def read_record(utterance: Utterance) -> bytes:
         raise BadRow("damaged shard", f"{where} cannot be read: {error}. Copy or write the shard again.") from error
 
 
-def read_header(path: str) -> Header:
-    with open_sound(path) as (sound, _):
+def read_header(source: str | bytes) -> Header:
+    """Measures a file, given its path or its bytes, without decoding it."""
+    with open_sound(source) as (sound, _):
         return Header(sound.frames / sound.samplerate, sound.channels)
 
 
 def check_span(utterance: Utterance, seconds: float) -> None:
     """Refuses an utterance that does not fit its file, which is `seconds` long."""
-    path, start, duration = utterance.audio_filepath, utterance.offset, utterance.duration
+    path, start, duration = utterance.audio_filepath or "the audio", utterance.offset, utterance.duration
     if start is None:
         if abs(duration - seconds) > limits.DURATION_TOLERANCE:
             hint = " To use only its beginning, give an offset of 0." if duration < seconds else ""

@@ -10,25 +10,38 @@ from rnnt.errors import UserError
 
 
 def convert_samples(array: npt.ArrayLike, from_rate: int, to_rate: int) -> np.ndarray:
-    """Turns samples into [samples] float32 at `to_rate`.
+    """Mixes an array down and resamples it.
 
     Args:
         array: [samples], [samples, channels] or [channels, samples]; the shorter axis holds the channels.
             Floats are taken as they are. Integers of 8, 16 or 32 bits are scaled from their full range to [-1, 1).
         from_rate: The rate of `array`, in hertz.
         to_rate: The rate of the result.
+
+    Returns:
+        [samples] float32.
+
+    Raises:
+        UserError: If the array has another shape or type, is not finite, or exceeds a limit on channels or rate.
     """
+    samples = as_frames(array, from_rate)
+    return resample(to_mono(samples, "The array"), from_rate, to_rate) if samples.size else np.zeros(0, np.float32)
+
+
+def as_frames(array: npt.ArrayLike, sample_rate: int) -> np.ndarray:
+    """Returns what `convert_samples` takes as a new [samples, channels] float32 array."""
     samples = _as_float(np.asarray(array))
     if samples.ndim not in (1, 2):
-        raise UserError(f"Audio must have the shape [samples] or [samples, channels], not {list(samples.shape)}.")
+        shape = list(samples.shape)
+        raise BadRow("malformed row", f"Audio must have the shape [samples] or [samples, channels], not {shape}.")
     if not samples.size:
-        return np.zeros(0, np.float32)
+        return np.zeros((0, 1), np.float32)
     if samples.ndim == 1:
         samples = samples[:, None]
     elif samples.shape[0] < samples.shape[1]:
         samples = samples.T
-    check_format("The array", from_rate, samples.shape[1])
-    return resample(to_mono(samples, "The array"), from_rate, to_rate)
+    check_format("The array", sample_rate, samples.shape[1])
+    return samples
 
 
 class BlockConverter:
@@ -66,6 +79,13 @@ def check_format(name: str, rate: int, channels: int) -> None:
         raise BadRow("over a limit", f"{name} has a sample rate of {rate:,} Hz, and the limits are {bounds}.")
 
 
+def pick_channel(samples: np.ndarray, channel: int | None, name: str) -> np.ndarray:
+    """[samples, channels] to [samples, 1], or unchanged if `channel` is None."""
+    if channel is not None and channel >= samples.shape[1]:
+        raise BadRow("wrong channel", f"{name} has no channel {channel}: it has {samples.shape[1]}, counted from 0.")
+    return samples if channel is None else samples[:, channel : channel + 1]
+
+
 def to_mono(samples: np.ndarray, name: str) -> np.ndarray:
     """[samples, channels] to [samples]."""
     if not np.isfinite(samples).all():
@@ -77,7 +97,8 @@ def _as_float(array: np.ndarray) -> np.ndarray:
     if array.dtype.kind == "f":
         return array.astype(np.float32)
     if array.dtype.kind not in "iu" or array.itemsize > 4:
-        raise UserError(f"Samples of type {array.dtype} have no known scale. Pass floats in [-1, 1], or int16.")
+        advice = "Pass floats in [-1, 1], or int16."
+        raise BadRow("malformed row", f"Samples of type {array.dtype} have no known scale. {advice}")
     half_range = 2.0 ** (8 * array.itemsize - 1)
     return array.astype(np.float32) / half_range - (array.dtype.kind == "u")
 

@@ -12,7 +12,7 @@ import numpy as np
 import soundfile
 
 from rnnt.data import limits
-from rnnt.data.audio.samples import check_format, to_mono
+from rnnt.data.audio.samples import check_format, pick_channel, to_mono
 from rnnt.data.problems import BadRow
 from rnnt.system import files
 
@@ -125,8 +125,6 @@ def _is_cut_off(sound: soundfile.SoundFile, head: bytes) -> bool:
 def decode_frames(sound: soundfile.SoundFile, name: str, start: int, stop: int, channel: int | None) -> np.ndarray:
     """Frames `start` to `stop` of one channel, or of the mix of all."""
     frames, rate = stop - start, sound.samplerate
-    if channel is not None and channel >= sound.channels:
-        raise BadRow("wrong channel", f"{name} has no channel {channel}: it has {sound.channels}, counted from 0.")
     if frames > limits.MAX_CLIP_SECONDS * rate or frames * sound.channels > limits.MAX_CLIP_SAMPLES:
         bounds = f"{limits.MAX_CLIP_SECONDS // 3600} hours or {limits.MAX_CLIP_SAMPLES:,} samples"
         raise BadRow("over a limit", f"{name} is longer than the limit of {bounds}. Cut it into segments.")
@@ -144,4 +142,4 @@ def decode_frames(sound: soundfile.SoundFile, name: str, start: int, stop: int, 
         raise BadRow("truncated audio", f"{name} is truncated: only {lengths} decode. {fix}")
     if not len(samples):
         raise BadRow("empty audio", f"{name} holds no samples from {start / rate:.2f} s to {stop / rate:.2f} s.")
-    return to_mono(samples if channel is None else samples[:, channel : channel + 1], name)
+    return to_mono(pick_channel(samples, channel, name), name)

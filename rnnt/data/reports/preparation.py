@@ -26,7 +26,7 @@ def prepare(
     """Prints the report, and then writes `output` unless a bad row stops it."""
     output = output and files.resolve(output)
     _check_flags(data, output, shards, as_json)
-    corpus, problems = scan_corpus(data, audio_root)
+    corpus, problems = scan_corpus(data, audio_root, columns=None if output else ())
     if output and corpus:
         _check_output(corpus, output, shards)
     # A restarted run of --shards does not decode everything again. A plain check always does.

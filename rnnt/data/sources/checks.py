@@ -2,13 +2,15 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rnnt.data import limits
 from rnnt.data.audio import reading as audio
 from rnnt.data.corpus import Utterance
 from rnnt.data.problems import BadRow, Problem
+from rnnt.data.row_audio import RowAudio
 from rnnt.data.sources.cache import Cache
+from rnnt.data.sources.columns import pick_extras
 from rnnt.data.sources.locate import Located, Locator
 from rnnt.data.sources.rows import Row, Rows
 from rnnt.system import files, parallel
@@ -17,20 +19,27 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class RowChecker:
-    """Finds each row's audio, measures it where the row gives no duration, and refuses what cannot be right."""
+    """Finds each row's audio, measures it where the row gives no duration, and refuses what cannot be right.
 
-    def __init__(self, folder: str, audio_root: str | None, durations: Cache) -> None:
+    Args:
+        folder: Where the source is, for its relative paths.
+        audio_root: Where the audio is, if the paths miss it.
+        durations: Holds the lengths of the files that were measured before.
+        columns: The extra columns to pick, or None for all.
+    """
+
+    def __init__(self, folder: str, audio_root: str | None, durations: Cache, columns: Sequence[str] | None) -> None:
         self._locator = Locator(folder, audio_root)
         self._remote = files.is_remote(folder) or files.is_remote(audio_root or "")
-        self._durations = durations
-        self._seconds = functools.lru_cache(maxsize=1 << 12)(self._measure)
+        self._durations, self._columns = durations, columns
+        self._file_seconds = functools.lru_cache(maxsize=1 << 12)(self._measure)
         self._channels = functools.lru_cache(maxsize=1 << 12)(lambda path: audio.read_header(path).channels)
 
     def check(self, rows: Rows) -> Iterator[Utterance | Problem]:
-        """One result for each row. An utterance's id is empty where its row gives none."""
+        """Yields one result for each row. An utterance's id is empty where its row gives none."""
         for block in parallel.blocks(rows, 1024):
             # Threads hide the wait for headers and for remote storage, but would slow a local `stat` down.
-            waits = self._remote or any(isinstance(row, Row) and row.duration is None for row in block)
+            waits = self._remote or any(isinstance(row, Row) and row.audio and row.duration is None for row in block)
             yield from (parallel.thread_map if waits and len(block) > 1 else map)(self._check, block)
 
     def _check(self, row: Row | Problem) -> Utterance | Problem:
@@ -42,25 +51,35 @@ class RowChecker:
             return bad.at(row.origin)
 
     def _utterance(self, row: Row) -> Utterance:
-        file = self._locator.find(row.audio)
-        if not file.size:
-            raise BadRow("empty audio", f"{file.path} is an empty file.")
-        duration = self._rest(file, row.offset or 0.0) if row.duration is None else row.duration
+        recording = row.row_audio or self._find_file(row.audio)
+        path = recording.path if isinstance(recording, Located) else ""
+        duration = self._seconds_after(recording, row.offset or 0.0) if row.duration is None else row.duration
         offset = None if row.duration is None and not row.offset else row.offset
-        channel = None if row.channel_if_several and self._channels(file.path) == 1 else row.channel
+        channel = None if row.channel_if_several and self._channels(path) == 1 else row.channel
+        extras = pick_extras(row.columns, row.speaker, self._columns)
         utterance = Utterance(
-            row.id or "", file.path, duration, row.text, offset, channel, row.speaker, row.origin, row.record
-        )
-        if offset:  # Segments share their recordings, so this opens few files.
-            audio.check_span(utterance, self._seconds(file))
+            row.id or "", path, duration, row.text, offset, channel, row.speaker, row.origin, row.record, extras,
+            row.row_audio,
+        )  # fmt: skip
+        if offset or row.row_audio:  # Segments share their recordings, so this opens few files.
+            audio.check_span(utterance, self._seconds(recording))
         _check_plausible(utterance)
         return utterance
 
-    def _rest(self, file: Located, offset: float) -> float:
-        """The seconds from `offset` to the end of a file."""
-        seconds = self._seconds(file)
+    def _find_file(self, written: str) -> Located:
+        file = self._locator.find(written)
+        if not file.size:
+            raise BadRow("empty audio", f"{file.path} is an empty file.")
+        return file
+
+    def _seconds(self, recording: Located | RowAudio) -> float:
+        return self._file_seconds(recording) if isinstance(recording, Located) else recording.seconds
+
+    def _seconds_after(self, recording: Located | RowAudio, offset: float) -> float:
+        seconds = self._seconds(recording)
         if offset >= seconds:
-            raise BadRow("wrong duration", f"{file.path} is {seconds:.2f} s long, but the row starts at {offset:g} s.")
+            name = recording.path if isinstance(recording, Located) else "the audio"
+            raise BadRow("wrong duration", f"{name} is {seconds:.2f} s long, but the row starts at {offset:g} s.")
         return round(seconds - offset, 9) if offset else seconds
 
     def _measure(self, file: Located) -> float:

@@ -28,12 +28,12 @@ def distinct_corpus(utterances: Iterable[tuple[int, Utterance]], problems: list[
             given.append(bool(utterance.id))
             result = utterance if utterance.id else Utterance(_make_id(utterance), *utterance[1:])
             id_hashes.append(hash(result.id))
-            audio_hashes.append(hash(result.audio_key))
+            audio_hashes.append(hash(_listed_audio(result)))
             yield result
 
     corpus = Corpus(named())
     keep = np.ones(len(corpus), bool)
-    for row, first in _repeats(_clashing(audio_hashes), lambda row: corpus[row].audio_key):
+    for row, first in _repeats(_clashing(audio_hashes), lambda row: _listed_audio(corpus[row])):
         keep[row] = False
         problems.append(_duplicate(corpus[row], f"this audio of {corpus[row].audio_filepath}", corpus[first]))
     clashing = [row for row in _clashing(id_hashes) if keep[row]]
@@ -43,6 +43,11 @@ def distinct_corpus(utterances: Iterable[tuple[int, Utterance]], problems: list[
     if new_ids := _tell_apart(corpus, [row for row in clashing if keep[row]]):
         corpus = Corpus(u._replace(id=new_ids[row]) if row in new_ids else u for row, u in enumerate(corpus))
     return corpus.select(keep), np.asarray(file_numbers)[keep]
+
+
+def _listed_audio(utterance: Utterance) -> Hashable:
+    """Two rows that hold equal samples are no duplicates, just as two equal files are none."""
+    return utterance.origin if utterance.row_audio else utterance.audio_key
 
 
 def _make_id(utterance: Utterance) -> str:

@@ -12,6 +12,7 @@ from rnnt.errors import UserError
 
 _Object = dict[str, Any]
 _KINDS = {"cuts": ("supervisions", "tracks"), "recordings": ("sources",), "supervisions": ("recording_id",)}
+_STRUCTURE = ("recording_id", "custom", "alignment")  # A supervision's keys that are not columns.
 _EXPORT = "Write the audio out with Lhotse's save_audios, and give the cuts that it returns."
 
 
@@ -66,7 +67,7 @@ def _each(path: str, convert: Callable[[str, _Object], Rows]) -> Rows:
 def _read_supervisions(path: str, recordings_path: str) -> Rows:
     recordings: dict[str, _Object] = {}
 
-    def keep(origin: str, recording: _Object) -> Rows:
+    def index_recording(origin: str, recording: _Object) -> Rows:
         if recordings.setdefault(str(recording.get("id")), recording) is not recording:
             yield Problem(origin, "duplicate", f"the recording {recording.get('id')!r} is already listed.")
 
@@ -74,9 +75,9 @@ def _read_supervisions(path: str, recordings_path: str) -> Rows:
         name = str(supervision.get("recording_id"))
         if name not in recordings:
             raise BadRow("missing audio", f"the recording {name!r} is not in {recordings_path}.")
-        yield _row(origin, supervision, recordings[name], 0.0, supervision.get("channel", 0))
+        yield _row(origin, supervision, recordings[name], 0.0, supervision.get("channel", 0), {})
 
-    yield from _each(recordings_path, keep)
+    yield from _each(recordings_path, index_recording)
     yield from _each(path, convert)
 
 
@@ -93,12 +94,14 @@ def _cut_rows(origin: str, cut: _Object) -> Rows:
     for supervision in supervisions:
         try:
             channels = cut.get("channel", supervision.get("channel", 0))
-            yield _row(origin, supervision, cut["recording"], start, channels)
+            yield _row(origin, supervision, cut["recording"], start, channels, _custom(cut))
         except BadRow as bad:
             yield bad.at(origin)
 
 
-def _row(origin: str, supervision: _Object, recording: _Object, cut_start: float, channels: object) -> Row:
+def _row(
+    origin: str, supervision: _Object, recording: _Object, cut_start: float, channels: object, cut_custom: _Object
+) -> Row:
     if recording.get("transforms"):
         names = ", ".join(str(transform.get("name")) for transform in _objects(recording, "transforms"))
         raise BadRow("unsupported audio", f"the recording has transforms ({names}), which are not applied. {_EXPORT}")
@@ -111,7 +114,14 @@ def _row(origin: str, supervision: _Object, recording: _Object, cut_start: float
     whole = not offset and duration == recording.get("duration")
     name, speaker = rows.label(supervision.get("id"), "id"), rows.label(supervision.get("speaker"), "speaker")
     text = rows.transcript(supervision.get("text"))
-    return Row(origin, path, text, name, duration, None if whole else offset, channel, speaker)
+    own = {key: value for key, value in supervision.items() if key not in _STRUCTURE}
+    columns = cut_custom | _custom(supervision) | own
+    return Row(origin, path, text, name, duration, None if whole else offset, channel, speaker, columns=columns)
+
+
+def _custom(parent: _Object) -> _Object:
+    custom = parent.get("custom")
+    return custom if isinstance(custom, dict) else {}
 
 
 def _source(recording: _Object, wanted: list[Any]) -> tuple[str, int | None]:

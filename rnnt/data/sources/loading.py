@@ -1,54 +1,76 @@
-"""From what TRAIN_DATA or `--data` names to a checked corpus."""
+"""From what TRAIN_DATA or `--data` names, or rows given in Python, to a checked corpus."""
 
 import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from rnnt.data.corpus import Corpus, Utterance
 from rnnt.data.problems import Problem, refuse_or_skip
+from rnnt.data.row_audio import Dataset
 from rnnt.data.sources.cache import Cache
 from rnnt.data.sources.checks import RowChecker
+from rnnt.data.sources.columns import check_names, with_columns
 from rnnt.data.sources.duplicates import distinct_corpus
 from rnnt.data.sources.formats import read_rows
 from rnnt.data.sources.locate import absolute
+from rnnt.data.sources.python_rows import read_python_rows
 from rnnt.errors import UserError
 from rnnt.system import files, parallel
 
 Path: TypeAlias = str | os.PathLike[str]
-Source: TypeAlias = Path | Sequence[Path] | Sequence[tuple[Path, float]]
+Source: TypeAlias = Path | Dataset | Corpus | Sequence[Path | Dataset] | Sequence[tuple[Path | Dataset, float]]
 
 
-def load_corpus(source: Source, *, audio_root: Path | None = None, skip_bad: bool = False) -> Corpus:
-    """Reads a corpus in any known format, and runs the checks that decode no audio.
+def load_corpus(
+    source: Source, *, audio_root: Path | None = None, skip_bad: bool = False, columns: Sequence[str] | None = ()
+) -> Corpus:
+    """Reads a corpus in any known format, and runs the checks that decode no audio file.
 
     Args:
-        source: A path or glob, a list of them, or a list of (path, weight) pairs. A weight is that source's share of
-            the utterances that an epoch draws, whatever its size.
+        source: One of
+            - the path of a manifest, a table or a corpus folder, or a glob of them;
+            - rows: anything with a length whose items are mappings with a manifest's fields, such as a list of
+              dicts or a Hugging Face dataset. `audio` is a path, the bytes of a file, or an array with
+              `sample_rate`. The corpus refers to the rows, and reads their audio again whenever it is needed;
+            - a list of the above, or of (source, weight) pairs. A weight is that source's share of the utterances
+              that an epoch draws, whatever its size;
+            - a `Corpus`, which is returned as it is unless `columns` names some.
         audio_root: Where the audio is, if the paths in the source miss it.
         skip_bad: Whether to log, count and leave out bad rows, rather than raise.
+        columns: The columns that go into each utterance's `extras`. A row without one of them is a bad row.
+            None takes whichever further columns each row has.
+
+    Returns:
+        The good rows, in order.
 
     Raises:
-        UserError: The source cannot be read, has bad rows, or has no good ones.
+        UserError: If the source cannot be read, has bad rows, or has no good ones.
     """
-    corpus, problems = scan_corpus(source, audio_root)
+    corpus, problems = scan_corpus(source, audio_root, columns)
     refuse_or_skip(problems, skip_bad)
     require_utterances(corpus, source)
     return corpus
 
 
-def scan_corpus(source: Source, audio_root: Path | None = None) -> tuple[Corpus, list[Problem]]:
-    """The good rows of a source, and what is wrong with each of the others."""
-    patterns, weights = _parse(source)
+def scan_corpus(
+    source: Source, audio_root: Path | None = None, columns: Sequence[str] | None = ()
+) -> tuple[Corpus, list[Problem]]:
+    """Returns the good rows of a source, and what is wrong with each of the others. See `load_corpus`."""
+    check_names(columns)
+    if isinstance(source, Corpus):
+        return with_columns(source, columns) if columns else (source, [])
+    parts, weights = _parse(source)
     root = None if audio_root is None else files.resolve(audio_root)
     if root is not None and not files.is_dir(root):
         raise UserError(f"--audio_root is {root}, which is not a folder.")
-    groups = [_expand(pattern) for pattern in patterns]
+    groups = [_expand(part) if isinstance(part, str) else [part] for part in parts]
     problems: list[Problem] = []
-    utterances = parallel.progress(_utterances(patterns, groups, root, problems), "Reading", "rows")
+    utterances = parallel.progress(_utterances(parts, groups, root, columns, problems), "Reading", "rows")
     corpus, file_numbers = distinct_corpus(utterances, problems)
     if weights:
         source_of_file = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
@@ -57,25 +79,61 @@ def scan_corpus(source: Source, audio_root: Path | None = None) -> tuple[Corpus,
 
 
 def require_utterances(corpus: Corpus, source: Source) -> None:
+    """Raises `UserError` if `corpus`, which was read from `source`, is empty."""
     if not corpus:
-        raise UserError(f"No usable utterance is left in {', '.join(_parse(source)[0])}. Correct its rows.")
+        names = "the Corpus" if isinstance(source, Corpus) else ", ".join(map(_name, _parse(source)[0]))
+        raise UserError(f"No usable utterance is left in {names}. Correct its rows.")
 
 
-def _parse(source: Source) -> tuple[list[str], list[float]]:
-    """The patterns in a source, and their weights if it has any."""
-    items: list = list(source) if isinstance(source, list | tuple) else [source]
-    if items and all(_is_path(item) for item in items):
-        return [files.resolve(item) for item in items], []
-    if not items or not all(isinstance(item, list | tuple) and len(item) == 2 and _is_path(item[0]) for item in items):
-        raise UserError(f"A corpus is a path, a list of paths or a list of (path, weight) pairs, not {source!r}.")
-    for path, weight in items:
+def _name(part: str | Dataset) -> str:
+    return part if isinstance(part, str) else "the dataset"
+
+
+def _parse(source: Any) -> tuple[list[str | Dataset], list[float]]:
+    """The patterns and datasets in a source, and their weights if it has any."""
+    items = list(source) if isinstance(source, list | tuple) and not _is_dataset(source) else [source]
+    if items and all(map(_is_part, items)):
+        return [_resolved(item) for item in items], []
+    if not items or not all(isinstance(item, list | tuple) and len(item) == 2 and _is_part(item[0]) for item in items):
+        raise _not_a_source(source)
+    for part, weight in items:
         if not isinstance(weight, int | float) or not 0 < weight < math.inf:
-            raise UserError(f"The weight of {path} is {weight!r}. Give a number above 0.")
-    return [files.resolve(path) for path, _ in items], [weight for _, weight in items]
+            raise UserError(f"The weight of {_name(_resolved(part))} is {weight!r:.60}. Give a number above 0.")
+    return [_resolved(part) for part, _ in items], [weight for _, weight in items]
 
 
-def _is_path(item: object) -> bool:
-    return isinstance(item, str | os.PathLike) and item != ""
+def _resolved(part: Any) -> str | Dataset:
+    return files.resolve(part) if isinstance(part, str | os.PathLike) else part
+
+
+def _is_part(item: object) -> bool:
+    return item != "" if isinstance(item, str | os.PathLike) else _is_dataset(item)
+
+
+def _is_dataset(item: object) -> bool:
+    if isinstance(item, list | tuple):
+        return any(isinstance(row, Mapping) for row in item)
+    indexed = hasattr(item, "__len__") and hasattr(item, "__getitem__")
+    return indexed and not isinstance(item, str | bytes | Mapping | Corpus) and not hasattr(item, "iloc")
+
+
+def _not_a_source(source: object) -> UserError:
+    if isinstance(source, Mapping):
+        return UserError(
+            f"A corpus is a sequence of rows, not one mapping (with the keys {reprlib.repr(list(source))}). "
+            "Put a single row in a list, turn columns into rows, or pick one split of a DatasetDict."
+        )
+    if hasattr(source, "iloc"):
+        return UserError('A DataFrame is indexed by column, not by row. Pass frame.to_dict("records").')
+    if isinstance(source, Iterable) and not hasattr(source, "__len__"):
+        return UserError(
+            f"This {type(source).__name__} can only be read in order, but shuffling and resuming need rows by "
+            "their index. Pass list(rows), or a dataset that is not streamed."
+        )
+    return UserError(
+        "A corpus is a path, a sequence of mappings, a list of paths or a list of (path, weight) pairs, "
+        f"not {reprlib.repr(source)}."
+    )
 
 
 def _expand(pattern: str) -> list[str]:
@@ -91,31 +149,42 @@ def _expand(pattern: str) -> list[str]:
 
 
 def _utterances(
-    patterns: list[str], groups: list[list[str]], audio_root: str | None, problems: list[Problem]
+    parts: list[str | Dataset],
+    groups: Sequence[Sequence[str | Dataset]],
+    audio_root: str | None,
+    columns: Sequence[str] | None,
+    problems: list[Problem],
 ) -> Iterator[tuple[int, Utterance]]:
-    """Each good row with the number of its file. Bad rows go to `problems`."""
+    """Each good row with the number of its file or dataset. Bad rows go to `problems`."""
     file_numbers = itertools.count()
-    for pattern, paths in zip(patterns, groups, strict=True):
-        with Cache("durations", absolute(pattern)) as durations:
-            for path, file_number in zip(paths, file_numbers, strict=False):
-                for result in _check_file(path, audio_root, durations):
+    for position, (part, group) in enumerate(zip(parts, groups, strict=True)):
+        prefix = f"source {position}, " if len(parts) > 1 else ""
+        with Cache("durations", absolute(part) if isinstance(part, str) else os.getcwd()) as durations:
+            for member, file_number in zip(group, file_numbers, strict=False):
+                checker = RowChecker(_folder(member), audio_root, durations, columns)
+                for result in _check(member, checker, prefix):
                     if isinstance(result, Problem):
                         problems.append(result)
                     else:
                         yield file_number, result
 
 
-def _check_file(path: str, audio_root: str | None, durations: Cache) -> Iterator[Utterance | Problem]:
-    folder = path if files.is_dir(path) else os.path.dirname(path)
+def _folder(member: str | Dataset) -> str:
+    if not isinstance(member, str):
+        return os.getcwd()
+    return member if files.is_dir(member) else os.path.dirname(member)
+
+
+def _check(member: str | Dataset, checker: RowChecker, prefix: str) -> Iterator[Utterance | Problem]:
     try:
-        results = RowChecker(folder, audio_root, durations).check(read_rows(path))
+        results = checker.check(read_rows(member) if isinstance(member, str) else read_python_rows(member, prefix))
         first = next(results, None)
         if first is None:
-            raise UserError(f"{path} lists no utterances. Fill it, or leave it out.")
+            raise UserError(f"{_name(member)} lists no utterances. Fill it, or leave it out.")
         yield first
         yield from results
     except OSError as error:
-        raise UserError(f"{error.filename or path} cannot be read: {error.strerror or error}.") from error
+        raise UserError(f"{error.filename or _name(member)} cannot be read: {error.strerror or error}.") from error
 
 
 def _repeats(sources: np.ndarray, weights: list[float]) -> np.ndarray:

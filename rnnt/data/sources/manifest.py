@@ -11,4 +11,4 @@ def read_manifest(path: str) -> Rows:
             yield entry
         else:
             origin, values = entry
-            yield row_from_fields(origin, find_fields(tuple(values)), list(values.values()))
+            yield row_from_fields(origin, find_fields(tuple(values)), list(values.values()), values)

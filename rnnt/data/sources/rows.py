@@ -3,17 +3,20 @@
 import functools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 from rnnt.data import limits
 from rnnt.data.problems import BadRow, Problem
+from rnnt.data.row_audio import RowAudio
 
 
 class Row(NamedTuple):
     """An utterance as its corpus states it. Its audio has not been looked for, and `duration` may be unknown.
 
     `channel_if_several` marks a channel that may have been split off already, so that a mono file is taken whole.
+    `columns` has all of the row's named cells, from which extra columns are picked. The rest is as in `Utterance`.
     """
 
     origin: str
@@ -26,6 +29,8 @@ class Row(NamedTuple):
     speaker: str | None = None
     record: tuple[int, int] | None = None
     channel_if_several: bool = False
+    columns: Mapping[str, Any] = MappingProxyType({})
+    row_audio: RowAudio | None = None
 
 
 Rows: TypeAlias = Iterator[Row | Problem]
@@ -48,6 +53,7 @@ _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:[.,]\d+)?)")
 _MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
+@functools.lru_cache(maxsize=1024)
 def simplify(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).lower()
 
@@ -63,8 +69,16 @@ def find_fields(names: tuple[str, ...]) -> dict[str, int]:
     return {field: simple.index(name) for field, name in best.items() if name is not None}
 
 
-def row_from_fields(origin: str, fields: dict[str, int], values: Sequence[Any]) -> Row | Problem:
-    """Makes a row of the `values` at the positions that `find_fields` gave."""
+def names_of_field(field: str, names: Sequence[str]) -> list[str]:
+    """Those of `names` that `field` goes by, best first."""
+    known = _SIMPLE_NAMES[field]
+    return sorted((name for name in names if simplify(name) in known), key=lambda name: known.index(simplify(name)))
+
+
+def row_from_fields(
+    origin: str, fields: dict[str, int], values: Sequence[Any], columns: Mapping[str, Any]
+) -> Row | Problem:
+    """Makes a row of the `values` at the positions that `find_fields` gave. `columns` goes into it as it is."""
     get = {field: values[position] for field, position in fields.items()}.get
     try:
         audio, text = audio_path(get("audio")), transcript(get("text"))
@@ -73,7 +87,8 @@ def row_from_fields(origin: str, fields: dict[str, int], values: Sequence[Any]) 
             offset = offset or 0.0
             duration = _agreed(duration, length(offset, end))
         name, speaker = label(get("id"), "id"), label(get("speaker"), "speaker")
-        return Row(origin, audio, text, name, duration, offset, _channel_number(get("channel")), speaker)
+        channel = _channel_number(get("channel"))
+        return Row(origin, audio, text, name, duration, offset, channel, speaker, columns=columns)
     except BadRow as bad:
         return bad.at(origin)
 
@@ -121,7 +136,7 @@ def _channel_number(value: object) -> int | None:
 
 
 def label(value: object, field: str) -> str | None:
-    if isinstance(value, list | dict):
+    if not isinstance(value, str | int | float | None):
         raise malformed(field, value, "a string or a number")
     return None if value is None else str(value) or None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from rnnt.data.problems import Problem
 from rnnt.data.sources.json_objects import json_objects
-from rnnt.data.sources.rows import Row, Rows
+from rnnt.data.sources.rows import FIELD_NAMES, Row, Rows
 from rnnt.errors import UserError
 from rnnt.system import files
 
@@ -41,9 +41,13 @@ def _row(folder: str, origin: str, entry: dict[str, Any]) -> Row:
     try:
         path, record = os.path.join(folder, entry["shard"]), (int(entry["offset"]), int(entry["size"]))
         text, name, duration = str(entry["text"]), str(entry["id"]), float(entry["duration"])
+        speaker = entry.get("speaker")
+        # The standard fields come first, so that an extra column with one of their other names stays an extra.
+        standard = dict.fromkeys(FIELD_NAMES) | {"audio_filepath": None, "id": name, "duration": duration, "text": text}
+        columns = standard | entry.get("extras", {})
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{origin}: this is not a row of a shard index. {_REWRITE}") from error
-    return Row(origin, path, text, name, duration, speaker=entry.get("speaker"), record=record)
+    return Row(origin, path, text, name, duration, speaker=speaker, record=record, columns=columns)
 
 
 def _check_whole(folder: str) -> int:

@@ -1,8 +1,10 @@
 """Tables with a path column and a text column: TensorFlowASR, Common Voice, Hugging Face, any spreadsheet."""
 
+import functools
 import itertools
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from rnnt.data import lines
@@ -22,6 +24,8 @@ from rnnt.errors import UserError
 from rnnt.system import files
 
 _TITLE_LINES = 50
+_ZERO_PADDED = re.compile(r"0\d")
+_INTEGER = re.compile(r"[+-]?\d{1,100}")
 
 
 class Layout(NamedTuple):
@@ -54,13 +58,48 @@ def find_layout(path: str) -> Layout | None:
 def read_table(path: str, layout: Layout) -> Rows:
     fields = find_fields(tuple(layout.names))
     clips = _Clips(path, layout)
+    positions = {name: layout.names.index(name) for name in layout.names if name}
+    numeric = functools.cache(lambda: _numeric_columns(path, layout))  # A pass of its own, made only for extras.
     width = None
     for number, values in _records(path, layout):
         origin, width = lines.origin(path, number), width or len(values)
-        row = _misshapen(origin, values, layout, fields, width) or row_from_fields(
-            origin, fields, values + [""] * (len(layout.names) - len(values))
-        )
+        padded = values + [""] * (len(layout.names) - len(values))
+        columns = _TypedCells(positions, padded, numeric)
+        row = _misshapen(origin, values, layout, fields, width) or row_from_fields(origin, fields, padded, columns)
         yield clips.complete(row) if isinstance(row, Row) else row
+
+
+class _TypedCells(Mapping[str, str | float | None]):
+    """A row's cells by name: None if empty, a number if its whole column holds numbers, and otherwise text."""
+
+    def __init__(self, positions: dict[str, int], values: list[str], numeric: Callable[[], set[int]]) -> None:
+        self._positions, self._values, self._numeric = positions, values, numeric
+
+    def __getitem__(self, name: str) -> str | float | None:
+        cell = self._values[position := self._positions[name]]
+        if not cell or position not in self._numeric():
+            return cell or None
+        return int(cell) if _INTEGER.fullmatch(cell) else float(cell.replace(",", "."))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._positions)
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+
+def _numeric_columns(path: str, layout: Layout) -> set[int]:
+    """The positions of the columns whose filled cells are all numbers. A code such as 007 is not one, nor is 1,250."""
+
+    def is_plain_number(cell: str) -> bool:
+        ambiguous = layout.delimiter != ";" and may_be_thousands(cell)
+        return is_number(cell) and not ambiguous and not _ZERO_PADDED.match(cell)
+
+    numeric = set(range(len(layout.names)))
+    for _, values in _records(path, layout):
+        if not any(values[len(layout.names) :]):  # Else its cells are shifted, and it is a bad row.
+            numeric -= {i for i in numeric if i < len(values) and values[i] and not is_plain_number(values[i])}
+    return numeric
 
 
 def _checked(path: str, layout: Layout) -> Layout:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import gin
@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from rnnt.data.audio import read_utterance
-from rnnt.data.corpus import Corpus, Utterance
+from rnnt.data.corpus import Corpus, Utterance, has_extras
 from rnnt.data.loader import Reader
 from rnnt.data.splicing.word_hmm import align_words
 from rnnt.errors import UserError
@@ -34,6 +34,7 @@ class Cut(NamedTuple):
     samples: np.ndarray
     edges: list[int]
     """One more than words, in samples."""
+    extras: tuple[tuple[str, str], ...] = ()
 
 
 @dataclasses.dataclass
@@ -48,7 +49,7 @@ class Spliced:
         """Extends a reader of the corpus's own utterances to the new ones."""
 
         def extended(utterance: Utterance, sample_rate: int) -> np.ndarray:
-            if utterance.audio_filepath:
+            if utterance.audio_filepath or utterance.row_audio:
                 return read(utterance, sample_rate)
             return join(self.pieces[utterance.id], round(_FADE_SECONDS * sample_rate))
 
@@ -86,6 +87,25 @@ class Splicing:
         skip_bad: bool = False,
         read: Reader = read_utterance,
     ) -> Spliced:
+        """Aligns the corpus's words, and adds utterances that are joined from them.
+
+        A new utterance takes its words from utterances with equal `extras`, and inherits those.
+
+        Args:
+            corpus: The training utterances.
+            normalize: From a transcript as given to words separated by spaces.
+            sample_rate: The rate of the new audio, in hertz.
+            seed: The new utterances follow from it and the corpus alone.
+            skip_bad: Whether unreadable audio is passed over, rather than an error.
+            read: From an utterance and the sample rate to its [samples] float32.
+
+        Returns:
+            The longer corpus, and the means to read its new utterances.
+
+        Raises:
+            UserError: If no utterance can be aligned, or an extra column holds numbers.
+        """
+        _refuse_numeric_extras(corpus)
         rng = np.random.default_rng(seed)
         order = rng.permutation(len(corpus))
         donors = corpus.select(np.sort(order[np.cumsum(corpus.durations[order]) <= 3600 * self.max_hours]))
@@ -93,19 +113,17 @@ class Splicing:
         cuts = _cut_into_words(donors, normalize, read, sample_rate, skip_bad)
         if not cuts:
             raise UserError("No utterance could be cut into words for splicing. Pass --gin.Recipe.splicing=None.")
-        by_speaker = collections.defaultdict(list)
-        for cut in cuts:
-            by_speaker[cut.speaker].append(cut)
-        voices = {speaker: Donors(own, sample_rate) for speaker, own in by_speaker.items()}
-        everyone, rows, pieces = Donors(cuts, sample_rate), [], {}
+        by_voice = _group(cuts, lambda cut: (cut.speaker, cut.extras), sample_rate)
+        by_extras = _group(cuts, lambda cut: cut.extras, sample_rate)
+        rows, pieces = [], {}
         for number in range(self.utterances):
             # Half keep one voice; the others change it from word to word.
-            source = voices[cuts[rng.integers(len(cuts))].speaker] if number % 2 else everyone
+            cut = cuts[rng.integers(len(cuts))] if number % 2 or len(by_extras) > 1 else cuts[0]
+            source = by_voice[cut.speaker, cut.extras] if number % 2 else by_extras[cut.extras]
             name = f"spliced-{number}"
             pieces[name], words = source.draw(int(rng.integers(self.words[0], self.words[1] + 1)), rng)
-            rows.append(
-                Utterance(name, "", sum(map(len, pieces[name])) / sample_rate, " ".join(words), origin="spliced")
-            )
+            seconds = sum(map(len, pieces[name])) / sample_rate
+            rows.append(Utterance(name, "", seconds, " ".join(words), origin="spliced", extras=dict(cut.extras)))
         if len(cuts) < len(donors):
             _log.info("Splicing leaves out %d that have no words, or too little audio.", len(donors) - len(cuts))
         each = corpus.repeats.sum() * self.share / (1 - self.share) / len(rows)
@@ -114,6 +132,8 @@ class Splicing:
 
 
 class Donors:
+    """The aligned utterances that one new utterance may take its words from."""
+
     def __init__(self, cuts: Sequence[Cut], sample_rate: int) -> None:
         self._cuts, self._silence = cuts, round(_SILENCE_SECONDS * sample_rate)
         self._words = [(cut, place) for cut in cuts for place in range(len(cut.words))]
@@ -130,14 +150,32 @@ class Donors:
         return [*pieces, frame.samples[frame.edges[-1] :][: self._silence]], words
 
 
+def _group(cuts: list[Cut], key: Callable[[Cut], Hashable], sample_rate: int) -> dict[Hashable, Donors]:
+    groups = collections.defaultdict(list)
+    for cut in cuts:
+        groups[key(cut)].append(cut)
+    return {name: Donors(members, sample_rate) for name, members in groups.items()}
+
+
+def _refuse_numeric_extras(corpus: Corpus) -> None:
+    """A class holds for each word of its utterance. A number, such as a weight or a count of words, need not."""
+    for utterance in corpus if has_extras(corpus) else ():
+        for name, value in utterance.extras.items():
+            if not isinstance(value, str):
+                raise UserError(
+                    f"The extra column {name!r} is not text ({utterance.origin}), so an utterance spliced from several "
+                    "others has no value for it. Write classes as text, or pass --gin.Recipe.splicing=None."
+                )
+
+
 def _cut_into_words(
     corpus: Corpus, normalize: Callable[[str], str], read: Reader, sample_rate: int, skip_bad: bool
 ) -> list[Cut]:
     """Leaves out utterances without words, or too short for them."""
-    frontend, heard = LogMel(sample_rate, bins=40, normalization="utterance"), []
+    frontend, decoded = LogMel(sample_rate, bins=40, normalization="utterance"), []
     for utterance in corpus:
         try:
-            heard.append((utterance.speaker, normalize(utterance.text).split(), read(utterance, sample_rate)))
+            decoded.append((utterance, normalize(utterance.text).split(), read(utterance, sample_rate)))
         except UserError:
             if not skip_bad:  # Else the loader reports it.
                 raise
@@ -147,13 +185,15 @@ def _cut_into_words(
         return frontend.unscaled(Padded(samples[None], tf.shape(samples))).values[0]
 
     with tf.device("CPU"):
-        log_mels = [log_mel(samples).numpy() for _, _, samples in heard]
+        log_mels = [log_mel(samples).numpy() for _, _, samples in decoded]
     cuts = []
-    for (speaker, words, samples), spans in zip(heard, align_words(log_mels, [row[1] for row in heard]), strict=True):
+    alignments = align_words(log_mels, [words for _, words, _ in decoded])
+    for (utterance, words, samples), spans in zip(decoded, alignments, strict=True):
         if spans is not None:
             frames = [spans[0, 0] - _MARGIN_FRAMES, *(spans[:-1, 1] + spans[1:, 0]) / 2, spans[-1, 1] + _MARGIN_FRAMES]
             edges = np.clip(np.array(frames) * frontend.hop + frontend.lookahead / 2, 0, len(samples))
-            cuts.append(Cut(speaker, words, samples - samples.mean(), edges.astype(int).tolist()))
+            extras = tuple(sorted(utterance.extras.items()))
+            cuts.append(Cut(utterance.speaker, words, samples - samples.mean(), edges.astype(int).tolist(), extras))
     return cuts
 
 

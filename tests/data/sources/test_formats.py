@@ -26,8 +26,9 @@ def test_the_same_ten_clips_give_the_same_manifest(write, tmp_path, capsys):
     source = write(tmp_path, clips)
     assert prepare.main(["--data", str(source), "--output", "-"]) == 0
     rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    extras = {"sentence_id": "12ef", "up_votes": 2} if write is corpora.common_voice else {}
     assert [{key: row[key] for key in row.keys() - {"audio_filepath", "speaker"}} for row in rows] == [
-        {"id": clip.id, "duration": clip.duration, "text": clip.text} for clip in clips
+        {"id": clip.id, "duration": clip.duration, "text": clip.text} | extras for clip in clips
     ]
     for utterance, clip in zip(load_corpus(source), clips, strict=True):
         np.testing.assert_array_equal(read_utterance(utterance, 16000), clip.pcm / 32768)
