@@ -10,13 +10,17 @@ STALLED_EXIT_CODE = 76
 
 
 class Failure(Exception):
-    """A failure whose message names the cause and the fix."""
+    """The base of the errors whose message names the cause and the fix.
+
+    Attributes:
+        exit_code: What a command exits with after it prints the message.
+    """
 
     exit_code = 1
 
 
 class UserError(Failure, ValueError):
-    """A flag, a config or an input file is wrong."""
+    """A flag, a config, an argument or an input file is wrong. It is a `ValueError` too."""
 
     exit_code = 2
 

@@ -14,17 +14,26 @@ Row = dict[str, Any]
 
 
 def read_metrics(folder: str | os.PathLike[str]) -> list[Row]:
-    """The whole lines. A crash may have cut the last one short."""
+    """Reads what a run has logged. It is safe to call while the run trains.
+
+    Args:
+        folder: The run folder.
+
+    Returns:
+        One dict for each line of metrics.jsonl, in order; none if there is no such file. A last line that is
+        unfinished is left out. A value that was NaN or infinite is None.
+    """
     text = files.read_text(_path(folder)) if files.exists(_path(folder)) else ""
     return [json.loads(line) for line in text.split("\n")[:-1]]
 
 
 def append_metrics(folder: str, row: Row) -> None:
+    """Adds one line to the metrics.jsonl of the run in `folder`."""
     files.append(_path(folder), _line(row))
 
 
 def keep_metrics(folder: str, wanted: Callable[[Row], bool]) -> None:
-    """Drops the other rows: those of work that is about to be done again."""
+    """Rewrites metrics.jsonl with only the rows that are `wanted`, as a resumed run does before it repeats steps."""
     files.write(_path(folder), "".join(_line(row) for row in read_metrics(folder) if wanted(row)))
 
 

@@ -30,6 +30,9 @@ class AddNoise:
         min_snr_db: The lowest ratio of the clip's power to the added noise's. The ratio is uniform in decibels.
         max_snr_db: The highest such ratio.
         probability: The share of clips that get noise.
+
+    Raises:
+        UserError: If `folder` is not given or holds no audio, or a setting is out of range.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class AddNoise:
         self._recordings = _recordings(folder)
 
     def __call__(self, samples: np.ndarray, sample_rate: int, rng: np.random.Generator) -> np.ndarray:
+        """Maps [samples] float32 at `sample_rate` to as many, with every random choice drawn from `rng`."""
         if rng.random() >= self._probability or not len(samples):
             return samples
         noise = self._draw(len(samples), sample_rate, rng)
@@ -60,13 +64,23 @@ class AddNoise:
 
 @gin.register
 class RandomGain:
-    """Scales a clip by a gain that is uniform in decibels. Samples are floats, so nothing clips."""
+    """Scales a clip by a gain that is uniform in decibels. Samples are floats, so nothing clips.
+
+    Args:
+        min_db: The lowest gain.
+        max_db: The highest gain.
+        probability: The share of clips that are scaled.
+
+    Raises:
+        UserError: If `min_db` is above `max_db`, or `probability` is not from 0 to 1.
+    """
 
     def __init__(self, min_db: float = -10.0, max_db: float = 10.0, probability: float = 1.0) -> None:
         self._db = _checked_range("RandomGain", "db", min_db, max_db)
         self._probability = _checked_probability("RandomGain", probability)
 
     def __call__(self, samples: np.ndarray, sample_rate: int, rng: np.random.Generator) -> np.ndarray:
+        """Maps [samples] float32 at `sample_rate` to as many, with every random choice drawn from `rng`."""
         if rng.random() >= self._probability:
             return samples
         return samples * np.float32(10 ** (rng.uniform(*self._db) / 20))
@@ -74,12 +88,20 @@ class RandomGain:
 
 @gin.register
 class TelephoneBand:
-    """Keeps 300 to 3,400 Hz, as a telephone line does, so that a model hears wideband speakers in both bandwidths."""
+    """A band-pass filter of 300 to 3,400 Hz, so that a model trained on wideband speech also suits telephone calls.
+
+    Args:
+        probability: The share of clips that are filtered.
+
+    Raises:
+        UserError: If `probability` is not from 0 to 1.
+    """
 
     def __init__(self, probability: float = 0.25) -> None:
         self._probability = _checked_probability("TelephoneBand", probability)
 
     def __call__(self, samples: np.ndarray, sample_rate: int, rng: np.random.Generator) -> np.ndarray:
+        """Maps [samples] float32 at `sample_rate` to as many, with every random choice drawn from `rng`."""
         if rng.random() >= self._probability:
             return samples
         # The padding keeps the filter's ringing from wrapping round, and a power of two keeps the transform quick.

@@ -4,7 +4,7 @@ MAX_LINE_CHARACTERS = 16_000_000  # A Lhotse cut of a whole meeting, with word a
 MAX_JSON_ARRAY_CHARACTERS = 256_000_000  # An array is held in memory whole; JSON Lines is streamed.
 MAX_JSON_DEPTH = 64
 MAX_GZIP_RATIO = 300  # Manifests shrink 5 to 50 times.
-FREE_GZIP_BYTES = 8_000_000  # The ratio applies past this many decompressed bytes.
+FREE_GZIP_CHARACTERS = 8_000_000  # The ratio applies past this much decompressed text.
 
 MAX_CLIP_SECONDS = 12 * 3600
 MAX_CLIP_SAMPLES = 1 << 32  # Over all channels.

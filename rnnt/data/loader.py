@@ -1,16 +1,10 @@
-"""From planned draws to padded batches, decoded ahead of time on a pool of threads."""
+"""From planned draws to padded batches of NumPy arrays."""
 
-import collections
-import contextlib
 import dataclasses
 import functools
-import itertools
 import logging
 import math
-import os
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import soxr
@@ -21,13 +15,12 @@ from rnnt.data.plan import Draws
 from rnnt.data.shapes import Shape
 from rnnt.errors import UserError
 from rnnt.structs import Batch, Padded
+from rnnt.system.parallel import prefetch as prefetch
 
 _log = logging.getLogger(__name__)
 
 Augmentation = Callable[[np.ndarray, int, np.random.Generator], np.ndarray]
 Reader = Callable[[Utterance, int], np.ndarray]
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 
 _CACHE_BYTES = 500e6
 _SLACK_SECONDS = 0.25  # A file may run a little longer than its row says.
@@ -35,13 +28,16 @@ _SLACK_SECONDS = 0.25  # A file may run a little longer than its row says.
 
 @dataclasses.dataclass
 class Loader:
-    """Reads, augments, tokenizes and pads. Safe to call from several threads.
+    """Reads, augments, tokenizes and pads utterances into batches. Safe to call from several threads.
 
     Attributes:
+        corpus: The N utterances that draws point into.
         encode: From a transcript as given to token ids.
-        shapes: If any, each batch is padded to one of them.
-        skip_bad: Audio that turns out to be unreadable becomes a filler row, with a warning, rather than an error.
-        read: From an utterance and the sample rate to its samples.
+        sample_rate: The rate of the batches' audio, in hertz.
+        augmentations: Applied in order, each as `augmentation(samples, sample_rate, rng)`.
+        shapes: If there are any, each batch is padded to the first that is long enough.
+        skip_bad: Whether audio that turns out to be unreadable becomes a filler row, with a warning, or an error.
+        read: From an utterance and the sample rate to its [samples] float32.
         skipped: The indices of the unreadable utterances.
         extras: For each extra column, [N] values for the N utterances of `corpus`. They go into `Batch.extras`.
     """
@@ -57,13 +53,27 @@ class Loader:
     extras: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def label_counts(self) -> np.ndarray:
+        """Returns [N], the number of tokens in each transcript of the corpus."""
         return np.array([len(self.encode(text)) for text in self.corpus.texts()])
 
     def seconds(self, draws: Draws) -> np.ndarray:
+        """Returns the duration of each draw at its speed, without reading any audio."""
         return self.corpus.durations[draws.indices] / draws.speeds
 
     def batches(self, draws: Draws, parts: int = 1, share: slice = slice(None)) -> list[Batch]:
-        """Divides `draws` into `parts` batches of numpy arrays, and reads only those in `share`."""
+        """Loads the utterances of one update, divided into batches.
+
+        Args:
+            draws: The utterances, with their speeds and augmentation keys.
+            parts: The number of batches, of nearly equal size. One that gets no utterance has a filler row.
+            share: Which of those batches to load. The others' audio is not read.
+
+        Returns:
+            Batches of NumPy arrays: [B, S] float32 audio and [B, U] int32 labels, with lengths, weights and extras.
+
+        Raises:
+            UserError: If some audio cannot be read and `skip_bad` is false.
+        """
         longest = self.seconds(draws).max(initial=0.0)
         shape = next((shape for shape in self.shapes if longest <= shape.seconds), None)
         return [self._batch(part, shape) for part in draws.split(parts)[share]]
@@ -122,28 +132,18 @@ def reader_for(corpus: Corpus, sample_rate: int) -> Reader:
 
 
 def pad(sequences: Sequence[np.ndarray | list], dtype: type, at_least: int = 1) -> Padded:
+    """Stacks sequences of different lengths, with zeros after the shorter ones.
+
+    Args:
+        sequences: B one-dimensional arrays or lists; at least one.
+        dtype: The NumPy type of the values.
+        at_least: The least width L of the result.
+
+    Returns:
+        [B, L] values, and their [B] int32 lengths.
+    """
     lengths = np.array([len(sequence) for sequence in sequences], np.int32)
     values: np.ndarray = np.zeros((len(sequences), max(lengths.max(), at_least)), dtype)
     for row, sequence in zip(values, sequences, strict=True):
         row[: len(sequence)] = sequence
     return Padded(values, lengths)
-
-
-def prefetch(
-    function: Callable[[Job], Result], jobs: Iterable[Job], threads: int | None = None
-) -> contextlib.closing[Generator[Result, None, None]]:
-    """A context with `map(function, jobs)`, computed a few jobs ahead. Decoding and resampling release the GIL."""
-    workers = threads or min(os.cpu_count() or 1, 16)
-
-    def results() -> Generator[Result, None, None]:
-        pool = ThreadPoolExecutor(workers, thread_name_prefix="rnnt-data")
-        try:
-            submitted = (pool.submit(function, job) for job in jobs)
-            pending = collections.deque(itertools.islice(submitted, workers + 1))
-            while pending:
-                pending.extend(itertools.islice(submitted, 1))
-                yield pending.popleft().result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-
-    return contextlib.closing(results())

@@ -15,19 +15,25 @@ __all__ = ["BatchPlan"]
 
 
 class Draws(NamedTuple):
-    """Utterances as one epoch uses them; [N] each."""
+    """Utterances sampled from a corpus, each with the random choices of that one use of it.
+
+    Attributes:
+        indices: [N] positions in the corpus. One may occur several times.
+        speeds: [N] factors of speed perturbation.
+        keys: [N] int32 seeds, from which all other augmentation of each utterance follows.
+    """
 
     indices: np.ndarray
-    """Into the corpus."""
     speeds: np.ndarray
     keys: np.ndarray
-    """int32; all augmentation of a draw follows from its key."""
 
     @classmethod
     def plain(cls, indices: np.ndarray) -> "Draws":
+        """Returns the utterances at the [N] `indices`, at their own speed and with the key 0."""
         return cls(indices, np.ones(len(indices)), np.zeros(len(indices), np.int32))
 
     def take(self, rows: np.ndarray | slice) -> "Draws":
+        """Returns some of the draws, chosen as from an array."""
         return Draws(self.indices[rows], self.speeds[rows], self.keys[rows])
 
     def split(self, parts: int) -> list["Draws"]:
@@ -36,7 +42,7 @@ class Draws(NamedTuple):
 
 
 class Position(NamedTuple):
-    """The next update is number `offset` of `epoch`."""
+    """How far training has read: the next update is number `offset` of `epoch`, both counted from 0."""
 
     epoch: int = 0
     offset: int = 0
@@ -55,6 +61,9 @@ class BatchPlan:
         max_characters: Bounds the lattice. An update's padded seconds times its longest transcript stay below
             `seconds` times this, so an update with longer transcripts holds less audio.
         jitter: Lengths are blurred by this share before sorting, so that batch mates change with each epoch.
+
+    Raises:
+        UserError: If `seconds` or a speed is not positive.
     """
 
     seconds: float
@@ -69,7 +78,14 @@ class BatchPlan:
             raise UserError("BATCH_SECONDS and each of BatchPlan.speeds must be positive.")
 
     def usable(self, corpus: Corpus) -> tuple[Corpus, list[str]]:
-        """The part of `corpus` that the limits admit, and a sentence on each limit that left something out."""
+        """Filters a training corpus by the plan's limits on duration and transcript length.
+
+        Returns:
+            The utterances within the limits, and a warning for each limit that left some out.
+
+        Raises:
+            UserError: If no utterance is left.
+        """
         longest = corpus.durations / min(self.speeds)
         limits = {
             f"shorter than BatchPlan.min_seconds = {self.min_seconds:g}": corpus.durations < self.min_seconds,
@@ -79,17 +95,26 @@ class BatchPlan:
                 longest * corpus.text_lengths > self.seconds * self.max_characters
             ),
         }
-        keep, notes = np.ones(len(corpus), bool), []
+        fits, notes = np.ones(len(corpus), bool), []
         for reason, broken in limits.items():
-            if len(rows := np.flatnonzero(broken & keep)):
+            if len(rows := np.flatnonzero(broken & fits)):
                 notes.append(f"Training leaves out {len(rows):,} utterances {reason}, first {corpus[rows[0]].origin}.")
-            keep &= ~broken
-        if not keep.any():
+            fits &= ~broken
+        if not fits.any():
             raise UserError(" ".join(["No utterance is left to train on.", *notes, "Raise that limit."]))
-        return corpus.select(keep), notes
+        return corpus.select(fits), notes
 
     def epoch(self, corpus: Corpus, seed: int, number: int) -> list[Draws]:
-        """The updates of one epoch, in order."""
+        """Samples, buckets and shuffles one epoch. The same arguments always give the same result.
+
+        Args:
+            corpus: What `usable` returned. Each utterance is drawn `corpus.repeats` times on average.
+            seed: The run's seed.
+            number: The epoch, counted from 0.
+
+        Returns:
+            The utterances of each update, in training order.
+        """
         rng = np.random.default_rng([seed, number])
         counts = np.floor(corpus.repeats + rng.random(len(corpus))).astype(np.int64)
         indices = np.repeat(np.arange(len(corpus)), counts)
@@ -101,23 +126,42 @@ class BatchPlan:
         return [draws.take(groups[i]) for i in rng.permutation(len(groups))]
 
     def updates(self, corpus: Corpus, seed: int, start: Position) -> Iterator[tuple[Draws, Position]]:
-        """Every update from `start` on, with the position after it."""
+        """Goes through epoch after epoch without end.
+
+        Args:
+            corpus: What `usable` returned.
+            seed: The run's seed.
+            start: The first update: `Position()` for a new run, or a position that this method yielded.
+
+        Yields:
+            Each update's utterances, and the position from which to resume after it.
+        """
         for number in itertools.count(start.epoch):
             updates = self.epoch(corpus, seed, number)
             for offset in range(start.offset if number == start.epoch else 0, len(updates)):
-                following = Position(number, offset + 1) if offset + 1 < len(updates) else Position(number + 1, 0)
-                yield updates[offset], following
+                after = Position(number, offset + 1) if offset + 1 < len(updates) else Position(number + 1, 0)
+                yield updates[offset], after
 
 
 def cut(seconds: np.ndarray, characters: np.ndarray, budget: float, max_characters: float) -> list[slice]:
-    """Cuts a sequence of utterances into groups whose padded audio and lattice fit. One alone always does."""
+    """Cuts a sequence of utterances into consecutive batches. An utterance that is too large gets one to itself.
+
+    Args:
+        seconds: [N] durations.
+        characters: [N] transcript lengths.
+        budget: The most seconds in a batch, with its padding.
+        max_characters: A batch with a longer transcript has its budget reduced in proportion.
+
+    Returns:
+        The slice of each batch. Together they cover all N.
+    """
     starts: list[int] = []
-    longest = wordiest = 0.0
+    longest = most_characters = 0.0
     for row, (duration, length) in enumerate(zip(seconds.tolist(), characters.tolist(), strict=True)):
-        longest, wordiest = max(longest, duration), max(wordiest, length)
-        if not starts or (row - starts[-1] + 1) * longest * max(1, wordiest / max_characters) > budget:
+        longest, most_characters = max(longest, duration), max(most_characters, length)
+        if not starts or (row - starts[-1] + 1) * longest * max(1, most_characters / max_characters) > budget:
             starts.append(row)
-            longest, wordiest = duration, length
+            longest, most_characters = duration, length
     return [slice(*bounds) for bounds in itertools.pairwise([*starts, len(seconds)])]
 
 

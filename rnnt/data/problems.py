@@ -23,7 +23,13 @@ class Problem(NamedTuple):
 
 
 class BadRow(UserError):
-    """A fault of one row, which leaves the other rows usable."""
+    """A fault of one row, which leaves the other rows usable.
+
+    Args:
+        kind: A short name by which faults are counted, such as "missing audio".
+        message: The cause and the fix.
+        origin: Where the row is, such as "train.tsv, line 212", if the code that raises knows.
+    """
 
     def __init__(self, kind: str, message: str, origin: str = "") -> None:
         super().__init__(kind, message, origin)
@@ -33,6 +39,7 @@ class BadRow(UserError):
         return str(self.problem)
 
     def at(self, origin: str) -> Problem:
+        """Returns this fault as a problem of the row at `origin`."""
         return self.problem._replace(origin=origin)
 
 

@@ -14,6 +14,8 @@ __all__ = ["StaticShapes"]
 
 
 class Shape(NamedTuple):
+    """The size of a padded batch: its utterances, its seconds of audio in each, and its tokens in each."""
+
     rows: int
     seconds: float
     labels: int
@@ -22,7 +24,14 @@ class Shape(NamedTuple):
 @gin.register
 @dataclasses.dataclass
 class StaticShapes:
-    """Pads each batch to one of at most `count` shapes. The updates hold the same utterances as without it."""
+    """Pads each batch to one of at most `count` shapes. The updates hold the same utterances as without it.
+
+    Attributes:
+        count: More shapes mean less padding, and more compilations.
+
+    Raises:
+        UserError: If `count` is below 1.
+    """
 
     count: int = 8
 
@@ -37,6 +46,16 @@ class StaticShapes:
 
         An update takes the first shape that is as long as its longest utterance. That utterance is longer than the
         shape before, which bounds the rows.
+
+        Args:
+            durations: [N] seconds of each utterance in the corpus.
+            labels: [N] tokens in each transcript.
+            speeds: The factors of speed perturbation.
+            budget: The most padded seconds in one update.
+            parts: The number of batches that an update is divided into.
+
+        Returns:
+            At most `count` shapes, spaced geometrically in seconds.
         """
         fastest = durations / max(speeds)
         edges = np.unique(np.geomspace(fastest.min(), durations.max() / min(speeds), self.count + 1)).tolist()

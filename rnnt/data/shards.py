@@ -5,6 +5,7 @@ Each shard has a receipt: a blank one marks the folder as ours, and a full one l
 The summary comes last of all.
 """
 
+import contextlib
 import functools
 import hashlib
 import io
@@ -13,7 +14,7 @@ import logging
 import os
 import threading
 from collections.abc import Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from typing import NamedTuple
 
 import numpy as np
@@ -98,18 +99,20 @@ def _remove_stale(folder: str, names: list[str]) -> None:
 def _ensure_shards(paths: list[str], parts: list[Corpus]) -> list[list[int]]:
     """Writes several shards at a time. An error or Ctrl-C ends the unfinished ones at their next record."""
     writers, stop = min(len(paths), parallel.THREADS), threading.Event()
-    ensure = functools.partial(_ensure_shard, threads=parallel.THREADS // writers, stop=stop)
-    with ThreadPoolExecutor(writers) as pool:
-        try:
-            return list(parallel.progress(pool.map(ensure, paths, parts), "Writing", "shards", len(paths)))
-        finally:
-            stop.set()
+    results = parallel.thread_map(
+        lambda job: _ensure_shard(*job, parallel.THREADS // writers, stop),
+        zip(paths, parts, strict=True),
+        writers,
+        on_stop=stop.set,
+    )
+    with contextlib.closing(results):
+        return list(parallel.progress(results, "Writing", "shards", len(paths)))
 
 
 def _ensure_shard(path: str, corpus: Corpus, threads: int, stop: threading.Event) -> list[int]:
     """Writes a shard unless it is there already, and returns the size of each of its records."""
     inputs = _hash_inputs(corpus)
-    if (sizes := _kept_sizes(path, inputs)) is not None:
+    if (sizes := _sizes_if_current(path, inputs)) is not None:
         _log.info("Keeping %s, which is up to date.", path)
         return sizes
     files.write(path + _RECEIPT, "{}")
@@ -135,9 +138,10 @@ def _hash_inputs(corpus: Corpus) -> str:
     return digest.hexdigest()
 
 
-def _kept_sizes(path: str, inputs: str) -> list[int] | None:
+def _sizes_if_current(path: str, inputs: str) -> list[int] | None:
+    """The record sizes of a finished shard whose receipt has the hash `inputs`."""
     try:
-        receipt = json.loads(files.read_bytes(path + _RECEIPT))
+        receipt = files.read_json(path + _RECEIPT)
         return receipt["sizes"] if (receipt["inputs"], sum(receipt["sizes"])) == (inputs, files.size(path)) else None
     except (FileNotFoundError, KeyError, TypeError, ValueError):
         return None

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from rnnt.data.corpus import Corpus
 from rnnt.data.extras import encode_extras
-from rnnt.data.loader import Loader, prefetch, reader_for
+from rnnt.data.loader import Loader, reader_for
 from rnnt.data.plan import Draws, Position, evaluation_batches
 from rnnt.data.problems import refuse_or_skip
 from rnnt.data.sources.columns import with_columns
@@ -20,6 +20,7 @@ from rnnt.module import Module
 from rnnt.recipe import ModelRecipe, Recipe
 from rnnt.runners.distribute.hosts import Hosts
 from rnnt.structs import Batch
+from rnnt.system.parallel import prefetch
 
 _log = logging.getLogger(__name__)
 
@@ -27,11 +28,21 @@ _STATISTICS_UTTERANCES = 300
 
 
 class Loaded(NamedTuple):
+    """One update, ready to be trained on.
+
+    Attributes:
+        draws: The utterances of the whole update, over all hosts.
+        batches: This host's share of them, as NumPy arrays.
+        next_position: Where to resume once this update is applied.
+    """
+
     draws: Draws
-    """The whole update's."""
     batches: list[Batch]
-    """This host's."""
-    following: Position
+    next_position: Position
+
+    @property
+    def following(self) -> Position:
+        return self.next_position
 
 
 class TrainingData:
@@ -82,13 +93,15 @@ class TrainingData:
             )
 
     def epoch(self, number: int) -> list[Draws]:
+        """Returns the utterances of each update of one epoch, counted from 0. It reads no audio."""
         return self._recipe.batch_plan.epoch(self.corpus, self._recipe.seed, number)
 
     def load(self, draws: Draws) -> list[Batch]:
-        """This host's share of an update. It reads no other audio."""
+        """Returns this host's share of the `parts` batches of one update. It reads no other audio."""
         return self.loader.batches(draws, self.parts, slice(self._hosts.index, None, self._hosts.count))
 
     def updates(self, start: Position, count: int) -> contextlib.closing[Generator[Loaded, None, None]]:
+        """Returns a context that yields `count` updates from `start` on, loaded ahead on `Recipe.data_threads`."""
         planned = itertools.islice(self._recipe.batch_plan.updates(self.corpus, self._recipe.seed, start), count)
         return prefetch(lambda job: Loaded(job[0], self.load(job[0]), job[1]), planned, self._recipe.data_threads)
 

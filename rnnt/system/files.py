@@ -4,12 +4,16 @@ Local paths take the standard library's route, so that reading a corpus does not
 Both routes fail with `OSError`.
 """
 
+import codecs
 import contextlib
 import glob as local_glob
+import gzip
 import io
+import json
 import os
 import re
 import uuid
+import zlib
 from collections.abc import Iterator
 from stat import S_ISREG
 from typing import Any, BinaryIO
@@ -17,6 +21,11 @@ from typing import Any, BinaryIO
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _PACKAGE_SCHEME = "rnnt://"
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_GZIP_MAGIC = b"\x1f\x8b"
+_BYTE_ORDER_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),  # First, since one of its marks starts with UTF-16's.
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
 
 
 def resolve(path: str | os.PathLike[str]) -> str:
@@ -28,6 +37,7 @@ def resolve(path: str | os.PathLike[str]) -> str:
 
 
 def is_remote(path: str) -> bool:
+    """Whether a path starts with a scheme, such as `gs://`."""
     return _SCHEME.match(path) is not None
 
 
@@ -88,12 +98,45 @@ def open_binary(path: str) -> BinaryIO:
 
 
 def read_bytes(path: str) -> bytes:
+    """Returns the whole content of a file."""
     with open_binary(path) as file:
         return file.read()
 
 
+@contextlib.contextmanager
+def open_text(path: str, errors: str = "strict") -> Iterator[io.TextIOWrapper]:
+    """Opens a text file for reading, with its line ends untouched.
+
+    Args:
+        path: A file, gzipped or not, in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark.
+        errors: What to do with bytes that do not decode, as for `open`.
+
+    Raises:
+        OSError: If the file cannot be read. Damaged compression gives a `gzip.BadGzipFile`.
+        UnicodeError: If the file has another encoding.
+    """
+    try:
+        with open_binary(path) as file:
+            stream: Any = file
+            if stream.peek(2).startswith(_GZIP_MAGIC):
+                stream = gzip.GzipFile(fileobj=file)
+            head = stream.peek(4)
+            encoding = next((name for name, marks in _BYTE_ORDER_MARKS.items() if head.startswith(marks)), "utf-8-sig")
+            with io.TextIOWrapper(stream, encoding, errors, newline="") as text:
+                yield text
+    except (EOFError, zlib.error) as error:
+        raise gzip.BadGzipFile(str(error)) from error
+
+
 def read_text(path: str) -> str:
-    return read_bytes(path).decode("utf-8-sig")
+    """Returns the whole text of a file. `open_text` says which files it takes, and what it raises."""
+    with open_text(path) as file:
+        return file.read()
+
+
+def read_json(path: str) -> Any:
+    """Returns the value in a JSON file. Raises `OSError` if it cannot be read, and `ValueError` if it is not JSON."""
+    return json.loads(read_text(path))
 
 
 @contextlib.contextmanager
@@ -122,6 +165,7 @@ def write(path: str, content: str | bytes) -> None:
 
 
 def append(path: str, text: str) -> None:
+    """Adds UTF-8 text to the end of a file, which is made if it is missing."""
     if is_remote(path):
         with as_os_error(path), _gfile("GFile", path, "ab") as remote:
             remote.write(text.encode())
@@ -138,14 +182,17 @@ def sync(path: str) -> None:
 
 
 def exists(path: str) -> bool:
+    """Whether there is a file or a folder at `path`."""
     return _gfile("exists", path) if is_remote(path) else os.path.exists(path)
 
 
 def is_dir(path: str) -> bool:
+    """Whether there is a folder at `path`."""
     return _gfile("isdir", path) if is_remote(path) else os.path.isdir(path)
 
 
 def size(path: str) -> int:
+    """The size of a file in bytes."""
     return _gfile("stat", path).length if is_remote(path) else os.path.getsize(path)
 
 
@@ -169,10 +216,12 @@ def list_dir(path: str) -> list[str]:
 
 
 def glob(pattern: str) -> list[str]:
+    """The sorted paths that match a pattern. In a local one, `**` matches any depth of folders."""
     return sorted(_gfile("glob", pattern) if is_remote(pattern) else local_glob.glob(pattern, recursive=True))
 
 
 def make_dirs(path: str) -> None:
+    """Makes a folder and those above it, unless they exist."""
     if is_remote(path):
         _gfile("makedirs", path)
     else:

@@ -1,8 +1,10 @@
 """Work on many files at once, with a progress bar."""
 
+import collections
+import contextlib
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -15,17 +17,64 @@ THREADS = min(32, 2 * (os.cpu_count() or 1))  # Decoding and waiting for storage
 
 
 def blocks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Yields lists of `size` items, of which the last may be shorter."""
     iterator = iter(items)
     return iter(lambda: list(itertools.islice(iterator, size)), [])
 
 
-def thread_map(function: Callable[[Item], Result], items: Iterable[Item], threads: int = THREADS) -> Iterator[Result]:
-    """`map` on threads. It keeps the order, holds few items at a time, and drops waiting work after an error."""
-    with ThreadPoolExecutor(threads) as pool:
-        for block in blocks(items, 32 * threads):
-            yield from pool.map(function, block)
+def thread_map(
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    threads: int = THREADS,
+    *,
+    ahead: int | None = None,
+    wait: bool = True,
+    on_stop: Callable[[], None] | None = None,
+) -> Generator[Result, None, None]:
+    """`map` on a pool of threads. Results and errors come in order. An error or `close` drops the calls not begun.
+
+    Args:
+        function: Called once for each item, on any thread.
+        items: Read lazily, on the caller's thread.
+        threads: How many calls run at a time.
+        ahead: How many results are computed before they are asked for. By default 32 for each thread.
+        wait: Whether stopping waits for the calls that are running.
+        on_stop: Called before that wait, to tell long calls to end early.
+    """
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="rnnt-data")
+    try:
+        submitted = (pool.submit(function, item) for item in items)
+        pending = collections.deque(itertools.islice(submitted, ahead or 32 * threads))
+        while pending:
+            pending.extend(itertools.islice(submitted, 1))
+            yield pending.popleft().result()
+    finally:
+        if on_stop:
+            on_stop()
+        pool.shutdown(wait=wait, cancel_futures=True)
+
+
+def prefetch(
+    function: Callable[[Item], Result], jobs: Iterable[Item], threads: int | None = None
+) -> contextlib.closing[Generator[Result, None, None]]:
+    """`thread_map` as a context, for results as large as batches. Leaving it never waits for a read that hangs.
+
+    Args:
+        function: Called once for each job, on any thread.
+        jobs: May be endless: about one for each thread is taken before its result is asked for.
+        threads: By default one for each core, up to 16.
+    """
+    workers = threads or min(os.cpu_count() or 1, 16)
+    return contextlib.closing(thread_map(function, jobs, workers, ahead=workers + 1, wait=False))
 
 
 def progress(items: Iterable[Item], description: str, unit: str, total: int | None = None) -> Iterable[Item]:
-    """Shows a bar on standard error, if that is a terminal and the work takes a while."""
+    """Passes `items` on, and shows a bar on standard error if that is a terminal and the work takes a while.
+
+    Args:
+        items: What is being worked through.
+        description: The label before the bar, such as "Reading".
+        unit: What an item is, in the plural.
+        total: The number of items, if they have no length.
+    """
     return tqdm(items, description, total, leave=False, unit=f" {unit}", disable=None, delay=0.5, dynamic_ncols=True)

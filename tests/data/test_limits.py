@@ -22,6 +22,18 @@ def test_json_nesting(tmp_path, start):
         load_corpus(write_lines(tmp_path / "m.jsonl", [start + "[" * 100_000]))
 
 
+@pytest.mark.parametrize("form", ["{}", "[{}]"])
+def test_the_nesting_limit_is_exact(tmp_path, form):
+    def manifest(levels):
+        row = '{"audio_filepath": "a.wav", "text": "", "more": [], "deep": ' + "[" * levels + "]" * levels + "}"
+        return write_lines(tmp_path / "m.json", [form.format(row)])
+
+    write_audio(tmp_path / "a.wav")
+    assert len(load_corpus(manifest(63))) == 1
+    with pytest.raises(UserError, match="line 1: the JSON nests deeper than the limit of 64"):
+        load_corpus(manifest(64))
+
+
 def test_brackets_in_strings_and_wide_rows_are_not_nesting(tmp_path):
     write_audio(tmp_path / "a.wav")
     row = {"audio_filepath": "a.wav", "text": "[" * 80, "words": [{"w": [1]}] * 200}

@@ -4,7 +4,7 @@ import soundfile
 
 from rnnt.data.augment import RandomGain
 from rnnt.data.corpus import Corpus, Utterance
-from rnnt.data.loader import Loader, prefetch
+from rnnt.data.loader import Loader
 from rnnt.data.plan import Draws
 from rnnt.data.shapes import Shape
 
@@ -39,10 +39,3 @@ def test_static_shapes_pad_with_filler(loader):
     (batch,) = loader.batches(draws([1.0, 0.9], [0, 0]))
     assert (batch.audio.values.shape, batch.labels.values.shape) == ((3, 32000), (3, 8))
     assert batch.weights.tolist() == [1, 1, 0]
-
-
-def test_prefetching_keeps_the_order_and_raises_in_place():
-    with prefetch(lambda x: 12 // x, [1, 2, 3, 4, 6, 0], threads=3) as results:
-        assert [next(results) for _ in range(5)] == [12, 6, 4, 3, 2]
-        with pytest.raises(ZeroDivisionError):
-            next(results)

@@ -6,13 +6,14 @@ import sys
 import tensorflow as tf
 
 from rnnt.data.corpus import Corpus, Utterance
-from rnnt.data.loader import Loader, prefetch
+from rnnt.data.loader import Loader
 from rnnt.data.plan import BatchPlan
 from rnnt.data.sources import load_corpus
 from rnnt.data.text import TextNormalizer
 from rnnt.data.tokenizers import SentencePieceTokenizer
 from rnnt.features import LogMel, SpecAugment
 from rnnt.structs import Batch
+from rnnt.system.parallel import prefetch
 from tools.benchmarks import workloads
 
 PLAN = BatchPlan(300, speeds=(0.9, 1.0, 1.1))

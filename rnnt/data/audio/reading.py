@@ -22,18 +22,35 @@ _BLOCK_FRAMES = 1 << 19
 
 
 class Header(NamedTuple):
+    """What an audio file says about itself."""
+
     seconds: float
     channels: int
 
 
 def read_audio(source: str | bytes, sample_rate: int) -> np.ndarray:
-    """Decodes a file, given its path or its bytes, to [samples] float32: mixed down and resampled."""
+    """Decodes a whole audio file, mixes it down and resamples it.
+
+    Args:
+        source: The file's path or its bytes, in any format that soundfile reads.
+        sample_rate: The rate of the result, in hertz.
+
+    Returns:
+        [samples] float32, with full scale at 1.
+
+    Raises:
+        UserError: If the file is missing, empty, truncated, in an unknown format or over a limit.
+    """
     with open_sound(_resolved(source)) as (sound, name):
         return resample(decode_frames(sound, name, 0, sound.frames, None), sound.samplerate, sample_rate)
 
 
 def read_blocks(source: str | bytes, sample_rate: int) -> Iterator[np.ndarray]:
-    """What `read_audio` gives, a block at a time. A sound file that holds no samples is no error here."""
+    """Decodes a file of any length in bounded memory. The arguments and errors are those of `read_audio`.
+
+    Yields:
+        [samples] float32 blocks, which together are the whole recording. A file without samples is no error here.
+    """
     with open_sound(_resolved(source), may_be_empty=True) as (sound, name):
         converter = BlockConverter(sound.samplerate, sample_rate)
         # Equal blocks, since a short last one might hold nothing but the padding that an MP3's header counts.

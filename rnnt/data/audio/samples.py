@@ -45,7 +45,15 @@ def as_frames(array: npt.ArrayLike, sample_rate: int) -> np.ndarray:
 
 
 class BlockConverter:
-    """`convert_samples` for audio that arrives in blocks. Where the blocks end never changes the samples."""
+    """`convert_samples` for audio that arrives in blocks. Where the blocks end never changes the samples.
+
+    Args:
+        from_rate: The rate of the blocks, in hertz.
+        to_rate: The rate of the results.
+
+    Raises:
+        UserError: If `from_rate` is outside the limits.
+    """
 
     def __init__(self, from_rate: int, to_rate: int) -> None:
         check_format("The audio", from_rate, 1)
@@ -53,7 +61,17 @@ class BlockConverter:
         self._half_sample = b""
 
     def convert(self, block: npt.ArrayLike | bytes) -> np.ndarray:
-        """Takes [samples], [samples, channels], or the bytes of 16-bit little-endian mono PCM."""
+        """Converts the next block.
+
+        Args:
+            block: [samples], [samples, channels], or the bytes of 16-bit little-endian mono PCM.
+
+        Returns:
+            [samples] float32. The resampler holds some back for the next call.
+
+        Raises:
+            UserError: If the block has another shape or type, or is not finite.
+        """
         if isinstance(block, bytes | bytearray):
             data = self._half_sample + block
             block, self._half_sample = np.frombuffer(data, "<i2", len(data) // 2), data[len(data) // 2 * 2 :]
@@ -72,6 +90,7 @@ class BlockConverter:
 
 
 def check_format(name: str, rate: int, channels: int) -> None:
+    """Raises `BadRow`, calling the audio `name`, if its rate or its number of channels is outside the limits."""
     if channels > limits.MAX_CHANNELS:
         raise BadRow("over a limit", f"{name} has {channels} channels, and the limit is {limits.MAX_CHANNELS}.")
     if not limits.MIN_SAMPLE_RATE <= rate <= limits.MAX_SAMPLE_RATE:
@@ -104,4 +123,5 @@ def _as_float(array: np.ndarray) -> np.ndarray:
 
 
 def resample(samples: np.ndarray, from_rate: int, to_rate: int) -> np.ndarray:
+    """Resamples [samples]. At equal rates it returns the same array."""
     return samples if from_rate == to_rate else soxr.resample(samples, from_rate, to_rate)

@@ -13,7 +13,17 @@ _EXAMPLES = 10
 def audit_training_data(
     train: Corpus, evaluation: Mapping[str, Corpus], normalizer: Callable[[str], str], tokenizer: Tokenizer
 ) -> list[str]:
-    """Warns of characters that the tokenizer cannot write, and of utterances or speakers that are not held out."""
+    """Warns of characters that the tokenizer cannot write, and of utterances or speakers that are not held out.
+
+    Args:
+        train: The training corpus.
+        evaluation: The evaluation sets by name.
+        normalizer: From a transcript as given to the text that is tokenized.
+        tokenizer: Already trained or loaded.
+
+    Returns:
+        The warnings, for the caller to log.
+    """
     named = {"The training data": train} | {
         f"The evaluation set {name!r}": corpus for name, corpus in evaluation.items()
     }

@@ -23,7 +23,19 @@ _log = logging.getLogger(__name__)
 def prepare(
     data: list[str], output: str | None, *, shards: int | None, audio_root: str | None, skip_bad: bool, as_json: bool
 ) -> None:
-    """Prints the report, and then writes `output` unless a bad row stops it."""
+    """Prints the report, and then writes `output` unless a bad row stops it.
+
+    Args:
+        data: Paths or globs of corpora.
+        output: A manifest, "-" for standard output, a folder of shards, or None. It gets every extra column.
+        shards: The number of shards, if `output` is a folder.
+        audio_root: Where the audio is, if the paths in `data` miss it.
+        skip_bad: Whether bad rows are left out, rather than an error.
+        as_json: Whether the report is one JSON object, rather than text.
+
+    Raises:
+        UserError: If the arguments conflict, or there are bad rows or no good ones.
+    """
     output = output and files.resolve(output)
     _check_flags(data, output, shards, as_json)
     corpus, problems = scan_corpus(data, audio_root, columns=None if output else ())

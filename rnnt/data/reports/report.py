@@ -29,6 +29,7 @@ class Report:
     problems: list[Problem]
 
     def as_dict(self) -> dict[str, Any]:
+        """Returns what `rnnt prepare --json` prints."""
         durations = self.corpus.durations
         counts = np.histogram(durations, [*_BIN_STARTS, np.inf])[0].tolist()
         bins = zip(_BIN_STARTS, [*_BIN_STARTS[1:], None], counts, strict=True)
@@ -44,6 +45,7 @@ class Report:
         }
 
     def as_text(self) -> str:
+        """Returns what `rnnt prepare` prints."""
         facts = self.as_dict()
         rates = ", ".join(f"{rate} Hz ({count:,})" for rate, count in facts["sample_rates"].items())
         return "\n".join(
@@ -62,7 +64,7 @@ class Report:
 
 
 def inspect_corpus(corpus: Corpus, problems: list[Problem], verified: Cache | None = None) -> Report:
-    """Decodes every utterance, and adds those that fail to `problems`. Those kept in `verified` are taken on trust."""
+    """Decodes every utterance, and adds those that fail to `problems`. Those cached in `verified` are skipped."""
 
     def sample_rate(utterance: Utterance) -> int | Problem:
         try:
@@ -80,6 +82,7 @@ def inspect_corpus(corpus: Corpus, problems: list[Problem], verified: Cache | No
 
 
 def count_characters(texts: Iterable[str]) -> Counter[str]:
+    """Counts each character of all the texts, several times faster than `Counter` does."""
     counts: Counter[str] = Counter()
     for block in parallel.blocks(texts, 4096):
         codes = np.frombuffer("".join(block).encode("utf-32-le", "surrogatepass"), "<u4")

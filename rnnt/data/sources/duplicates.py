@@ -32,17 +32,17 @@ def distinct_corpus(utterances: Iterable[tuple[int, Utterance]], problems: list[
             yield result
 
     corpus = Corpus(named())
-    keep = np.ones(len(corpus), bool)
+    distinct = np.ones(len(corpus), bool)
     for row, first in _repeats(_clashing(audio_hashes), lambda row: _listed_audio(corpus[row])):
-        keep[row] = False
+        distinct[row] = False
         problems.append(_duplicate(corpus[row], f"this audio of {corpus[row].audio_filepath}", corpus[first]))
-    clashing = [row for row in _clashing(id_hashes) if keep[row]]
+    clashing = [row for row in _clashing(id_hashes) if distinct[row]]
     for row, first in _repeats((r for r in clashing if given[r]), lambda row: (file_numbers[row], corpus[row].id)):
-        keep[row] = False
+        distinct[row] = False
         problems.append(_duplicate(corpus[row], f"the id {corpus[row].id!r}", corpus[first]))
-    if new_ids := _tell_apart(corpus, [row for row in clashing if keep[row]]):
+    if new_ids := _tell_apart(corpus, [row for row in clashing if distinct[row]]):
         corpus = Corpus(u._replace(id=new_ids[row]) if row in new_ids else u for row, u in enumerate(corpus))
-    return corpus.select(keep), np.asarray(file_numbers)[keep]
+    return corpus.select(distinct), np.asarray(file_numbers)[distinct]
 
 
 def _listed_audio(utterance: Utterance) -> Hashable:

@@ -4,7 +4,7 @@ import os
 
 from rnnt.data import lines
 from rnnt.data.sources import kaldi, lhotse, librispeech, listing, ljspeech, mls, pairs, shard_index, table
-from rnnt.data.sources.json_objects import is_json
+from rnnt.data.sources.json_rows import is_json
 from rnnt.data.sources.locate import absolute
 from rnnt.data.sources.manifest import read_manifest
 from rnnt.data.sources.rows import Rows

@@ -6,7 +6,7 @@ from typing import Any
 
 from rnnt.data.problems import BadRow, Problem
 from rnnt.data.sources import listing, rows
-from rnnt.data.sources.json_objects import is_json, json_objects
+from rnnt.data.sources.json_rows import is_json, json_rows
 from rnnt.data.sources.rows import Row, Rows
 from rnnt.errors import UserError
 
@@ -18,7 +18,7 @@ _EXPORT = "Write the audio out with Lhotse's save_audios, and give the cuts that
 
 def lhotse_kind(path: str) -> str | None:
     """Which of cuts, recordings and supervisions a JSON file holds, if any."""
-    first = next((entry[1] for entry in json_objects(path) if not isinstance(entry, Problem)), {})
+    first = next((entry[1] for entry in json_rows(path) if not isinstance(entry, Problem)), {})
     if "id" not in first or "audio" in rows.find_fields(tuple(key for key in first if key != "recording")):
         return None
     if str(first.get("type")).endswith("Cut"):
@@ -54,7 +54,7 @@ def _partner(path: str, kind: str, wanted: str) -> str:
 
 
 def _each(path: str, convert: Callable[[str, _Object], Rows]) -> Rows:
-    for entry in json_objects(path):
+    for entry in json_rows(path):
         if isinstance(entry, Problem):
             yield entry
             continue

@@ -1,12 +1,12 @@
 """JSON manifests: ours, NeMo's, and the `metadata.jsonl` of a Hugging Face audio folder."""
 
 from rnnt.data.problems import Problem
-from rnnt.data.sources.json_objects import json_objects
+from rnnt.data.sources.json_rows import json_rows
 from rnnt.data.sources.rows import Rows, find_fields, row_from_fields
 
 
 def read_manifest(path: str) -> Rows:
-    for entry in json_objects(path):
+    for entry in json_rows(path):
         if isinstance(entry, Problem):
             yield entry
         else:

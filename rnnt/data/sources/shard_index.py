@@ -1,12 +1,11 @@
 """The index of a folder of TFRecord shards, which `rnnt.data.shards` writes."""
 
-import json
 import os
 import re
 from typing import Any
 
 from rnnt.data.problems import Problem
-from rnnt.data.sources.json_objects import json_objects
+from rnnt.data.sources.json_rows import json_rows
 from rnnt.data.sources.rows import FIELD_NAMES, Row, Rows
 from rnnt.errors import UserError
 from rnnt.system import files
@@ -28,7 +27,7 @@ def is_shard_file(name: str) -> bool:
 def read_shard_index(folder: str) -> Rows:
     expected = _check_whole(folder)
     count = 0
-    for entry in json_objects(os.path.join(folder, INDEX)):
+    for entry in json_rows(os.path.join(folder, INDEX)):
         if isinstance(entry, Problem):
             raise UserError(f"{entry} {_REWRITE}")
         yield _row(folder, *entry)
@@ -59,7 +58,7 @@ def _check_whole(folder: str) -> int:
             "Run the `rnnt prepare` command that began it again, which keeps the shards that are done."
         )
     try:
-        summary = json.loads(files.read_bytes(path))
+        summary = files.read_json(path)
         version = summary["format_version"]
         sizes, count = (dict(summary["shards"]), int(summary["utterances"])) if version == FORMAT_VERSION else ({}, 0)
     except (KeyError, TypeError, ValueError) as error:

@@ -59,14 +59,18 @@ class Spliced:
 @gin.register
 @dataclasses.dataclass
 class Splicing:
-    """A model learns an hour's sentences by heart, and then guesses where it should listen. The same words in new
-    orders prevent that.
+    """Adds training utterances that are joined from the corpus's own words, in random orders.
+
+    On a few hours of speech or less, a model memorises the sentences and ignores the audio. Splicing prevents that.
 
     Attributes:
-        share: Of the utterances in an epoch that are new. The corpus's own are drawn as often as before.
-        utterances: How many different ones are made.
-        words: The fewest and the most in one.
-        max_hours: The audio that words are taken from. It is aligned at each start, and kept in memory.
+        share: The share of an epoch's utterances that are new. The corpus's own are drawn as often as before.
+        utterances: How many different new utterances are made.
+        words: The fewest and the most words in one.
+        max_hours: The most audio that words are taken from. It is aligned at each start, and kept in memory.
+
+    Raises:
+        UserError: If a setting is out of range.
     """
 
     share: float = 0.75

@@ -150,6 +150,15 @@ def test_bad_json_rows_are_each_named(tmp_path):
     assert faults(write_lines(tmp_path / "m.jsonl", lines)) == expected
 
 
+@pytest.mark.parametrize("form", ["[\n{},\n{}\n]", "\n{}\n{}"], ids=["array", "as jq prints"])
+def test_a_row_of_an_indented_document_is_named_by_its_line(tmp_path, form):
+    write_audio(tmp_path / "a.wav")
+    text = form.format(*(json.dumps({"path": name, "text": "x"}, indent=2) for name in ("a.wav", "gone.wav")))
+    assert faults(write_lines(tmp_path / "m.json", [text])) == [("m.json, line 6", "missing audio")]
+    with pytest.raises(UserError, match="line 7: this is not valid JSON"):
+        load_corpus(write_lines(tmp_path / "m.json", [text.replace('"gone.wav"', "gone")]))
+
+
 def test_a_cut_off_array_is_refused(tmp_path):
     source = corpora.json_array(tmp_path, make_clips())
     source.write_text(source.read_text().rstrip().removesuffix("]"))

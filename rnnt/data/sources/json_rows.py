@@ -1,0 +1,109 @@
+"""The rows of a JSON Lines file, or of a JSON document that lists them, each with its line number."""
+
+import itertools
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+from rnnt.data import limits, lines
+from rnnt.data.problems import Problem
+from rnnt.errors import UserError
+
+Entry: TypeAlias = tuple[str, dict[str, Any]] | Problem
+
+_COMMENTS = ("#", "//")
+_NEXT_VALUE = re.compile(r"[^\s,]")
+_TOO_DEEP = f"the JSON nests deeper than the limit of {limits.MAX_JSON_DEPTH}."
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Python's own decoder would keep the last of two values in silence."""
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} appears twice")
+    return result
+
+
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
+
+
+def is_json(path: str) -> bool:
+    """Whether a file starts like JSON Lines or like an array of objects, rather than like a table."""
+    if lines.first_character(path) == "[":
+        return re.match(r"\s*\[\s*[\[\]{]", lines.read_start(path, 1 << 16)) is not None
+    opening = itertools.islice(lines.stripped_lines(path), 3)  # The first line may be the bad one.
+    return _first_line(path).startswith("{") or any(line.startswith('{"') for _, line in opening)
+
+
+def json_rows(path: str) -> Iterator[Entry]:
+    """Yields each object with its origin, or a problem for a line that holds none.
+
+    Raises:
+        UserError: If a document of several lines is not valid, since its later rows cannot be found.
+    """
+    if lines.first_character(path) == "[" or _first_line(path) == "{":
+        return _document_rows(path)
+    numbered = lines.stripped_lines(path)
+    return (_line_row(lines.origin(path, number), line) for number, line in numbered if not line.startswith(_COMMENTS))
+
+
+def _first_line(path: str) -> str:
+    return next((line for _, line in lines.stripped_lines(path) if not line.startswith(_COMMENTS)), "")
+
+
+def _line_row(origin: str, line: str) -> Entry:
+    try:
+        return _entry(origin, _DECODER.decode(line.removesuffix(",")), line)
+    except RecursionError:
+        return Problem(origin, "over a limit", _TOO_DEEP)
+    except ValueError as error:
+        return Problem(origin, "malformed row", f"{_explain(error)} Each line must hold one whole JSON object.")
+
+
+def _document_rows(path: str) -> Iterator[Entry]:
+    """An array, or indented objects as jq prints them. `raw_decode` says where each ends, and so gives its line."""
+    text = lines.read_start(path, limits.MAX_JSON_ARRAY_CHARACTERS + 1)
+    if len(text) > limits.MAX_JSON_ARRAY_CHARACTERS:
+        limit = f"{limits.MAX_JSON_ARRAY_CHARACTERS:,} characters"
+        raise UserError(f"{path} is a JSON document over the limit of {limit}. Write it as JSON Lines.")
+    lines.check_decoded(path, 1, text)
+    in_array = text.lstrip().startswith("[")
+    number, start, end = 1, 0, text.index("[") + 1 if in_array else 0
+    while found := _NEXT_VALUE.search(text, end):
+        if in_array and found[0] == "]" and not _NEXT_VALUE.search(text, found.end()):
+            return
+        number, start = number + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except (RecursionError, ValueError) as error:
+            where = lines.origin(path, getattr(error, "lineno", number))
+            cause = _TOO_DEEP if isinstance(error, RecursionError) else _explain(error)
+            raise UserError(f"{where}: {cause} Correct the file.") from error
+        yield _entry(lines.origin(path, number), value, text[start:end])
+    if in_array:
+        raise UserError(f"{path} ends before its array does, so rows may be lost. Copy it again.")
+
+
+def _entry(origin: str, value: object, source: str) -> Entry:
+    if source.count("{") + source.count("[") > limits.MAX_JSON_DEPTH and _nests_deeper(value, limits.MAX_JSON_DEPTH):
+        return Problem(origin, "over a limit", _TOO_DEEP)
+    if not isinstance(value, dict):
+        return Problem(origin, "malformed row", f"a row must be a JSON object, not {source:.60}.")
+    return origin, value
+
+
+def _nests_deeper(value: object, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return not levels or any(_nests_deeper(child, levels - 1) for child in children)
+
+
+def _explain(error: ValueError) -> str:
+    reason = (
+        f"{error.msg.removesuffix(' at')} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+    )
+    return f"this is not valid JSON ({reason})."
