@@ -63,7 +63,7 @@ def test_every_form_of_audio_gives_the_same_samples(tmp_path, monkeypatch):
         {"audio": SAMPLES.tolist(), "sampling_rate": np.int64(RATE)},
         {"audio": np.stack([SAMPLES, SAMPLES]), "sample_rate": float(RATE)},
         {"audio": flac()},
-        {"audio": a},
+        {"audio": a, "clip": 3},
         {"audio_filepath": "c.wav", "audio": None},
         {"audio": {"array": SAMPLES, "sampling_rate": RATE, "path": "gone.wav"}, "file": "/gone/too.flac"},
         {"audio": {"bytes": flac(), "path": "gone.flac"}, "path": "gone.flac"},

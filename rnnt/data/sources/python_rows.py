@@ -33,11 +33,11 @@ def read_python_rows(dataset: Dataset, prefix: str = "") -> Rows:
 def _row(dataset: Dataset, index: int, origin: str) -> Row | Problem:
     cells = row_audio.fetch_row(dataset, index)
     names = [name for name in cells if isinstance(name, str)]
-    audio_columns = names_of_field("audio", names)
-    column = _best_audio_column(cells, audio_columns)
+    column = _best_audio_column(cells, names_of_field("audio", names))
     content = row_audio.audio_cell(cells, column)
     path = content if isinstance(content, str) else f"row-{index}"
-    values = {"audio_filepath": path} | {name: _scalar(cells[name]) for name in names if name not in audio_columns}
+    others = (name for name in names if name not in (column, "audio_filepath"))
+    values = {"audio_filepath": path} | {name: _scalar(cells[name]) for name in others}
     row = row_from_fields(origin, find_fields(tuple(values)), list(values.values()), values)
     if isinstance(row, Problem) or isinstance(content, str):
         return row
@@ -48,7 +48,7 @@ def _row(dataset: Dataset, index: int, origin: str) -> Row | Problem:
 def _best_audio_column(cells: Mapping[str, Any], names: list[str]) -> str:
     """Audio itself wins over a path: hub datasets keep a `path` or `file` column that names their author's disk."""
     filled = [name for name in names if _scalar(cells[name]) is not None]
-    return min(filled, key=lambda name: isinstance(cells[name], str | os.PathLike), default="audio")
+    return min(filled, key=lambda name: isinstance(_scalar(cells[name]), str | int | float), default="audio")
 
 
 def _scalar(value: Any) -> Any:
