@@ -1,4 +1,4 @@
-"""Finds when each word of a corpus's transcripts is said. Times count from each utterance's start.
+"""Finds when each word of a corpus's transcripts is spoken. Times count from each utterance's start.
 
 examples:
   rnnt align --model_dir=runs/an4 --data=train.jsonl --format=ctm > train.ctm
@@ -28,7 +28,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _align(flags: argparse.Namespace) -> None:
-    from rnnt.data.audio import read_utterance
     from rnnt.data.problems import BadRow
     from rnnt.data.sources import load_corpus
     from rnnt.inference import Recognizer
@@ -42,10 +41,9 @@ def _align(flags: argparse.Namespace) -> None:
     recognizer = Recognizer.load(
         flags.model_dir, flags.checkpoint, flags.gin_param, segment_seconds=flags.segment_seconds
     )
-    rate = recognizer.sample_rate
     for utterance in progress(corpus, "Aligning", "utterances", len(corpus)):
         try:
-            aligned = recognizer.align(read_utterance(utterance, rate), utterance.text, rate)
+            aligned = recognizer.align(utterance, utterance.text)
         except UserError as error:
             problem = str(error) if isinstance(error, BadRow) else f"{utterance.origin}: {error}"
             if not flags.skip_bad:

@@ -27,8 +27,12 @@ class Counts(NamedTuple):
 def count(alignments: Iterable[Alignment], phrases: Iterable[str]) -> Counts:
     wanted, spoken, recalled, written = {tuple(phrase.split()) for phrase in phrases}, 0, 0, 0
     for alignment in alignments:
-        said, heard = (_occurrences(alignment, side, wanted) for side in (0, 1))
-        spoken, recalled, written = spoken + len(said), recalled + len(said & heard), written + len(heard)
+        reference, hypothesis = (_occurrences(alignment, side, wanted) for side in (0, 1))
+        spoken, recalled, written = (
+            spoken + len(reference),
+            recalled + len(reference & hypothesis),
+            written + len(hypothesis),
+        )
     return Counts(spoken, recalled, written - recalled)
 
 

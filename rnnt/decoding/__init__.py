@@ -3,7 +3,18 @@
 from rnnt.decoding.beam import BeamSearch, Scorer
 from rnnt.decoding.fusion.hotwords import HotwordScorer
 from rnnt.decoding.fusion.ngram import NgramScorer
-from rnnt.decoding.greedy import GreedySearch, Hypotheses
+from rnnt.decoding.greedy import GreedySearch
 from rnnt.decoding.options import SearchOptions
+from rnnt.decoding.search import Hypotheses, Search, SearchResults
 
-__all__ = ["BeamSearch", "GreedySearch", "HotwordScorer", "Hypotheses", "NgramScorer", "Scorer", "SearchOptions"]
+__all__ = [
+    "BeamSearch",
+    "GreedySearch",
+    "HotwordScorer",
+    "Hypotheses",
+    "NgramScorer",
+    "Scorer",
+    "Search",
+    "SearchOptions",
+    "SearchResults",
+]

@@ -15,6 +15,8 @@ class Path(NamedTuple):
     """The frame on which each label is emitted."""
     log_probs: list[float]
     """Of each label there, whatever its duration."""
+    durations: list[int]
+    """The frames that each label's arc advances: 0, unless the model is a TDT."""
     score: float
     """The log-probability of the whole path."""
 
@@ -25,6 +27,9 @@ def best_path(arcs: np.ndarray, moves: Moves = ((1, 0), (0, 1))) -> Path:
     Args:
         arcs: [T, U+1, K] one utterance's log-scores of leaving cell (t, u) by each move, with no padding.
         moves: The (frames, labels) that each kind of arc advances.
+
+    Raises:
+        UserError: If no path leads through the lattice.
     """
     score, arrived_by = _sweep(arcs, moves)
     if not np.isfinite(score):
@@ -33,14 +38,15 @@ def best_path(arcs: np.ndarray, moves: Moves = ((1, 0), (0, 1))) -> Path:
             "Check that the transcript belongs to the audio."
         )
     emitting = [kind for kind, (_, emitted) in enumerate(moves) if emitted]
-    t, u, frames, log_probs = len(arcs), arcs.shape[1] - 1, [], []
+    t, u, frames, log_probs, durations = len(arcs), arcs.shape[1] - 1, [], [], []
     while u:
         skipped, emitted = moves[arrived_by[t, u]]
         t, u = t - skipped, u - emitted
         if emitted:
             frames.append(t)
+            durations.append(skipped)
             log_probs.append(float(np.logaddexp.reduce(arcs[t, u, emitting])))
-    return Path(frames[::-1], log_probs[::-1], score)
+    return Path(frames[::-1], log_probs[::-1], durations[::-1], score)
 
 
 def _sweep(arcs: np.ndarray, moves: Moves) -> tuple[float, np.ndarray]:

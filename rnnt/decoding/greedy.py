@@ -6,24 +6,12 @@ from typing import NamedTuple
 import gin
 import tensorflow as tf
 
+from rnnt.decoding.search import Hypotheses, Search, SearchResults, concatenate_labels
 from rnnt.errors import UserError
 from rnnt.models.base import Joiner
 from rnnt.models.transducer import Transducer
 from rnnt.ops.nests import choose_rows, shaped_like
 from rnnt.structs import BLANK, Context, Padded, State
-
-
-class Hypotheses(NamedTuple):
-    """One token sequence for each utterance."""
-
-    tokens: tf.Tensor
-    """[B, U] int32, blank past the length"""
-    lengths: tf.Tensor
-    """[B] int32"""
-    frames: tf.Tensor
-    """[B, U] int32, the encoder frame on which each token was emitted"""
-    log_probs: tf.Tensor
-    """[B, U] float32, of each token there"""
 
 
 class GreedyState(NamedTuple):
@@ -34,6 +22,15 @@ class GreedyState(NamedTuple):
     predictor: State
     frame: tf.Tensor
     """[B] the next frame to look at. Between chunks it counts from the next one's start."""
+
+
+class _Progress(NamedTuple):
+    """What `advance` returns: the position, and the labels on the way to it."""
+
+    position: GreedyState
+    labels: SearchResults
+    frames_seen: tf.Tensor
+    """[B]"""
 
 
 class _Emission(NamedTuple):
@@ -47,7 +44,7 @@ class _Emission(NamedTuple):
 
 @gin.register
 @dataclasses.dataclass
-class GreedySearch:
+class GreedySearch(Search):
     """Takes the likeliest token at each step.
 
     The outer loop runs the predictor once for each label of the longest result. In between, every utterance skips
@@ -56,6 +53,9 @@ class GreedySearch:
     Attributes:
         max_symbols: The most labels on one frame, so that search ends even if the blank is never likely.
         lookahead: Frames that the joiner scores at a time while skipping. It changes the speed, not the result.
+
+    Raises:
+        UserError: If either is below 1.
     """
 
     max_symbols: int = 10
@@ -66,24 +66,68 @@ class GreedySearch:
             raise UserError("GreedySearch.max_symbols and GreedySearch.lookahead must be at least 1.")
 
     def __call__(self, model: Transducer, encoded: Padded) -> Hypotheses:
+        """Returns the labels of each of the whole utterances in the [B, T, D] frames `encoded`."""
         return self.resume(model, encoded, self.initial_state(model, tf.shape(encoded.values)[0]))[0]
 
     def initial_state(self, model: Transducer, batch_size: tf.Tensor | int) -> GreedyState:
+        """Returns the state of `batch_size` utterances before their first frame, for `advance` or `resume`."""
         zeros = tf.zeros([batch_size], tf.int32)
         return GreedyState(zeros + BLANK, model.predictor.initial_state(batch_size), zeros)
 
+    def advance(self, model: Transducer, encoded: Padded, state: State) -> State:
+        """Searches the next [B, T, D] frames. The state that it returns holds every label since the last `flush`."""
+        position = state.position if isinstance(state, _Progress) else state
+        if type(self).resume is GreedySearch.resume:
+            hypotheses, durations, position = self._search(model, encoded, position)
+        else:  # A subclass's own loop, whose result has no room for durations.
+            (hypotheses, position), durations = self.resume(model, encoded, position), None
+        labels = SearchResults.of(hypotheses, durations)
+        if not isinstance(state, _Progress):
+            return _Progress(position, labels, encoded.lengths)
+        labels = labels._replace(frames=labels.frames + state.frames_seen[:, None, None])
+        return _Progress(position, concatenate_labels(state.labels, labels), state.frames_seen + encoded.lengths)
+
+    def results(self, state: State) -> SearchResults:
+        """Returns the labels in a state from `advance`, as one hypothesis for each utterance, with a score of 0."""
+        return state.labels
+
+    def flush(self, state: State) -> tuple[SearchResults, State]:
+        """Takes the labels out of a state from `advance`, so that the state of an endless stream does not grow.
+
+        Returns:
+            The `results`, which no later frame can change, and a state with the shapes of `initial_state`. The frames
+            of later results count from here.
+        """
+        return self.results(state), state.position
+
     def resume(self, model: Transducer, encoded: Padded, state: GreedyState) -> tuple[Hypotheses, GreedyState]:
-        """Searches the next chunk of each utterance. The frames of what it finds count from the chunk's start."""
+        """Searches the next chunk of each utterance: `advance` and `flush` in one call.
+
+        Args:
+            model: Its predictor and joiner choose the labels.
+            encoded: [B, T, D] the chunk's encoder frames.
+            state: From `initial_state`, or from the call before.
+
+        Returns:
+            The chunk's labels, whose frames count from its start, and the state after it.
+        """
+        hypotheses, _, state = self._search(model, encoded, state)
+        return hypotheses, state
+
+    def _search(
+        self, model: Transducer, encoded: Padded, state: GreedyState
+    ) -> tuple[Hypotheses, tf.Tensor | None, GreedyState]:
+        """As `resume`, with the labels' [B, U] durations in between, if the joiner predicts them."""
         frames = Padded(model.joiner.project_encoder(encoded.zeroed()), encoded.lengths)
         limit = tf.shape(frames.values)[1] * self.max_symbols
 
         def body(count: tf.Tensor, last: GreedyState, on_frame: tf.Tensor, found: list[tf.Tensor]) -> tuple:
-            predicted, seen = model.predictor(last.token[:, None], last.predictor, Context())
+            predicted, updated = model.predictor(last.token[:, None], last.predictor, Context())
             new = self._next_label(model.joiner, frames, model.joiner.project_predictor(predicted), last.frame)
             on_frame = tf.where(tf.equal(new.frame, last.frame), on_frame + 1, 1)
             advance = tf.maximum(new.duration, tf.cast(on_frame >= self.max_symbols, tf.int32))
             emitted = tf.not_equal(new.token, BLANK)
-            token, predictor = choose_rows(emitted, (new.token, seen), (last.token, last.predictor))
+            token, predictor = choose_rows(emitted, (new.token, updated), (last.token, last.predictor))
             now = GreedyState(token, predictor, new.frame + tf.where(emitted, advance, 0))
             on_frame = tf.where(emitted & tf.equal(advance, 0), on_frame, 0)
             found = [tf.tensor_scatter_nd_update(x, [[count]], row[None]) for x, row in zip(found, new, strict=False)]
@@ -91,15 +135,17 @@ class GreedySearch:
 
         zeros = tf.zeros_like(state.frame)
         # Not TensorArrays, which do not convert to ONNX.
-        arrays = [tf.zeros([limit, tf.shape(zeros)[0]], dtype) for dtype in (tf.int32, tf.int32, tf.float32)]
+        dtypes = tf.int32, tf.int32, tf.float32, *([tf.int32] if model.joiner.durations else [])
+        arrays = [tf.zeros([limit, tf.shape(zeros)[0]], dtype) for dtype in dtypes]
         _, state, _, found = tf.while_loop(
             lambda count, last, *_: (count < limit) & tf.reduce_any(last.frame < frames.lengths),
             body,
             (tf.constant(0), state, zeros, arrays),
         )
-        tokens, emitted_on, log_probs = map(tf.transpose, found)
+        tokens, emitted_on, log_probs, *durations = map(tf.transpose, found)
         lengths = tf.math.count_nonzero(tokens, axis=1, dtype=tf.int32)
-        return Hypotheses(tokens, lengths, emitted_on, log_probs), state._replace(frame=state.frame - frames.lengths)
+        state = state._replace(frame=state.frame - frames.lengths)
+        return Hypotheses(tokens, lengths, emitted_on, log_probs), durations[0] if durations else None, state
 
     def _next_label(self, joiner: Joiner, frames: Padded, history: tf.Tensor, start: tf.Tensor) -> _Emission:
         """Skips blanks from the [B] frames `start` on, given the [B, 1, J] history."""

@@ -11,7 +11,7 @@ from rnnt.decoding.beam import BeamSearch, Scorer, check_joiner
 from rnnt.decoding.fusion.hotwords import Hotwords, HotwordScorer
 from rnnt.decoding.fusion.ngram import NgramScorer
 from rnnt.decoding.greedy import GreedySearch
-from rnnt.decoding.search import Search
+from rnnt.decoding.search import SearchLike
 from rnnt.errors import UserError
 from rnnt.models.base import Joiner
 
@@ -31,6 +31,9 @@ class SearchOptions:
         hotwords: A file with a phrase on each line, or a list of phrases.
         hotword_weight: The bonus for each token of a phrase; 2 by default.
         chunk_ms: The encoder's attention chunk. `build` leaves it to the caller, who runs the encoder.
+
+    Raises:
+        UserError: If a value is out of range, or a weight is given without what it weighs.
     """
 
     beam: int | None = None
@@ -57,13 +60,24 @@ class SearchOptions:
 
     @classmethod
     def from_flags(cls, flags: argparse.Namespace) -> "SearchOptions":
-        """Reads the flags of `cli.add_search_flags`."""
+        """Reads the options from a parsed command line, which has an attribute for each field."""
         return cls(**{field.name: getattr(flags, field.name) for field in dataclasses.fields(cls)})
 
     def build(
-        self, default_search: Search, tokenizer: Tokenizer, normalizer: Callable[[str], str], joiner: Joiner
-    ) -> Search:
-        """The config's own search, unless an option asks for another. That one inherits its settings."""
+        self, default_search: SearchLike, tokenizer: Tokenizer, normalizer: Callable[[str], str], joiner: Joiner
+    ) -> SearchLike:
+        """Makes the search that the options describe.
+
+        Args:
+            default_search: The config's `ModelRecipe.search`. It is returned as it is unless an option asks for
+                another, which then inherits its settings.
+            tokenizer: The model's, which spells the hotwords and names the language model's words.
+            normalizer: Brings a hotword to the form of the model's transcripts.
+            joiner: The model's.
+
+        Raises:
+            UserError: If a TDT model is to be searched with a beam, or the language model or hotwords are unusable.
+        """
         search = self._choose(default_search)
         if not isinstance(search, BeamSearch):
             return search
@@ -71,7 +85,7 @@ class SearchOptions:
         scorers = self._scorers(tokenizer, normalizer)
         return dataclasses.replace(search, scorers=(*search.scorers, *scorers)) if scorers else search
 
-    def _choose(self, default: Search) -> Search:
+    def _choose(self, default: SearchLike) -> SearchLike:
         needs_beam = any(option is not None for option in (self.nbest, self.lm, self.hotwords))
         if self.beam is None and not needs_beam:
             return default

@@ -1,20 +1,141 @@
-"""Any search, as evaluation and inference call it."""
+"""The interface of every search, and what a search returns.
+
+Dimension letters: B utterances, T encoder frames, N hypotheses of an utterance, U labels.
+"""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from rnnt.decoding.beam import BeamSearch
-from rnnt.decoding.greedy import Hypotheses
 from rnnt.models.transducer import Transducer
-from rnnt.structs import Padded
-
-Search = Callable[[Transducer, Padded], Hypotheses]
+from rnnt.structs import Padded, State
 
 
-def rank(search: Search, model: Transducer, encoded: Padded, nbest: bool) -> tuple[Hypotheses, tf.Tensor]:
-    """As `BeamSearch.ranked`. Without `nbest`, or for another search, N is 1 and the scores are 0."""
-    if nbest and isinstance(search, BeamSearch):
-        return search.ranked(model, encoded)
-    best = Hypotheses(*(part[:, None] for part in search(model, encoded)))
-    return best, tf.zeros_like(best.lengths, tf.float32)
+class Hypotheses(NamedTuple):
+    """One token sequence for each utterance.
+
+    Attributes:
+        tokens: [B, U] int32 labels, and blanks past the length.
+        lengths: [B] int32, the number of labels.
+        frames: [B, U] int32, the encoder frame on which each label was emitted.
+        log_probs: [B, U] float32, the model's log-probability of each label on that frame.
+    """
+
+    tokens: tf.Tensor
+    lengths: tf.Tensor
+    frames: tf.Tensor
+    log_probs: tf.Tensor
+
+
+class SearchResults(NamedTuple):
+    """The N best hypotheses of each utterance, best first. Past a length only `tokens` has defined values.
+
+    Attributes:
+        tokens: [B, N, U] int32 labels, and blanks past the length.
+        lengths: [B, N] int32, the number of labels.
+        frames: [B, N, U] int32, the encoder frame on which each label was emitted.
+        log_probs: [B, N, U] float32, the model's log-probability of each label on that frame.
+        durations: [B, N, U] int32, the frames that a TDT model gave each label; 0 for other models.
+        scores: [B, N] float32, by which the search ranked them: -inf where an utterance has fewer than N
+            hypotheses, and 0 from a search that does not rank.
+    """
+
+    tokens: tf.Tensor
+    lengths: tf.Tensor
+    frames: tf.Tensor
+    log_probs: tf.Tensor
+    durations: tf.Tensor
+    scores: tf.Tensor
+
+    @classmethod
+    def of(cls, hypotheses: Hypotheses, durations: tf.Tensor | None = None) -> "SearchResults":
+        """Makes results with N = 1 and scores of 0.
+
+        Args:
+            hypotheses: One for each utterance.
+            durations: [B, U] int32, if the model predicts them.
+        """
+        parts = *hypotheses, tf.zeros_like(hypotheses[0]) if durations is None else durations
+        tokens, lengths, frames, log_probs, durations = (tf.expand_dims(part, 1) for part in parts)
+        return cls(tokens, lengths, frames, log_probs, durations, tf.zeros_like(lengths, tf.float32))
+
+    def best(self) -> Hypotheses:
+        """Returns the first hypothesis of each utterance."""
+        return Hypotheses(*(part[:, 0] for part in self[:4]))
+
+
+class Search:
+    """Finds likely token sequences for a batch of utterances, from their encoder frames.
+
+    A subclass implements `initial_state`, `advance` and `results` in TensorFlow ops: they run inside a `tf.function`
+    that is traced once for all shapes, without AutoGraph. The object holds only settings, so one serves any number of
+    batches and streams. Offline search is a single `advance` over all frames. `rnnt.testing.check_search` tests a
+    subclass, and `ModelRecipe.search` puts it to use.
+    """
+
+    def initial_state(self, model: Transducer, batch_size: tf.Tensor | int) -> State:
+        """Returns the state of `batch_size` utterances before their first frame, as a nest of tensors."""
+        raise NotImplementedError
+
+    def advance(self, model: Transducer, encoded: Padded, state: State) -> State:
+        """Searches the next frames of each utterance. How they are divided among calls must not change the results.
+
+        Args:
+            model: Its predictor and joiner score the hypotheses.
+            encoded: [B, T, D] encoder frames. A row may have none, and the padding may hold anything.
+            state: From `initial_state`, or from the call before.
+
+        Returns:
+            The state after those frames.
+        """
+        raise NotImplementedError
+
+    def results(self, state: State) -> SearchResults:
+        """Returns the best hypotheses, if each utterance were to end here.
+
+        Args:
+            state: From `advance`. The results' frames count from the first frame that it has seen.
+        """
+        raise NotImplementedError
+
+    def __call__(self, model: Transducer, encoded: Padded) -> Hypotheses:
+        """Returns the best hypothesis of each of the whole utterances in the [B, T, D] frames `encoded`."""
+        return search_offline(self, model, encoded).best()
+
+
+SearchLike = Search | Callable[[Transducer, Padded], Hypotheses]
+"""A `Search`, or a function that searches whole utterances."""
+
+
+def search_offline(search: Search, model: Transducer, encoded: Padded) -> SearchResults:
+    """Runs a search over whole utterances."""
+    batch_size = encoded.values.shape[0] or tf.shape(encoded.values)[0]  # An export needs it static.
+    return search.results(search.advance(model, encoded, search.initial_state(model, batch_size)))
+
+
+def concatenate_labels(first: SearchResults, second: SearchResults) -> SearchResults:
+    """Appends each hypothesis of `second` to the one in the same place of `first`. The scores are those of `second`."""
+    if first.tokens.shape[-1] == 0:  # Known while tracing, so offline search pays nothing.
+        return second
+    lengths = first.lengths + second.lengths
+    tokens, frames, log_probs, durations = (
+        concatenate_valid(getattr(first, name), first.lengths, getattr(second, name), second.lengths)
+        for name in ("tokens", "frames", "log_probs", "durations")
+    )
+    return SearchResults(tokens, lengths, frames, log_probs, durations, second.scores)
+
+
+def concatenate_valid(
+    first: tf.Tensor, first_lengths: tf.Tensor, second: tf.Tensor, second_lengths: tf.Tensor
+) -> tf.Tensor:
+    """Joins two batches of padded sequences, with zeros after each joined one and no more padding than it takes.
+
+    The sequences run along the axis that follows the axes of the lengths.
+    """
+    axis, lengths = len(first_lengths.shape), first_lengths + second_lengths
+    both = tf.concat([first, second], axis)
+    both = tf.pad(both, [[0, int(each == axis)] for each in range(len(both.shape))])
+    steps, boundary = tf.range(tf.maximum(tf.reduce_max(lengths), 1)), first_lengths[..., None]
+    sources = tf.where(steps < boundary, steps, steps - boundary + tf.shape(first)[axis])
+    return tf.gather(both, tf.where(steps < lengths[..., None], sources, tf.shape(both)[axis] - 1), batch_dims=axis)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from rnnt.decoding.greedy import Hypotheses
+from rnnt.decoding.search import Hypotheses
 from rnnt.structs import BLANK
 
 
@@ -39,31 +39,47 @@ class Trellis(NamedTuple):
         arrays = (array.write(self.last + 1, part) for array, part in zip(self.steps, step, strict=True))
         return Trellis(self.last + 1, Step(*arrays))
 
-    def best(self, count: int, most_labels: tf.Tensor) -> tuple[Hypotheses, tf.Tensor]:
-        """The `count` best hypotheses that ever finished, even if they lost their slots later, and their scores."""
-        steps = Step(*(tf.transpose(array.stack(), [1, 0, 2]) for array in self.steps))
-        batch, length, size = tf.unstack(tf.shape(steps.parent))
-        taken = tf.range(length)[:, None] <= self.last
-        finals = tf.where(taken & (steps.final_score > -math.inf), steps.final_score, -math.inf)
+    def best(self, count: int) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """Finds the `count` best hypotheses that ever finished, even if they lost their slots later.
+
+        Returns:
+            [B, N] each: their scores, the steps at which they finished, and their slots then.
+        """
+        finals = _batch_first(self.steps.final_score)
+        batch, length, size = tf.unstack(tf.shape(finals))
+        finals = tf.where((tf.range(length)[:, None] <= self.last) & (finals > -math.inf), finals, -math.inf)
         scores, where = tf.math.top_k(tf.reshape(finals, [batch, length * size]), count)
-        ends = tf.where(scores > -math.inf, where // size, 0)
+        return scores, where // size, where % size
 
-        slots = self._trace(steps.parent, ends, where % size)
+    def labels(self, ends: tf.Tensor, slots: tf.Tensor, most_labels: tf.Tensor) -> tuple[Hypotheses, tf.Tensor]:
+        """Reads back the hypotheses that lay in the [B, N] `slots` at the [B, N] steps `ends`.
+
+        Returns:
+            The labels that they gained since step 0, with [B, N, ...] fields and frames that count from where each
+            stood then; and the [B, N] slots in which they started.
+        """
+        path, origins = self._trace(_batch_first(self.steps.parent), ends, slots)
         tokens, log_probs = (
-            tf.transpose(tf.gather(x, slots, batch_dims=2), [0, 2, 1]) for x in (steps.token, steps.log_prob)
+            tf.transpose(tf.gather(_batch_first(array), path, batch_dims=2), [0, 2, 1])
+            for array in (self.steps.token, self.steps.log_prob)
         )
-        return _labels(tf.where(tf.range(length) <= ends[..., None], tokens, BLANK), log_probs, most_labels), scores
+        tokens = tf.where(tf.range(tf.shape(tokens)[2]) <= ends[..., None], tokens, BLANK)
+        return _labels(tokens, log_probs, most_labels), origins
 
-    def _trace(self, parents: tf.Tensor, ends: tf.Tensor, slots: tf.Tensor) -> tf.Tensor:
-        """[B, steps, N] the slots on the way to the hypotheses that lay in [B, N] `slots` at the steps `ends`."""
+    def _trace(self, parents: tf.Tensor, ends: tf.Tensor, slots: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The [B, steps, N] slots on the way to `slots` at the steps `ends`, and the [B, N] slots before step 1."""
 
         def body(step: tf.Tensor, slots: tf.Tensor, path: tf.TensorArray) -> tuple:
             earlier = tf.where(step <= ends, tf.gather(tf.gather(parents, step, axis=1), slots, batch_dims=1), slots)
             return step - 1, tf.ensure_shape(earlier, slots.shape), path.write(step, slots)
 
         path = tf.TensorArray(tf.int32, tf.shape(parents)[1]).write(0, slots)
-        *_, path = tf.while_loop(lambda step, *_: step > 0, body, (self.last, slots, path))
-        return tf.transpose(path.stack(), [1, 0, 2])
+        _, origins, path = tf.while_loop(lambda step, *_: step > 0, body, (self.last, slots, path))
+        return _batch_first(path), origins
+
+
+def _batch_first(array: tf.TensorArray) -> tf.Tensor:
+    return tf.transpose(array.stack(), [1, 0, 2])
 
 
 def _labels(tokens: tf.Tensor, log_probs: tf.Tensor, width: tf.Tensor) -> Hypotheses:

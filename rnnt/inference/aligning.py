@@ -6,22 +6,25 @@ from collections.abc import Sequence
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
+from rnnt.data.tokenizers import UNKNOWN, Tokenizer
+from rnnt.decoding.transcript import Transcript, Word
+from rnnt.decoding.words import WordSpan, attach_punctuation, timed_word
 from rnnt.errors import UserError
-from rnnt.inference.batching import decode_by_length, timeline_of
 from rnnt.inference.recording import SHORTEST_SECONDS, Clip, Recording
 from rnnt.inference.run_engine import RunEngine
-from rnnt.inference.transcript import Transcript, Word, timed_word
+from rnnt.inference.transcribing import decode_clips, timeline_of
 
 
 def align(engine: RunEngine, recording: Recording, text: str) -> Transcript:
     """Aligns the words of the normalised text. A long recording's words are first shared out among its segments."""
-    words, clips = engine.normalizer(text).split(), list(recording.clips())
+    spans = attach_punctuation(WordSpan(word, slice(0)) for word in engine.normalizer(text).split())
+    words, clips = [span.text for span in spans], list(recording.clips())
     if words and not clips:
         raise UserError(
             f"The audio is silent or shorter than {SHORTEST_SECONDS:g} s, so it cannot hold the transcript. "
             "Check that the two belong together."
         )
-    spellings = [engine.tokenizer.encode(word) for word in words]
+    spellings = _spell(engine.tokenizer, words)
     homes = _home_clips(engine, clips, spellings) if words and len(clips) > 1 else [0] * len(words)
     timed: list[Word] = []
     for home, group in itertools.groupby(homes):
@@ -30,22 +33,34 @@ def align(engine: RunEngine, recording: Recording, text: str) -> Transcript:
     return Transcript.of(timed)
 
 
+def _spell(tokenizer: Tokenizer, words: list[str]) -> list[list[int]]:
+    """The tokens of each word. A text in capitals is spelt in lower case, if the vocabulary was learnt from that."""
+    spellings = [tokenizer.encode(word) for word in words]
+    if not " ".join(words).isupper():
+        return spellings
+    lower = [tokenizer.encode(word.lower()) for word in words]
+
+    def cost(tokens: list[int]) -> tuple[int, int]:
+        return sum(tokenizer.pieces[token] == UNKNOWN for token in tokens), len(tokens)
+
+    return min(spellings, lower, key=lambda each: cost(_joined(each)))
+
+
 def _align_clip(engine: RunEngine, clip: Clip, words: list[str], spellings: list[list[int]]) -> list[Word]:
-    found, timeline = engine.align(clip.samples, _joined(spellings)), timeline_of(engine, clip)
-    spans = zip(words, _spans(spellings), strict=True)
-    return [timed_word(word, engine.tokenizer, found, span, timeline) for word, span in spans]
+    aligned, timeline = engine.align(clip.samples, _joined(spellings)), timeline_of(engine, clip)
+    return [timed_word(engine.tokenizer, aligned, span, timeline) for span in map(WordSpan, words, _spans(spellings))]
 
 
 def _home_clips(engine: RunEngine, clips: list[Clip], spellings: list[list[int]]) -> list[int]:
-    """The clip of each word: where recognition hears it or a substitute, and else between its neighbours."""
-    heard, places = [], []  # A place is a clip's number plus the share of it that has passed.
-    for number, (clip, (best, *_)) in enumerate(zip(clips, decode_by_length(engine, clips), strict=True)):
+    """The clip of each word: where it or a substitute is recognised, and else between its neighbours."""
+    recognized, places = [], []  # A place is a clip's number plus the share of it that has passed.
+    for number, (clip, (best, *_)) in enumerate(zip(clips, decode_clips(engine, clips), strict=True)):
         frames = len(clip.samples) / engine.sample_rate / engine.frame_seconds
-        heard += best.tokens
+        recognized += best.tokens
         places += [number + frame / frames for frame in best.frames]
     tokens = _joined(spellings)
     anchors = [(-1, 0.0)]
-    for edit in Levenshtein.opcodes(tokens, heard):
+    for edit in Levenshtein.opcodes(tokens, recognized):
         anchors += zip(range(edit.src_start, edit.src_end), places[edit.dest_start : edit.dest_end], strict=False)
     known, known_places = zip(*anchors, (len(tokens), len(clips)), strict=True)
     estimates = np.interp(np.arange(len(tokens)), known, known_places)

@@ -6,37 +6,33 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from rnnt.data.tokenizers import Tokenizer
-
-
-class Emissions(NamedTuple):
-    """The labels that a search found."""
-
-    tokens: list[int]
-    frames: list[int]
-    log_probs: list[float]
-    score: float = 0.0
-    """Of a beam search's hypothesis."""
+from rnnt.decoding.decoder import Hypothesis
 
 
 class Chunker(NamedTuple):
-    """A model that takes audio a window at a time."""
+    """A model that takes audio a window at a time.
+
+    Attributes:
+        window: Samples in a window.
+        advance: Samples between the starts of two windows.
+        step: From a [window] array, the number of its real samples and a state, to the window's labels and the next
+            state. The labels' frames count from the window's start.
+    """
 
     window: int
-    """Samples in a window."""
     advance: int
-    """Samples between the starts of two windows."""
     initial_state: Any
-    step: Callable[[np.ndarray, int, Any], tuple[Emissions, Any]]
-    """From a window, the number of its real samples and a state. Frames count from the window's start."""
+    step: Callable[[np.ndarray, int, Any], tuple[Hypothesis, Any]]
 
 
 class Engine(Protocol):
-    """Samples to tokens.
+    """A compiled `Decoder`, from samples to tokens.
 
     Attributes:
+        frame_seconds: The time between two encoder frames.
         batch_seconds: The most padded audio in one call of `decode`.
         decodes_as_stream: Whether `decode` finds the same as `chunker`, which needs no cuts in a long recording.
-        ranks: How many hypotheses the user asked for, if any.
+        nbest: How many hypotheses the user asked for, if any.
     """
 
     tokenizer: Tokenizer
@@ -44,13 +40,13 @@ class Engine(Protocol):
     frame_seconds: float
     batch_seconds: float
     decodes_as_stream: bool
-    ranks: int | None
+    nbest: int | None
 
     def segment_seconds(self) -> float:
-        """The longest audio that the model should hear at once."""
+        """Returns the length of the longest clip that suits the model."""
 
-    def decode(self, clips: Sequence[np.ndarray]) -> list[list[Emissions]]:
-        """The hypotheses of each clip, best first."""
+    def decode(self, clips: Sequence[np.ndarray]) -> list[list[Hypothesis]]:
+        """Decodes [samples] float32 clips as one batch. Returns the hypotheses of each, best first."""
 
     def chunker(self) -> Chunker:
-        """Raises a `UserError` that says why, if there is none."""
+        """Returns the model's streaming form, or raises a `UserError` that says why it has none."""

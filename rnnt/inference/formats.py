@@ -8,8 +8,8 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from rnnt.decoding.transcript import Transcript, Word
 from rnnt.errors import UserError
-from rnnt.inference.transcript import Transcript, Word
 
 _LINE_CHARACTERS, _CUE_LINES = 42, 2
 _CUE_SECONDS, _PAUSE_SECONDS, _LINGER_SECONDS = 6.0, 1.0, 0.7

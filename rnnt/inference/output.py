@@ -6,9 +6,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from rnnt.decoding.transcript import Transcript
 from rnnt.errors import UserError
 from rnnt.inference.formats import json_line, render, safe_name
-from rnnt.inference.transcript import Transcript
 from rnnt.system import files
 
 

@@ -20,13 +20,17 @@ _DEAD_MARGIN = 5  # More would drag down the mean that some models subtract.
 _GAP = 21
 
 
-def segments(blocks: Iterable[np.ndarray], sample_rate: int, max_seconds: float) -> list[Span]:
-    """The first and past-the-last samples of segments, in order. Nothing but pauses lies between them."""
+def segments(blocks: Iterable[np.ndarray], sample_rate: int, max_seconds: float) -> tuple[list[Span], int]:
+    """Finds the segments of a recording, none longer than `max_seconds`. Nothing but pauses lies between them.
+
+    Returns:
+        The first and past-the-last sample of each segment, in order; and the number of the recording's samples.
+    """
     step = sample_rate // _STEPS_A_SECOND
     power, count = _powers(blocks, step)
     longest = int(max_seconds * sample_rate / step)
     spans = (span for stretch in _between_pauses(power) for span in _split(stretch, power, longest))
-    return [(start * step, min(stop * step, count)) for start, stop in spans]
+    return [(start * step, min(stop * step, count)) for start, stop in spans], count
 
 
 def _powers(blocks: Iterable[np.ndarray], step: int) -> tuple[np.ndarray, int]:

@@ -7,24 +7,26 @@ from typing import Any
 
 from rnnt.data.loader import prefetch
 from rnnt.decoding import SearchOptions
+from rnnt.decoding.transcript import Transcript
 from rnnt.errors import UserError
 from rnnt.inference import aligning
-from rnnt.inference.batching import transcribe_all
 from rnnt.inference.engine import Engine
 from rnnt.inference.exports.engine import ExportEngine
 from rnnt.inference.exports.folder import ExportFolder
 from rnnt.inference.recording import Audio, Recording
 from rnnt.inference.run_engine import RunEngine
 from rnnt.inference.stream import Stream
-from rnnt.inference.transcript import Transcript
-from rnnt.pretrained.opening import open_model
+from rnnt.inference.transcribing import Recognition, recognize
 
 
 class Recognizer:
     """A model ready to transcribe. Make one with `load`.
 
-    Audio is a path, the bytes of an audio file, or an array of samples with its `sample_rate`: integers or floats,
-    mono or not. It may have any length.
+    Audio may have any length, and is one of:
+
+    - a path, or the bytes of an audio file;
+    - a [samples] or [samples, channels] array of integers or floats, with its `sample_rate`;
+    - an `Utterance` of a corpus, whose times then count from its own start.
 
     Attributes:
         sample_rate: The model's. Other audio is resampled to it.
@@ -48,17 +50,22 @@ class Recognizer:
         segment_seconds: float | None = None,
         **search: Any,
     ) -> "Recognizer":
-        """Loads a run folder or an export.
+        """Loads a model.
 
         Args:
+            model_dir: A run folder, an export, `hf://OWNER/NAME[@REVISION]`, or a folder in the layout of
+                `transformers`.
             checkpoint: "best", "last", a step, or "average:N". By default the best if there is one, else the last.
             overrides: Gin bindings, such as "GreedySearch.max_symbols=5".
             segment_seconds: By default a little more than the training clips lasted.
             search: The fields of `SearchOptions`: beam, nbest, lm, lm_weight, hotwords, hotword_weight and chunk_ms.
+
+        Raises:
+            UserError: If `model_dir` is no model, or the model cannot take one of the other arguments.
         """
         options, exported = SearchOptions(**search), ExportFolder(model_dir)
         if not exported.exists():
-            return cls(RunEngine(open_model(model_dir), checkpoint, overrides, options), segment_seconds)
+            return cls(RunEngine(model_dir, checkpoint, overrides, options), segment_seconds)
         if checkpoint is not None or overrides:
             raise UserError(
                 f"{exported.path} is an export, with its checkpoint and config built in. "
@@ -67,8 +74,19 @@ class Recognizer:
         return cls(ExportEngine(exported, options), segment_seconds)
 
     def transcribe(self, audio: Audio, sample_rate: int | None = None) -> Transcript:
-        """The transcript of one recording."""
-        (result,) = transcribe_all(self._engine, [self._open(audio, sample_rate)])
+        """Transcribes one recording.
+
+        Args:
+            audio: In any of the forms that the class lists.
+            sample_rate: Of an array, in hertz. A file states its own.
+
+        Returns:
+            The text, and each word's times. Both are empty for silence, and for less than 0.1 s of audio.
+
+        Raises:
+            UserError: If the audio cannot be read, or is an array without a `sample_rate`.
+        """
+        (result,) = self.transcribe_many([audio], sample_rate)
         if isinstance(result, UserError):
             raise result
         return result
@@ -76,10 +94,55 @@ class Recognizer:
     def transcribe_many(
         self, recordings: Iterable[Audio], sample_rate: int | None = None
     ) -> Iterator[Transcript | UserError]:
-        """Transcribes in batches, and yields in the order given. For a bad recording it yields the error."""
+        """Transcribes in batches, which is faster than one at a time and gives the same transcripts.
+
+        Args:
+            recordings: Each as `transcribe` takes it. They are read as they are needed, so there may be no end to them.
+            sample_rate: Of the arrays among them.
+
+        Yields:
+            In the order given, each recording's transcript, or the error that `transcribe` would have raised.
+
+        Raises:
+            UserError: If `recordings` is a single path.
+        """
         if isinstance(recordings, str | os.PathLike | bytes):
             raise UserError("transcribe_many takes a list of recordings. For one, call transcribe.")
+        for result in self._recognize(recordings, sample_rate, self._engine.decodes_as_stream):
+            yield result.transcript()
 
+    def stream(self, sample_rate: int | None = None) -> Stream:
+        """Starts recognising audio that is still arriving. Several streams can be open at once.
+
+        Args:
+            sample_rate: Of the audio that will be fed; by default the model's.
+
+        Raises:
+            UserError: If the model cannot stream, or its search is not greedy.
+        """
+        return Stream(self._engine, self.sample_rate if sample_rate is None else sample_rate)
+
+    def align(self, audio: Audio, text: str, sample_rate: int | None = None) -> Transcript:
+        """Finds when each word of a known transcript is spoken.
+
+        Args:
+            audio: As `transcribe` takes it.
+            text: Its transcript.
+            sample_rate: Of an array, in hertz.
+
+        Returns:
+            The words of `text`, normalised as the model's transcripts are, with their times.
+
+        Raises:
+            UserError: If the model is an export, or the audio is unreadable, silent or too short for the text.
+        """
+        if not isinstance(self._engine, RunEngine):
+            raise UserError("An export cannot align. Give the run folder that it was made from.")
+        return aligning.align(self._engine, self._open(audio, sample_rate), text)
+
+    def _recognize(
+        self, recordings: Iterable[Audio], sample_rate: int | None = None, as_stream: bool = False
+    ) -> Iterator[Recognition]:
         def attempt(audio: Audio) -> Recording | UserError:
             try:
                 return self._open(audio, sample_rate)
@@ -87,17 +150,7 @@ class Recognizer:
                 return error
 
         with prefetch(attempt, recordings) as opened:
-            yield from transcribe_all(self._engine, opened)
-
-    def stream(self, sample_rate: int | None = None) -> Stream:
-        """Starts a stream of audio at `sample_rate`, by default the model's. Several can be open at once."""
-        return Stream(self._engine, self.sample_rate if sample_rate is None else sample_rate)
-
-    def align(self, audio: Audio, text: str, sample_rate: int | None = None) -> Transcript:
-        """The words of `text`, normalised as in training, with their times in `audio`."""
-        if not isinstance(self._engine, RunEngine):
-            raise UserError("An export cannot align. Give the run folder that it was made from.")
-        return aligning.align(self._engine, self._open(audio, sample_rate), text)
+            yield from recognize(self._engine, opened, as_stream)
 
     def _open(self, audio: Audio, sample_rate: int | None) -> Recording:
         return Recording(audio, sample_rate, self.sample_rate, self.segment_seconds)

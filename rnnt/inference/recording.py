@@ -8,17 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rnnt.data.audio.reading import read_blocks
+from rnnt.data.audio.reading import read_blocks, read_utterance
 from rnnt.data.audio.samples import convert_samples
+from rnnt.data.corpus import Utterance
 from rnnt.errors import UserError
 from rnnt.inference import pauses
 
-Audio = str | os.PathLike[str] | bytes | np.ndarray
+Audio = str | os.PathLike[str] | bytes | np.ndarray | Utterance
 
 SHORTEST_SECONDS = 0.1
 """Less audio holds no word, though a model might make one up."""
 
 _ARRAY_BLOCK = 1 << 19
+_HELD_SECONDS = 120  # A corpus's longer files are read in blocks.
 
 
 class Clip(NamedTuple):
@@ -31,6 +33,7 @@ class Recording:
     """Audio that has been read through once, and found to be in order.
 
     Attributes:
+        seconds: Its length.
         is_long: Whether it lasts longer than `segment_seconds`.
         blocks: Each call reads it from the start, at the model's rate.
     """
@@ -45,9 +48,10 @@ class Recording:
         self.is_long = count > segment_seconds * sample_rate
         self._spans = [(0, count)]
         if self.is_long:
-            self._spans = pauses.segments(itertools.chain(head, blocks), sample_rate, segment_seconds)
+            self._spans, count = pauses.segments(itertools.chain(head, blocks), sample_rate, segment_seconds)
         else:
             self.blocks = functools.partial(iter, head)
+        self.seconds = count / sample_rate
 
     def clips(self) -> Iterator[Clip]:
         """A short recording whole, or a long one's segments; but none that is silent or too short for a word."""
@@ -56,11 +60,19 @@ class Recording:
 
 
 def _reader(audio: Audio, its_rate: int | None, sample_rate: int) -> Callable[[], Iterator[np.ndarray]]:
+    if isinstance(audio, Utterance):
+        is_whole_file = all(part is None for part in (audio.offset, audio.channel, audio.record, audio.row_audio))
+        if is_whole_file and audio.duration > _HELD_SECONDS:
+            return _reader(audio.audio_filepath, None, sample_rate)
+        return _blocks_of(read_utterance(audio, sample_rate))
     if isinstance(audio, str | os.PathLike | bytes):
         return lambda: read_blocks(audio if isinstance(audio, bytes) else os.fspath(audio), sample_rate)
     if its_rate is None:
         raise UserError("An array of samples does not say how fast it was recorded. Pass sample_rate= with it.")
-    samples = convert_samples(audio, its_rate, sample_rate)
+    return _blocks_of(convert_samples(audio, its_rate, sample_rate))
+
+
+def _blocks_of(samples: np.ndarray) -> Callable[[], Iterator[np.ndarray]]:
     return lambda: (samples[start : start + _ARRAY_BLOCK] for start in range(0, len(samples), _ARRAY_BLOCK))
 
 

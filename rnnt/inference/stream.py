@@ -1,13 +1,17 @@
 """Recognition of audio while it arrives."""
 
+import math
+
 import numpy as np
 import numpy.typing as npt
 
 from rnnt.data.audio.samples import BlockConverter
+from rnnt.decoding.decoder import Hypothesis
+from rnnt.decoding.transcript import Transcript, Word
+from rnnt.decoding.words import Timeline, assemble_words, word_spans
 from rnnt.errors import UserError
-from rnnt.inference.engine import Emissions, Engine
+from rnnt.inference.engine import Engine
 from rnnt.inference.recording import SHORTEST_SECONDS
-from rnnt.inference.transcript import Timeline, Transcript, Word, assemble, word_spans
 
 _NOTHING = Transcript("", ())
 
@@ -26,7 +30,7 @@ class Stream:
         self._position = 0  # Of the first waiting sample.
         self._has_sound = self._finished = False
         self._settled: list[Word] = []
-        self._open = Emissions([], [], [])  # The last word, which the next token may continue.
+        self._open = Hypothesis([], [], [], [])  # The last word, which the next token may continue.
         self._result = _NOTHING
 
     def feed(self, samples: npt.ArrayLike | bytes) -> Transcript:
@@ -34,6 +38,9 @@ class Stream:
 
         Args:
             samples: [samples] or [samples, channels] integers or floats, or the bytes of 16-bit mono PCM.
+
+        Raises:
+            UserError: If the stream is finished, or `samples` has another shape or type, or holds NaN.
         """
         if self._finished:
             raise UserError("This stream is finished. Start another with recognizer.stream().")
@@ -54,25 +61,26 @@ class Stream:
         emitted = False
         while len(self._waiting) >= at_least:
             emitted |= self._step()
-        if emitted:
-            self._update(Timeline(self._engine.frame_seconds, end=seconds))
+        if emitted or self._finished:
+            self._update(Timeline(self._engine.frame_seconds, end=seconds if self._finished else math.inf))
         return self._result if self._has_sound and seconds >= SHORTEST_SECONDS else _NOTHING
 
     def _step(self) -> bool:
         """Runs one window, and says whether it gave a token."""
         window, advance, _, step = self._chunker
         real = self._waiting[:window]
-        found, self._state = step(np.pad(real, (0, window - len(real))), len(real), self._state)
+        new, self._state = step(np.pad(real, (0, window - len(real))), len(real), self._state)
         first_frame = round(self._position / self._engine.sample_rate / self._engine.frame_seconds)
-        self._open.tokens.extend(found.tokens)
-        self._open.frames.extend(first_frame + frame for frame in found.frames)
-        self._open.log_probs.extend(found.log_probs)
+        self._open.tokens.extend(new.tokens)
+        self._open.frames.extend(first_frame + frame for frame in new.frames)
+        self._open.log_probs.extend(new.log_probs)
+        self._open.durations.extend(new.durations)
         self._waiting, self._position = self._waiting[advance:], self._position + advance
-        return bool(found.tokens)
+        return bool(new.tokens)
 
     def _update(self, timeline: Timeline) -> None:
-        tokenizer, (tokens, frames, log_probs, _) = self._engine.tokenizer, self._open
-        last = word_spans(tokenizer, tokens)[-1].start
-        self._settled += assemble(tokenizer, Emissions(tokens[:last], frames[:last], log_probs[:last]), timeline)
-        self._open = Emissions(tokens[last:], frames[last:], log_probs[last:])
-        self._result = Transcript.of(self._settled + assemble(tokenizer, self._open, timeline))
+        tokenizer = self._engine.tokenizer
+        last = max((span.labels.start for span in word_spans(tokenizer, self._open.tokens)), default=0)
+        self._settled += assemble_words(tokenizer, self._open.part(slice(last)), timeline)
+        self._open = self._open.part(slice(last, None))
+        self._result = Transcript.of(self._settled + assemble_words(tokenizer, self._open, timeline))

@@ -1,6 +1,5 @@
 """The compiled, distributed decode and loss steps of evaluation."""
 
-import math
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,36 +7,42 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from rnnt.decoding.beam import BeamSearch
-from rnnt.decoding.search import Search, rank
+from rnnt.decoding import GreedySearch, Search
+from rnnt.decoding.decoder import Decoder, Hypothesis, unbatch
+from rnnt.decoding.search import SearchLike
 from rnnt.losses.base import Loss
 from rnnt.models.transducer import Transducer
 from rnnt.ops.compiling import compile_step
 from rnnt.runners.distribute import replicas
 from rnnt.structs import Batch, Context, Padded
 
+_WARM_UP_SAMPLES = 4000
+
 
 class Decoded(NamedTuple):
+    """One utterance's result.
+
+    Attributes:
+        loss: Of its labels.
+        tokens: The best hypothesis.
+        nbest: Tokens with their scores, best first; empty unless asked for.
+    """
+
     loss: float
     tokens: list[int]
     nbest: list[tuple[list[int], float]]
-    """Tokens with their scores, best first; empty unless asked for."""
-
-
-class _Found(NamedTuple):
-    """[B, N, U] tokens, and their [B, N] lengths and scores."""
-
-    tokens: tf.Tensor
-    lengths: tf.Tensor
-    scores: tf.Tensor
 
 
 class EvalRunner:
     """Scores and decodes batches. Replicas never talk to each other here, so hosts may take unequal shares.
 
     Args:
+        model: Built within the strategy's scope.
+        loss: Gives each utterance's loss, from the encoder frames that the search used.
+        search: A `Search`, or a function from the model and [B, T, D] encoder frames to `Hypotheses`.
+        strategy: By default the current one.
         chunk: The encoder's attention chunk in frames; None is offline.
-        nbest: Whether to return all that a beam search ranks.
+        nbest: Whether to return all the hypotheses that the search ranks.
 
     Attributes:
         traces: How often the decode step was traced.
@@ -49,14 +54,14 @@ class EvalRunner:
         self,
         model: Transducer,
         loss: Loss,
-        search: Search,
+        search: SearchLike,
         strategy: tf.distribute.Strategy | None = None,
         chunk: int | None = None,
         nbest: bool = False,
     ) -> None:
         self.traces, self.seconds, self.samples = 0, 0.0, 0
-        self._model, self._loss, self._search, self._chunk = model, loss, search, chunk
-        self._nbest = nbest and isinstance(search, BeamSearch)
+        ranks = isinstance(search, Search) and not isinstance(search, GreedySearch)
+        self._decoder, self._loss = Decoder(model, search, chunk, nbest and ranks), loss
         self._strategy = strategy or tf.distribute.get_strategy()
         spec, count = Batch.spec(), replicas.local_count(self._strategy)
         encoded = Padded(tf.TensorSpec([None, None, model.encoder.width], model.encoder.compute_dtype), spec.keys)
@@ -64,39 +69,41 @@ class EvalRunner:
         self._compiled_loss = compile_step(self._score, ((encoded, spec.labels),) * count)
 
     def step(self, batches: Sequence[Batch]) -> list[list[Decoded]]:
-        """Takes one batch for each of this host's replicas, and returns a result for each row of each."""
+        """Decodes and scores one batch on each of this host's replicas. Call it outside any `tf.function`.
+
+        Args:
+            batches: One for each replica, with [B, S] audio and [B, U] labels. Their shapes may differ.
+
+        Returns:
+            For each batch, a `Decoded` for each of its rows, filler rows included: the `loss`, the best hypothesis's
+            `tokens`, and `nbest`, a list of (tokens, score) that is empty unless it was asked for.
+        """
         audio = tuple(batch.audio for batch in batches)
-        if not self.traces:
-            tf.nest.map_structure(np.asarray, self._compiled(audio))  # The first call also optimises the graph.
+        if not self.traces:  # The first call traces and optimises the graph, which must not count as decoding.
+            silence = Padded(np.zeros([1, _WARM_UP_SAMPLES], np.float32), np.array([_WARM_UP_SAMPLES], np.int32))
+            tf.nest.map_structure(np.asarray, self._compiled((silence,) * len(audio)))
         began = time.perf_counter()
-        encoded, found = zip(*self._compiled(audio), strict=True)
-        found = tf.nest.map_structure(np.asarray, found)
+        encoded, results = zip(*self._compiled(audio), strict=True)
+        hypotheses = [unbatch(part) for part in results]
         self.seconds += time.perf_counter() - began
         self.samples += sum(int(np.sum(part.lengths)) for part in audio)
         losses = self._compiled_loss(tuple(zip(encoded, (batch.labels for batch in batches), strict=True)))
         return [
-            [self._decoded(*row) for row in zip(loss.numpy(), *part, strict=True)]
-            for loss, part in zip(losses, found, strict=True)
+            [self._decoded(*row) for row in zip(loss.numpy().tolist(), part, strict=True)]
+            for loss, part in zip(losses, hypotheses, strict=True)
         ]
 
     def _decode(self, shards: tuple[Padded, ...]) -> tuple:
-        def on_replica(audio: Padded) -> tuple[Padded, _Found]:
-            encoded = self._model.encode(audio, Context(chunk=self._chunk))
-            encoded = encoded._replace(values=self._model.encoder.cast(encoded.values))
-            ranked, scores = rank(self._search, self._model, encoded, self._nbest)
-            return encoded, _Found(ranked.tokens, ranked.lengths, scores)
-
         self.traces += 1
-        return replicas.run(self._strategy, on_replica, each=shards)
+        return replicas.run(self._strategy, lambda audio: self._decoder.decode(audio), each=shards)
 
     def _score(self, shards: tuple[tuple[Padded, Padded], ...]) -> tuple:
         def on_replica(shard: tuple[Padded, Padded]) -> tf.Tensor:
-            (encoded, labels), model, context = shard, self._model, Context(chunk=self._chunk)
+            (encoded, labels), model, context = shard, self._decoder.model, Context(chunk=self._decoder.chunk)
             return self._loss(encoded, model.predict(labels, context), labels, model.joiner, context)[0]
 
         return replicas.run(self._strategy, on_replica, each=shards)
 
-    def _decoded(self, loss: np.floating, tokens: np.ndarray, lengths: np.ndarray, scores: np.ndarray) -> Decoded:
-        texts = [row[:length].tolist() for row, length in zip(tokens, lengths, strict=True)]
-        nbest = [(text, score) for text, score in zip(texts, scores.tolist(), strict=True) if score > -math.inf]
-        return Decoded(float(loss), texts[0], nbest if self._nbest else [])
+    def _decoded(self, loss: float, ranked: list[Hypothesis]) -> Decoded:
+        nbest = [(each.tokens, each.score) for each in ranked] if self._decoder.nbest else []
+        return Decoded(loss, ranked[0].tokens, nbest)

@@ -17,7 +17,12 @@ class WordPair(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Alternative:
-    """One of the n best texts. Its score is a log-probability, plus what a language model and hotwords add."""
+    """One of the n best texts.
+
+    Attributes:
+        text: The whole transcript.
+        score: Its natural log-probability, plus what a language model, hotwords and the token bonus add.
+    """
 
     text: str
     score: float
@@ -51,12 +56,12 @@ class Scored:
     @property
     def alignment(self) -> list[WordPair]:
         """The words of both texts, paired with the fewest errors."""
-        said, heard = self.reference.split(), self.hypothesis.split()
+        reference, hypothesis = self.reference.split(), self.hypothesis.split()
         return [
             WordPair(*pair)
-            for span in Levenshtein.opcodes(said, heard)
+            for span in Levenshtein.opcodes(reference, hypothesis)
             for pair in itertools.zip_longest(
-                said[span.src_start : span.src_end], heard[span.dest_start : span.dest_end]
+                reference[span.src_start : span.src_end], hypothesis[span.dest_start : span.dest_end]
             )
         ]
 

@@ -68,9 +68,9 @@ def describe_details(report: Mapping[str, Any]) -> Iterator[str]:
 
 def _count_kinds(pairs: Iterable[WordPair]) -> dict[str, int]:
     counts = dict.fromkeys(("substitutions", "deletions", "insertions"), 0)
-    for said, heard in pairs:
-        if said != heard:
-            counts["insertions" if said is None else "deletions" if heard is None else "substitutions"] += 1
+    for reference, hypothesis in pairs:
+        if reference != hypothesis:
+            counts["insertions" if reference is None else "deletions" if hypothesis is None else "substitutions"] += 1
     return counts
 
 

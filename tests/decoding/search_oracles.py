@@ -49,19 +49,28 @@ def all_texts(tokens, longest):
     return [text for length in range(longest + 1) for text in itertools.product(tokens, repeat=length)]
 
 
+@functools.cache
+def _logits_after(model):
+    @tf.function(input_signature=[tf.TensorSpec([None, WIDTH]), tf.TensorSpec([1, None], tf.int32)], autograph=False)
+    def logits(frames, text):
+        predicted = model.predict(Padded(text, tf.shape(text)[1:]), Context())
+        return model.joiner(model.joiner.project_encoder(frames), model.joiner.project_predictor(predicted[:, -1]))
+
+    return logits
+
+
 class Lattice:
     """One utterance's log-probabilities, from the predictor's pass over whole texts, as in training."""
 
     def __init__(self, model, encoded, row):
         self.length = int(encoded.lengths[row])
-        self._model, self._frames = model, model.joiner.project_encoder(encoded.values[row, : self.length])
+        self._model, self._frames = model, encoded.values[row, : self.length]
         self.after = functools.cache(self._after)
 
     def _after(self, text):
         """[T, V] for the cells that follow `text`."""
         model = self._model
-        predicted = model.predict(Padded(tf.constant([text], tf.int32), tf.constant([len(text)])), Context())
-        logits = model.joiner(self._frames, model.joiner.project_predictor(predicted[:, -1])).numpy().astype(float)
+        logits = _logits_after(model)(self._frames, np.array([text], np.int32)).numpy().astype(float)
         if not isinstance(model.joiner, HatJoiner):
             return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
         blank, labels = logits[:, :1], logits[:, 1:]

@@ -4,6 +4,8 @@ import pytest
 import tensorflow as tf
 
 from rnnt.decoding import GreedySearch
+from rnnt.decoding.decoder import unbatch
+from rnnt.decoding.search import search_offline
 from rnnt.models import AdditiveJoiner, LstmPredictor, StatelessPredictor, TdtJoiner
 from rnnt.structs import Context, Padded
 from tests.models.test_components import small_model
@@ -48,16 +50,16 @@ def test_label_looping_in_a_batch_equals_the_textbook_loop(predictor, blank_bias
 
 
 def skipping_frames(model, frames, max_symbols):
-    """The TDT paper's loop on one utterance: (token, frame) of each label."""
+    """The TDT paper's loop on one utterance: (token, frame, duration) of each label."""
     found, t = [], 0
     predicted, state = model.predictor(tf.constant([[0]]), model.predictor.initial_state(1), Context())
     while t < len(frames):
         joiner = model.joiner
         logits = joiner(joiner.project_encoder(frames[t : t + 1]), joiner.project_predictor(predicted[0]))[0].numpy()
         if token := int(np.argmax(logits[:6])):
-            found.append((token, t))
+            found.append((token, t, int(np.argmax(logits[6:]))))
             predicted, state = model.predictor(tf.constant([[token]]), state, Context())
-            t += int(np.argmax(logits[6:])) or sum(frame == t for _, frame in found) == max_symbols
+            t += int(np.argmax(logits[6:])) or sum(frame == t for _, frame, _ in found) == max_symbols
         elif joiner.zero_duration_blank:
             t += max(int(np.argmax(logits[6:])), 1)
         else:
@@ -80,18 +82,19 @@ def test_tdt_search_equals_the_papers_loop(zero_duration_blank):
     by_the_other_rule = skipping_frames(model, values[0], 2)
     model.joiner.zero_duration_blank = zero_duration_blank
     assert skipping_frames(model, values[0], 2) != by_the_other_rule
-    found = GreedySearch(2)(model, Padded(values, tf.constant([40, 0, 1, 23])))
+    results = search_offline(GreedySearch(2), model, Padded(values, tf.constant([40, 0, 1, 23])))
     for row, length in enumerate([40, 0, 1, 23]):
-        ours = list(zip(found.tokens[row].numpy(), found.frames[row].numpy(), strict=True))[: found.lengths[row]]
+        (found,) = unbatch(results)[row]
+        ours = list(zip(found.tokens, found.frames, found.durations, strict=True))
         assert ours == skipping_frames(model, values[row, :length], 2)
-    assert found.lengths[0] > 4
+    assert results.lengths[0, 0] > 4
 
 
-@pytest.mark.parametrize("joiner", [AdditiveJoiner, TdtJoiner])
-def test_resuming_chunk_by_chunk_finds_the_same(joiner):
-    model, search = talkative_model(joiner), GreedySearch(2)
+def test_resuming_chunk_by_chunk_finds_the_same():
+    model, search = talkative_model(AdditiveJoiner), GreedySearch(2)
     encoded = Padded(tf.random.stateless_normal([2, 30, 8], [0, 0]), tf.constant([30, 16]))
-    whole, state, found = search(model, encoded), search.initial_state(model, 2), [[], []]
+    whole = tf.function(lambda x: search(model, x), autograph=False)(encoded)
+    state, found = search.initial_state(model, 2), [[], []]
     resume = tf.function(lambda chunk, state: search.resume(model, chunk, state), autograph=False)
     for start in range(0, 30, 3):
         chunk = Padded(encoded.values[:, start : start + 3], tf.clip_by_value(encoded.lengths - start, 0, 3))

@@ -1,4 +1,6 @@
 import functools
+import io
+import logging
 
 import pytest
 
@@ -15,3 +17,18 @@ def run_of(tmp_path_factory):
 @pytest.fixture(scope="session")
 def recognizer_of(run_of):
     return functools.cache(lambda family, **options: Recognizer.load(run_of(family), **options))
+
+
+@pytest.fixture
+def call(capsys, monkeypatch):
+    for name in ("handlers", "level", "propagate"):  # A command sets up logging for good.
+        monkeypatch.setattr(logging.getLogger("rnnt"), name, getattr(logging.getLogger("rnnt"), name))
+
+    def call(command, *arguments, stdin=b"", code=0):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        actual = command.main(list(map(str, arguments)))
+        printed, logged = capsys.readouterr()
+        assert actual == code, logged
+        return printed, logged
+
+    return call

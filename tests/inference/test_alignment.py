@@ -9,9 +9,9 @@ from hypothesis import strategies
 from rnnt import Recognizer
 from rnnt.data.text import TextNormalizer
 from rnnt.decoding.alignment import best_path
+from rnnt.decoding.decoder import Hypothesis
 from rnnt.errors import UserError
 from rnnt.inference import aligning
-from rnnt.inference.engine import Emissions
 from rnnt.inference.recording import Recording
 from rnnt.losses import lattice_scores
 from rnnt.structs import Context, Padded
@@ -23,13 +23,13 @@ DURATIONS = ((1, 0), (3, 0), (0, 1), (1, 1), (3, 1))
 
 
 def paths(arcs, moves, t=0, u=0):
-    """Yields the score and the labels' frames of every path from (t, u) whose last move emits nothing."""
+    """Yields the score and the labels' (frame, duration) of every path from (t, u) whose last move emits nothing."""
     for kind, (skipped, emitted) in enumerate(moves):
         if (t + skipped, u + 1, emitted) == (*arcs.shape[:2], 0):
             yield arcs[t, u, kind], []
         elif t + skipped < arcs.shape[0] and u + emitted < arcs.shape[1]:
             for score, frames in paths(arcs, moves, t + skipped, u + emitted):
-                yield arcs[t, u, kind] + score, [t] * emitted + frames
+                yield arcs[t, u, kind] + score, [(t, skipped)] * emitted + frames
 
 
 @hypothesis.given(strategies.sampled_from([PLAIN, DURATIONS]), strategies.integers(1, 6), strategies.integers(0, 3))
@@ -37,7 +37,7 @@ def test_the_best_path_is_the_best_of_all(moves, frames, labels):
     arcs = np.random.default_rng([frames, labels]).normal(-1, 1, [frames, labels + 1, len(moves)])
     score, emitted_on = max(paths(arcs, moves))
     found = best_path(arcs, moves)
-    assert found.frames == emitted_on and found.score == pytest.approx(score)
+    assert list(zip(found.frames, found.durations, strict=True)) == emitted_on and found.score == pytest.approx(score)
 
 
 def test_those_are_the_paths_of_the_loss():
@@ -93,10 +93,12 @@ class Mishearing(tones.ToneEngine):
         found = super()._read(clip)
         heard = zip(self.tokenizer.decode(found.tokens).replace("c", "d").split(), found.frames[::2], strict=True)
         kept = [(token, frame) for word, frame in heard if word != "e" for token in self.tokenizer.encode(word)]
-        return Emissions([token for token, _ in kept], [frame for _, frame in kept], [0.0] * len(kept))
+        return Hypothesis(
+            [token for token, _ in kept], [frame for _, frame in kept], [0.0] * len(kept), [0] * len(kept)
+        )
 
     def align(self, clip, tokens):
-        return Emissions(tokens, [0] * len(tokens), [0.0] * len(tokens))
+        return Hypothesis(tokens, [0] * len(tokens), [0.0] * len(tokens), [0] * len(tokens))
 
 
 def test_the_words_of_a_long_recording_find_their_segments_despite_errors():

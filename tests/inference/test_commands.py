@@ -1,8 +1,6 @@
 """The commands, called in this process."""
 
-import io
 import json
-import logging
 import shutil
 
 import pytest
@@ -13,21 +11,6 @@ from tests import support
 from tests.inference.runs import CLIP, RATE, SPEECH
 
 PCM = (SPEECH * 32768).astype("<i2").tobytes()
-
-
-@pytest.fixture
-def call(capsys, monkeypatch):
-    for name in ("handlers", "level", "propagate"):  # A command sets up logging for good.
-        monkeypatch.setattr(logging.getLogger("rnnt"), name, getattr(logging.getLogger("rnnt"), name))
-
-    def call(command, *arguments, stdin=b"", code=0):
-        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        actual = command.main(list(map(str, arguments)))
-        printed, logged = capsys.readouterr()
-        assert actual == code, logged
-        return printed, logged
-
-    return call
 
 
 def test_a_bad_file_keeps_its_line_and_fails_the_command(call, run_of, recognizer_of):

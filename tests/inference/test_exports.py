@@ -12,6 +12,7 @@ import tensorflow as tf
 from ai_edge_litert.tools import flatbuffer_utils
 
 from rnnt import Recognizer
+from rnnt import export as export_command
 from rnnt.errors import Failure, UserError
 from rnnt.features import LogMel
 from rnnt.inference import export
@@ -113,10 +114,10 @@ def test_the_check_sees_each_kind_of_difference(change, quantized, message):
         check.compare(lambda name: lambda: outputs | change, probes, quantized)
 
 
-def test_a_new_export_replaces_an_old_one_and_nothing_else(export_of, run_of, tmp_path):
+def test_a_new_export_replaces_an_old_one_and_nothing_else(call, export_of, run_of, tmp_path):
     folder = shutil.copytree(export_of("streaming", "onnx"), tmp_path / "out")
     (folder / "notes.txt").write_text("mine")
-    support.run("rnnt.export", "--model_dir", run_of("contextnet"), "--output", folder)
+    call(export_command, "--model_dir", run_of("contextnet"), "--output", folder)
     names = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
     assert names == {"notes.txt", "export.json", *json.loads((folder / "export.json").read_text())["files"]}
     assert set(tf.saved_model.load(folder).signatures) == {"transcribe", "encoder", "predictor", "joiner"}
@@ -132,7 +133,7 @@ def test_what_an_export_cannot_do_is_refused(export_of, run_of, tmp_path, monkey
         "checkpoint and config built in": lambda: Recognizer.load(folder, "last"),
         "run with --stream": lambda: Recognizer.load(folder).stream(),
         "is an export": lambda: export(folder, tmp_path),
-        "hears the whole utterance": lambda: export(run_of("conformer"), tmp_path, stream=True),
+        "the whole utterance": lambda: export(run_of("conformer"), tmp_path, stream=True),
         "no int8 form": lambda: export(run_of("conformer"), tmp_path, quantize=True),
         "onnx extra": lambda: export(run_of("conformer"), tmp_path, "onnx"),
     }

@@ -10,8 +10,8 @@ from rnnt import Recognizer
 from rnnt.data.audio import read_audio
 from rnnt.data.audio.reading import read_blocks
 from rnnt.data.tokenizers import CharacterTokenizer
+from rnnt.decoding.decoder import Hypothesis
 from rnnt.errors import UserError
-from rnnt.inference.engine import Emissions
 from tests.inference.runs import SPEECH
 
 RATE, FRAME, LETTERS = 4000, 40, "abcdefgh"
@@ -19,7 +19,7 @@ RATE, FRAME, LETTERS = 4000, 40, "abcdefgh"
 
 class ToneEngine:
     sample_rate, frame_seconds, batch_seconds = RATE, FRAME / RATE, 20.0
-    decodes_as_stream, ranks = False, None
+    decodes_as_stream, nbest = False, None
 
     def __init__(self):
         self.tokenizer, self.batches = CharacterTokenizer(), []
@@ -33,7 +33,8 @@ class ToneEngine:
         spectra = np.abs(np.fft.rfft(np.pad(clip, (0, -len(clip) % FRAME)).reshape(-1, FRAME)))
         onsets = np.flatnonzero(np.diff(spectra.max(1) > 0.3, prepend=0) == 1)
         text = " ".join(LETTERS[spectra[onset].argmax() - 2] for onset in onsets)
-        return Emissions(self.tokenizer.encode(text), np.repeat(onsets, 2).tolist(), [0.0] * 2 * len(onsets))
+        zeros = [0] * 2 * len(onsets)
+        return Hypothesis(self.tokenizer.encode(text), np.repeat(onsets, 2).tolist(), zeros, zeros)
 
 
 def speak(seconds, longest_pause, noise, seed=0):
@@ -86,7 +87,7 @@ def test_results_come_in_order_while_the_input_goes_on():
     for seed in range(60):
         assert next(results).text.split() == [letter for letter, *_ in speak(1 + seed % 7, 1, 0, seed)]
     padded = sum(len(batch) * max(batch) for batch in engine.batches)
-    assert max(map(len, engine.batches)) > 4 and padded < 1.4 * sum(map(sum, engine.batches))
+    assert max(map(len, engine.batches)) > 4 and padded < 1.2 * sum(map(sum, engine.batches))
 
 
 @pytest.mark.parametrize(("name", "rate"), [("a.flac", 16000), ("a.wav", 44100), ("a.mp3", 24000), ("a.ogg", 16000)])

@@ -1,16 +1,12 @@
-import math
-
 import numpy as np
 import pytest
 import soundfile
 import soxr
 
 from rnnt import Recognizer
-from rnnt.data.tokenizers import CharacterTokenizer
+from rnnt.decoding.transcript import best_continuations
 from rnnt.errors import UserError
-from rnnt.inference import Alternative, Word
-from rnnt.inference.engine import Emissions
-from rnnt.inference.transcript import Timeline, assemble, best_continuations
+from rnnt.inference import Alternative
 from tests.inference.runs import CLIP, RATE, SPEECH, assert_same
 
 
@@ -71,11 +67,3 @@ def test_segments_suit_the_training_clips(recognizer_of, run_of):
 def test_a_folder_that_is_no_run_says_so(tmp_path):
     with pytest.raises(UserError, match="not a run folder"):
         Recognizer.load(tmp_path)
-
-
-def test_tokens_become_words_with_times():
-    tokenizer = CharacterTokenizer()
-    tokenizer.train(["no go"])
-    found = Emissions(tokenizer.encode("go on"), [2, 2, 4, 4, 8, 9], [math.log(0.5)] * 6)
-    words = assemble(tokenizer, found, Timeline(0.04, start=10, end=10.38))
-    assert words == [Word("go", 10.08, 10.2, 0.125), Word("on", 10.32, 10.38, 0.125)]

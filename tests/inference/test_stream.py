@@ -69,7 +69,7 @@ def test_a_long_recording_is_not_cut_and_the_state_does_not_grow(recognizer_of):
 
 
 def test_what_cannot_stream_says_so(recognizer_of):
-    with pytest.raises(UserError, match="ConformerEncoder hears the whole utterance"):
+    with pytest.raises(UserError, match=r"ConformerEncoder .* the whole utterance"):
         recognizer_of("conformer").stream()
     with pytest.raises(UserError, match="searches greedily"):
         recognizer_of("streaming", beam=2).stream()

@@ -168,9 +168,9 @@ def stream() -> dict[str, Any]:
 
     @tf.function(autograph=False)
     def step(window: tf.Tensor, script: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
-        encoded, heard = model.encode_chunk(Padded(window, tf.shape(window)[1:]), state[0])
-        found, searched = search.resume(model, lay_over(encoded, script), state[1])
-        return found.tokens, (heard, searched)
+        encoded, encoder_state = model.encode_chunk(Padded(window, tf.shape(window)[1:]), state[0])
+        found, search_state = search.resume(model, lay_over(encoded, script), state[1])
+        return found.tokens, (encoder_state, search_state)
 
     state, seconds, tokens = (model.initial_state(1), search.initial_state(model, 1)), [], []
     for window, part in zip(windows.astype(np.float32), np.split(script, STREAM_CHUNKS, axis=1), strict=True):

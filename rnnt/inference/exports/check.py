@@ -10,7 +10,7 @@ from rapidfuzz.distance import Levenshtein
 from rnnt.data.audio import read_audio
 from rnnt.errors import Failure
 from rnnt.inference.exports.backends import Call, Traced
-from rnnt.inference.exports.engine import emissions
+from rnnt.inference.exports.engine import hypothesis_of
 from rnnt.inference.exports.folder import Settings
 
 Arrays = dict[str, np.ndarray]
@@ -74,7 +74,7 @@ def compare(load: Callable[[str], Call], probes: Sequence[Probe], quantized: boo
         if "tokens" in keys:
             _compare_labels(name, pairs, quantized)
             # The state of a search holds its tokens, so it differs whenever they may.
-            keys -= {"tokens", "frames", *(["log_probs", "new_state"] if quantized else [])}
+            keys -= {"tokens", "frames", "durations", *(["log_probs", "new_state"] if quantized else [])}
         limit = _INT8_ERROR if quantized else _FLOAT_ERROR
         errors += [_compare_output(name, key, *pair, limit) for key in sorted(keys) for pair in pairs]
     return max(errors)
@@ -88,11 +88,7 @@ def _windows(audio: np.ndarray, window: int, advance: int) -> Iterator[tuple[np.
 
 def _compare_labels(name: str, pairs: Sequence[tuple[Arrays, Arrays]], quantized: bool) -> None:
     ours, theirs = (
-        [
-            label if not quantized else label[0]
-            for pair in pairs
-            for label in zip(*emissions(pair[side])[:2], strict=True)
-        ]
+        [label if not quantized else label[0] for pair in pairs for label in zip(*_labels(pair[side]), strict=True)]
         for side in (0, 1)
     )
     allowed = _INT8_FREE_TOKENS + _INT8_TOKEN_SHARE * len(theirs) if quantized else 0
@@ -100,12 +96,17 @@ def _compare_labels(name: str, pairs: Sequence[tuple[Arrays, Arrays]], quantized
         raise _differs(f"{name} differs in {edits} tokens, where the checkpoint finds {len(theirs)}")
 
 
+def _labels(outputs: Arrays) -> tuple[list[int], ...]:
+    hypothesis = hypothesis_of(outputs)
+    return hypothesis.tokens, hypothesis.frames, hypothesis.durations
+
+
 def _compare_output(name: str, key: str, actual: Arrays, expected: Arrays, limit: float) -> float:
     ours, theirs = actual[key], expected[key]
     if ours.shape != theirs.shape:
         raise _differs(f"{name}'s {key} has the shape {list(ours.shape)}, not {list(theirs.shape)}")
     if "tokens" in expected and key == "log_probs":
-        ours, theirs = (np.array(emissions(outputs).log_probs) for outputs in (actual, expected))
+        ours, theirs = (np.array(hypothesis_of(outputs).log_probs) for outputs in (actual, expected))
     error = float(np.linalg.norm(ours - theirs)) / max(float(np.linalg.norm(theirs)), 1.0)
     if not error <= limit:
         raise _differs(f"{name}'s {key} is off by {error:.2%} of its norm, where {limit:.1%} is allowed")

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from rnnt.decoding import SearchOptions
+from rnnt.decoding.decoder import Hypothesis
 from rnnt.errors import UserError
-from rnnt.inference.engine import Chunker, Emissions
+from rnnt.inference.engine import Chunker
 from rnnt.inference.exports.backends import backend
 from rnnt.inference.exports.folder import ExportFolder
 from rnnt.structs import BLANK
@@ -18,7 +19,7 @@ class ExportEngine:
     """An `Engine` that searches greedily, one clip at a time."""
 
     batch_seconds = 0.0
-    ranks: int | None = None
+    nbest: int | None = None
 
     def __init__(self, folder: ExportFolder, options: SearchOptions) -> None:
         self._path, self._settings = folder.path, folder.settings()
@@ -32,17 +33,17 @@ class ExportEngine:
     def segment_seconds(self) -> float:
         return self._settings.segment_seconds
 
-    def decode(self, clips: Sequence[np.ndarray]) -> list[list[Emissions]]:
-        return [[emissions(self._function("transcribe")(audio=clip))] for clip in clips]
+    def decode(self, clips: Sequence[np.ndarray]) -> list[list[Hypothesis]]:
+        return [[hypothesis_of(self._function("transcribe")(audio=clip))] for clip in clips]
 
     def chunker(self) -> Chunker:
         if (sizes := self._settings.stream) is None:
             raise UserError(f"{self._path} cannot stream. Export a streaming model's run with --stream.")
         stream = self._function("stream")
 
-        def step(samples: np.ndarray, length: int, state: np.ndarray) -> tuple[Emissions, np.ndarray]:
+        def step(samples: np.ndarray, length: int, state: np.ndarray) -> tuple[Hypothesis, np.ndarray]:
             outputs = stream(audio=samples, length=np.array([length], np.int32), state=state)
-            return emissions(outputs), outputs["new_state"]
+            return hypothesis_of(outputs), outputs["new_state"]
 
         return Chunker(sizes["window"], sizes["advance"], np.zeros([1, sizes["state_size"]], np.float32), step)
 
@@ -57,8 +58,8 @@ class ExportEngine:
                 )
 
 
-def emissions(outputs: Mapping[str, np.ndarray]) -> Emissions:
-    """Of `transcribe` or `stream`."""
-    real = outputs["tokens"] != BLANK
-    tokens, frames, log_probs = (outputs[name][real].tolist() for name in ("tokens", "frames", "log_probs"))
-    return Emissions(tokens, frames, log_probs)
+def hypothesis_of(outputs: Mapping[str, np.ndarray]) -> Hypothesis:
+    """Reads the outputs of `transcribe` or `stream`. Without `durations` among them, each token lasts one frame."""
+    is_label = outputs["tokens"] != BLANK
+    parts = outputs["tokens"], outputs["frames"], outputs["log_probs"], outputs.get("durations", 0 * outputs["frames"])
+    return Hypothesis(*(part[is_label].tolist() for part in parts))

@@ -17,7 +17,6 @@ from rnnt.inference.exports.folder import ExportFolder, Settings
 from rnnt.inference.exports.functions import Functions
 from rnnt.inference.run_engine import RunEngine
 from rnnt.module import layers_within
-from rnnt.pretrained.opening import open_model
 
 _log = logging.getLogger(__name__)
 
@@ -36,18 +35,26 @@ def export(
     """Exports a run in float32, whatever it was trained in. It writes nothing unless the export matches the run.
 
     Args:
+        model_dir: A run folder or a pretrained model, as `Recognizer.load` takes it.
         output: A new or empty folder, or an earlier export, which is replaced.
         format: "saved_model", "tflite" or "onnx".
         quantize: Stores the weight matrices as int8.
         stream: Adds the `stream` function.
         chunk_ms: The attention chunk of every function. By default `stream` has the model's own, and the others none.
+        checkpoint: "best", "last", a step, or "average:N". By default the best if there is one, else the last.
+        overrides: Gin bindings, such as "GreedySearch.max_symbols=5".
+
+    Raises:
+        UserError: If `output` holds other files, the format's extra is not installed, or the model cannot do what is
+            asked for.
+        Failure: If the export's outputs differ from the checkpoint's.
     """
     converter, folder = backend(format), ExportFolder(output)
     if quantize and format == "saved_model":
         raise UserError("A SavedModel has no int8 form. Leave out --quantize, or choose --format=tflite or onnx.")
     folder.check_replaceable()
     options = SearchOptions(beam=1, chunk_ms=chunk_ms)
-    run = RunEngine(open_model(model_dir), checkpoint, [*overrides, "ModelRecipe.precision='float32'"], options)
+    run = RunEngine(model_dir, checkpoint, [*overrides, "ModelRecipe.precision='float32'"], options)
     functions = _functions(run, stream)
     with run.config.active(), tf.device("CPU"):  # An accelerator's own rounding would blur the comparison.
         reference = functions.trace()
@@ -69,13 +76,11 @@ def export(
 
 
 def _functions(run: RunEngine, stream: bool) -> Functions:
-    if not isinstance(run.search, GreedySearch):
+    if not isinstance(run.decoder.search, GreedySearch):
         raise UserError("An export searches greedily. Pass --gin.ModelRecipe.search='@GreedySearch()'.")
     if stream:
         run.model.check_streams()
-    return Functions(
-        run.model, run.search, run.chunk, (run.chunk or run.model.encoder.default_chunk) if stream else None
-    )
+    return Functions(run.decoder, (run.decoder.chunk or run.model.encoder.default_chunk) if stream else None)
 
 
 def _prepare_layers(model: keras.layers.Layer) -> None:
@@ -92,7 +97,7 @@ def _settings(run: RunEngine, functions: Traced, format: str, quantize: bool, ch
         window = sizes["stream", "audio"]
         advance = window - run.model.frontend.lookahead
         stream = {"window": window, "advance": advance, "state_size": sizes["stream", "state"]}
-    assert isinstance(run.search, GreedySearch)
+    assert isinstance(run.decoder.search, GreedySearch)
     return Settings(
         format=format,
         quantized=quantize,
@@ -102,8 +107,9 @@ def _settings(run: RunEngine, functions: Traced, format: str, quantize: bool, ch
         frame_seconds=run.frame_seconds,
         segment_seconds=run.segment_seconds(),
         chunk_ms=chunk_ms,
-        max_symbols=run.search.max_symbols,
+        max_symbols=run.decoder.search.max_symbols,
         durations=list(run.model.joiner.durations),
+        zero_duration_blank=run.model.joiner.zero_duration_blank,
         predictor_state_size=sizes["predictor", "state"],
         stream=stream,
     )

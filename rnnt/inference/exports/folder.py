@@ -30,6 +30,7 @@ class Settings:
     predictor_state_size: int
     stream: dict[str, int] | None
     files: list[str] = dataclasses.field(default_factory=list)
+    zero_duration_blank: bool = False
 
 
 class ExportFolder:
@@ -48,6 +49,7 @@ class ExportFolder:
             record = json.loads(files.read_bytes(path))
             version = record["format_version"]
             if version <= FORMAT_VERSION:
+                record.setdefault("zero_duration_blank", False)
                 return Settings(**{field.name: record[field.name] for field in dataclasses.fields(Settings)})
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged. Copy it again, or export the run anew.") from error

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from rnnt.decoding import GreedySearch, Hypotheses
+from rnnt.decoding import SearchResults
+from rnnt.decoding.decoder import Decoder
 from rnnt.errors import UserError
-from rnnt.models import Transducer
 from rnnt.structs import Context, Padded, State
 
 Tensors = dict[str, tf.Tensor]
@@ -39,15 +39,15 @@ class Functions:
     """A model's export, before it has a format.
 
     Args:
-        chunk: The attention chunk of `transcribe` and `encoder`, in frames; None is offline.
-        stream_chunk: That of `stream`; None leaves it out.
+        decoder: Its chunk is that of `transcribe` and `encoder`.
+        stream_chunk: The attention chunk of `stream`, in frames; None leaves that function out.
     """
 
-    def __init__(self, model: Transducer, search: GreedySearch, chunk: int | None, stream_chunk: int | None) -> None:
-        self._model, self._search, self._chunk, self._stream_chunk = model, search, chunk, stream_chunk
-        self._predictor_state = _FlatState(model.predictor.initial_state(1))
+    def __init__(self, decoder: Decoder, stream_chunk: int | None) -> None:
+        self._decoder, self._model, self._stream_chunk = decoder, decoder.model, stream_chunk
+        self._predictor_state = _FlatState(decoder.model.predictor.initial_state(1))
         if stream_chunk is not None:
-            self._stream_state = _FlatState((model.initial_state(1), search.initial_state(model, 1)))
+            self._stream_state = _FlatState(decoder.initial_stream_state())
 
     def trace(self) -> dict[str, tf.types.experimental.PolymorphicFunction]:
         """Each by its name, traced for the model as it is now."""
@@ -67,11 +67,10 @@ class Functions:
         return functions
 
     def transcribe(self, audio: tf.Tensor) -> Tensors:
-        start = self._search.initial_state(self._model, 1)
-        return _labels(self._search.resume(self._model, self._encode(audio), start)[0])
+        return self._labels(self._decoder.decode(_batch_of_one(audio))[1])
 
     def encoder(self, audio: tf.Tensor) -> Tensors:
-        return {"encoded": self._project(self._encode(audio))}
+        return {"encoded": self._project(self._decoder.encode(_batch_of_one(audio)))}
 
     def predictor(self, token: tf.Tensor, state: tf.Tensor) -> Tensors:
         outputs, after = self._model.predictor(token[:, None], self._predictor_state.unpack(state), Context())
@@ -85,22 +84,27 @@ class Functions:
         return {"log_probs": joiner.log_probs(logits), **durations}
 
     def stream(self, audio: tf.Tensor, length: tf.Tensor, state: tf.Tensor) -> Tensors:
-        heard, searched = self._stream_state.unpack(state)
-        encoded, heard = self._model.encode_chunk(Padded(audio[None], length), heard)
-        found, searched = self._search.resume(self._model, encoded, searched)
-        after = tf.reshape(self._stream_state.pack((heard, searched)), state.shape)
-        return {**_labels(found), "encoded": self._project(Padded(encoded.zeroed(), length)), "new_state": after}
-
-    def _encode(self, audio: tf.Tensor) -> Padded:
-        return self._model.encode(Padded(audio[None], tf.shape(audio)), Context(chunk=self._chunk))
+        encoded, results, after = self._decoder.decode_chunk(
+            Padded(audio[None], length), self._stream_state.unpack(state)
+        )
+        frames = self._project(Padded(encoded.zeroed(), length))
+        return {
+            **self._labels(results),
+            "encoded": frames,
+            "new_state": tf.reshape(self._stream_state.pack(after), state.shape),
+        }
 
     def _project(self, encoded: Padded) -> tf.Tensor:
         return self._model.joiner.project_encoder(encoded.values[0])
 
+    def _labels(self, results: SearchResults) -> Tensors:
+        """With their padding, since TFLite cannot return an empty tensor."""
+        names = "tokens", "frames", "log_probs", *(["durations"] if self._model.joiner.durations else [])
+        return {name: tf.reshape(getattr(results, name), [-1]) for name in names}
 
-def _labels(found: Hypotheses) -> Tensors:
-    """With their padding, since TFLite cannot return an empty tensor."""
-    return {"tokens": found.tokens[0], "frames": found.frames[0], "log_probs": found.log_probs[0]}
+
+def _batch_of_one(audio: tf.Tensor) -> Padded:
+    return Padded(audio[None], tf.shape(audio))
 
 
 def _traced(function: Callable[..., Tensors], **inputs: tf.TensorSpec) -> tf.types.experimental.PolymorphicFunction:

@@ -2,7 +2,8 @@
 
 from rnnt.data.corpus import Corpus, Utterance
 from rnnt.data.loader import Loader, prefetch
-from rnnt.data.plan import evaluation_batches
+from rnnt.data.plan import Draws
+from rnnt.decoding.batching import batches_by_length
 from rnnt.decoding.options import SearchOptions
 from rnnt.models.transducer import Transducer
 from rnnt.recipe import ModelRecipe
@@ -39,7 +40,8 @@ class Evaluator:
         if recipe.static_shapes:
             labels = loader.label_counts()
             loader.shapes = recipe.static_shapes.ladder(corpus.durations, labels, [1], budget, hosts.local_replicas)
-        mine = evaluation_batches(corpus, budget)[hosts.index :: hosts.count]
+        planned = batches_by_length(corpus.durations, budget, corpus.text_lengths, bool(loader.shapes))
+        mine = [Draws.plain(indices) for indices in planned[hosts.index :: hosts.count]]
         found: list[tuple[int, float, list[int], list]] = []
         with prefetch(lambda draws: loader.batches(draws, hosts.local_replicas), mine) as loaded:
             for draws in mine:

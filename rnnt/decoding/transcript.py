@@ -1,0 +1,57 @@
+"""What recognition returns: a text, and its words with their times."""
+
+import dataclasses
+import heapq
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+from rnnt.scoring.error_rates import Alternative
+
+
+@dataclasses.dataclass(frozen=True)
+class Word:
+    """A word with its punctuation, and when it was emitted.
+
+    Attributes:
+        word: Its text. It holds a space only where the model wrote one before or after a punctuation mark.
+        start: Seconds from the start of the recording to the frame of its first token.
+        end: Seconds to the end of its last token, which lasts one frame or the duration that a TDT model gave it.
+            Punctuation counts for neither time.
+        confidence: The product of its tokens' probabilities, from 0 to 1. It ranks words, but is not calibrated.
+    """
+
+    word: str
+    start: float
+    end: float
+    confidence: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Transcript:
+    """The text of a recording.
+
+    Attributes:
+        text: The words, with a space between each two.
+        words: In order.
+        nbest: With the `nbest` option, the best texts in order, this one first.
+    """
+
+    text: str
+    words: tuple[Word, ...]
+    nbest: tuple[Alternative, ...] = ()
+
+    @classmethod
+    def of(cls, words: Iterable[Word], nbest: Iterable[Alternative] = ()) -> "Transcript":
+        """Makes the transcript whose text is `words`, with the alternatives `nbest`."""
+        words = tuple(words)
+        return cls(" ".join(word.word for word in words), words, tuple(nbest))
+
+
+def best_continuations(before: Sequence[Alternative], after: Sequence[Alternative], count: int) -> list[Alternative]:
+    """The `count` best texts of two stretches of audio in a row. A text that arises twice keeps its better score."""
+    scores: dict[str, float] = {}
+    for head, tail in itertools.product(before, after):
+        text = f"{head.text} {tail.text}".strip()
+        scores[text] = max(scores.get(text, -math.inf), head.score + tail.score)
+    return [Alternative(text, scores[text]) for text in heapq.nlargest(count, scores, key=scores.__getitem__)]

@@ -1,0 +1,116 @@
+"""From recordings to transcripts: cut into clips, batched by length, decoded, and put together again in order."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rnnt.decoding.batching import batches_by_length
+from rnnt.decoding.decoder import Hypothesis
+from rnnt.decoding.transcript import Transcript, Word, best_continuations
+from rnnt.decoding.words import Timeline, assemble_words
+from rnnt.errors import UserError
+from rnnt.inference.engine import Engine
+from rnnt.inference.recording import Clip, Recording
+from rnnt.inference.stream import Stream
+from rnnt.scoring.error_rates import Alternative
+
+_POOLED_BATCHES = 8  # So much audio is held, and sorted by length, at a time.
+
+
+class Segment(NamedTuple):
+    """The words of a stretch of a recording that was decoded in one piece. Times are in seconds."""
+
+    start: float
+    end: float
+    words: Sequence[Word]
+
+
+@dataclasses.dataclass
+class Recognition:
+    """What has been recognised of one recording.
+
+    Attributes:
+        seconds: The recording's length.
+        is_long: Whether it is longer than a segment may be.
+        error: Why it could not be read, if so.
+    """
+
+    seconds: float = 0.0
+    is_long: bool = False
+    segments: list[Segment] = dataclasses.field(default_factory=list)
+    nbest: Sequence[Alternative] = ()
+    error: UserError | None = None
+
+    def transcript(self) -> Transcript | UserError:
+        """Returns the whole recording's transcript, or the error."""
+        return self.error or Transcript.of((word for segment in self.segments for word in segment.words), self.nbest)
+
+
+def recognize(engine: Engine, recordings: Iterable[Recording | UserError], as_stream: bool) -> Iterator[Recognition]:
+    """Recognises recordings of any number and length in bounded memory, and yields each once it is complete.
+
+    Args:
+        recordings: An error stands for a recording that could not be opened.
+        as_stream: Whether a long recording goes through a `Stream` whole, rather than being cut.
+    """
+    waiting: collections.deque[Recognition] = collections.deque()
+    pool: list[tuple[Recognition, Clip]] = []
+    pooled, room = 0, _POOLED_BATCHES * engine.batch_seconds * engine.sample_rate
+    for recording in recordings:
+        waiting.append(result := Recognition(nbest=[Alternative("", 0.0)] if engine.nbest else ()))
+        for clip in _clips(engine, recording, result, as_stream):
+            pool.append((result, clip))
+            pooled += len(clip.samples)
+            if pooled >= room:
+                _decode_pool(engine, pool)
+                pool, pooled = [], 0
+        while waiting and not (pool and pool[0][0] is waiting[0]):
+            yield waiting.popleft()
+    _decode_pool(engine, pool)
+    yield from waiting
+
+
+def decode_clips(engine: Engine, clips: Sequence[Clip]) -> list[list[Hypothesis]]:
+    """Decodes clips in batches of similar length. Returns the hypotheses of each, in the order given."""
+    seconds = np.array([len(clip.samples) / engine.sample_rate for clip in clips])
+    decoded: dict[int, list[Hypothesis]] = {}
+    for rows in batches_by_length(seconds, engine.batch_seconds):
+        decoded.update(zip(rows.tolist(), engine.decode([clips[row].samples for row in rows]), strict=True))
+    return [decoded[row] for row in range(len(clips))]
+
+
+def timeline_of(engine: Engine, clip: Clip) -> Timeline:
+    """Returns where the clip's encoder frames lie in its recording."""
+    rate = engine.sample_rate
+    return Timeline(engine.frame_seconds, clip.start / rate, (clip.start + len(clip.samples)) / rate)
+
+
+def _clips(engine: Engine, recording: Recording | UserError, result: Recognition, as_stream: bool) -> Iterator[Clip]:
+    """The clips to decode. An error goes into `result` instead, and so do the words of a stream."""
+    if isinstance(recording, UserError):
+        result.error = recording
+        return
+    result.seconds, result.is_long = recording.seconds, recording.is_long
+    try:
+        if recording.is_long and as_stream:
+            stream = Stream(engine, engine.sample_rate)
+            for block in recording.blocks():
+                stream.feed(block)
+            result.segments.append(Segment(0.0, recording.seconds, stream.finish().words))
+        else:
+            yield from recording.clips()
+    except UserError as error:
+        result.error = error
+
+
+def _decode_pool(engine: Engine, pool: list[tuple[Recognition, Clip]]) -> None:
+    for (result, clip), ranked in zip(pool, decode_clips(engine, [clip for _, clip in pool]), strict=True):
+        timeline = timeline_of(engine, clip)
+        words = assemble_words(engine.tokenizer, ranked[0], timeline)
+        result.segments.append(Segment(timeline.start, timeline.end, words))
+        if engine.nbest:
+            texts = [Alternative(engine.tokenizer.decode(each.tokens), each.score) for each in ranked]
+            result.nbest = best_continuations(result.nbest, texts, engine.nbest)
