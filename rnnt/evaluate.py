@@ -5,6 +5,7 @@ examples:
   rnnt evaluate --model_dir=runs/an4 --data=test.jsonl --json --output=utterances.jsonl
   rnnt evaluate --model_dir=runs/an4 --beam=8 --lm=lm.arpa --hotwords=names.txt
   rnnt evaluate --model_dir=runs/big --data=dev.jsonl --watch --devices=cpu
+  rnnt evaluate --model_dir=hf://nvidia/parakeet-tdt-0.6b-v3 --data=test.jsonl --normalize=english
 """
 
 import argparse
@@ -30,6 +31,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags.add_argument("--output", metavar="FILE", help="write each utterance's result and alignment as JSON Lines")
     flags.add_argument("--json", action="store_true", help="print the report as one JSON object")
     flags.add_argument("--show", type=int, default=0, metavar="N", help="print N transcripts beside their references")
+    flags.add_argument(
+        "--normalize",
+        choices=["model", "basic", "english", "none"],
+        help="how hypotheses and references are normalised: as in training, without case and punctuation, by Whisper's "
+        "English rules, or not at all (default: basic for a pretrained model, else model)",
+    )
     flags.add_argument("--watch", action="store_true", help="score each new checkpoint until the run is finished")
     cli.add_search_flags(flags)
     cli.add_override_flags(flags)
@@ -50,7 +57,14 @@ def _evaluate(flags: argparse.Namespace) -> None:
             raise UserError("--watch scores every checkpoint. Leave out --checkpoint.")
         wait_for_run(flags.model_dir)
     job = EvaluationJob(
-        flags.model_dir, flags.data, flags.gin_param, flags.devices, flags.audio_root, flags.skip_bad, options
+        flags.model_dir,
+        flags.data,
+        flags.gin_param,
+        flags.devices,
+        flags.audio_root,
+        flags.skip_bad,
+        options,
+        flags.normalize,
     )
     for step, evaluation in job.watch() if flags.watch else [(None, job.score(flags.checkpoint))]:
         if job.hosts.is_chief:

@@ -1,9 +1,10 @@
-"""Prints what is said in audio files, or in raw 16-bit mono PCM on standard input.
+"""Transcribes audio files, folders of them, a corpus, or raw 16-bit mono PCM on standard input.
 
 examples:
-  rnnt transcribe --model_dir=runs/demo clip.wav
+  rnnt transcribe --model_dir=hf://nvidia/parakeet-tdt-0.6b-v3 --format=srt meeting.mp3 > meeting.srt
   rnnt transcribe --model_dir=runs/an4 --format=json --nbest=4 *.flac
-  rnnt transcribe --model_dir=exports/an4 --format=srt lecture.mp3 > lecture.srt
+  rnnt transcribe --model_dir=runs/an4 --format=manifest recordings/ > labelled.jsonl
+  rnnt transcribe --model_dir=exports/an4 --format=ctm --data=test.jsonl
   arecord -q -t raw -f S16_LE -c 1 -r 16000 | rnnt transcribe --model_dir=runs/live --stream -
 """
 
@@ -11,10 +12,10 @@ import argparse
 import contextlib
 import dataclasses
 import io
+import itertools
 import logging
 import sys
-from collections.abc import Iterator, Sequence
-from pathlib import PurePath
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, cast
 
 from rnnt.config import cli
@@ -22,21 +23,27 @@ from rnnt.errors import UserError
 
 if TYPE_CHECKING:
     from rnnt.inference import Recognizer, Transcript
+    from rnnt.inference.inputs import Input
     from rnnt.inference.output import Output
 
 _log = logging.getLogger("rnnt.transcribe")
+
+Outcomes = Iterator[UserError | None]
+"""For each input, once its result has been written: why it failed, if it did."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     flags = cli.parser("transcribe", __doc__)
     add = flags.add_argument
-    add("files", nargs="+", metavar="FILE", help="audio files of any length; - is standard input")
+    add("files", nargs="*", metavar="FILE", help="audio files of any length, or folders; - is standard input")
+    add("--data", action="append", metavar="CORPUS", help="transcribe a corpus's utterances instead; repeatable")
     cli.add_model_flags(flags)
-    cli.add_transcript_flags(flags, default_format="text")
-    add("--stream", action="store_true", help="recognise chunk by chunk, and print words as they are heard")
+    cli.add_transcript_flags(flags, default_format="text", more=["manifest"])
+    add("--stream", action="store_true", help="recognise chunk by chunk, and print words as they come")
     add("--sample_rate", type=int, metavar="HZ", help="of standard input (default: the model's)")
     cli.add_search_flags(flags)
     cli.add_override_flags(flags)
+    cli.add_corpus_flags(flags)
     return cli.run(flags, _transcribe, argv)
 
 
@@ -46,67 +53,112 @@ def _transcribe(flags: argparse.Namespace) -> None:
     from rnnt.inference import Recognizer
     from rnnt.inference.output import Output
 
-    output = Output(flags.format, flags.output_dir, len(flags.files))
+    inputs, count = _inputs(flags)
+    output = Output(flags.format, flags.output_dir, count)
     search = dataclasses.asdict(SearchOptions.from_flags(flags))
     recognizer = Recognizer.load(
         flags.model_dir, flags.checkpoint, flags.gin_param, segment_seconds=flags.segment_seconds, **search
     )
-    results = _streamed(recognizer, flags, output) if flags.stream else _batched(recognizer, flags)
+    write = _write_manifest if flags.format == "manifest" else _write_streamed if flags.stream else _write_batched
     failures = 0
-    for result, path, name in zip(results, flags.files, _names(flags.files), strict=True):
-        if isinstance(result, UserError):
-            failures += 1
-            output.write_failure({"file": path}, result)
-            if len(flags.files) == 1:
-                raise result
-            _log.error("%s", result)
-        else:
-            output.write(name, {"file": path}, result)
+    for error in filter(None, write(recognizer, inputs, output, flags)):
+        if count == 1 and not flags.skip_bad:
+            raise error
+        failures += 1
+        _log.error("%s", error)
+    summary = (
+        f"{failures:,} of {count:,} {'utterances' if flags.data else 'files'} could not be transcribed; see above."
+    )
+    if failures and not flags.skip_bad:
+        raise UserError(summary)
     if failures:
-        raise UserError(f"{failures:,} of {len(flags.files):,} files could not be transcribed; see above.")
+        _log.warning("%s", summary)
 
 
 def _check(flags: argparse.Namespace) -> None:
+    if bool(flags.files) == bool(flags.data):
+        raise UserError("Name audio files or folders, or else a corpus with --data.")
+    if flags.audio_root is not None and not flags.data:
+        raise UserError("--audio_root says where the audio of --data is. Leave it out.")
+    if flags.stream and flags.data:
+        raise UserError("--stream takes files or standard input. For a corpus, --chunk_ms gives a stream's results.")
     if flags.nbest is not None and flags.format != "json":
         raise UserError(f"--format={flags.format} has room for one transcript. Pass --format=json with --nbest.")
     if flags.files.count("-") > 1:
         raise UserError("Standard input can be read only once. Give - once.")
     if flags.sample_rate is not None and "-" not in flags.files:
         raise UserError("--sample_rate describes standard input, and files state their own. Leave it out.")
+    if flags.format == "manifest" and (flags.stream or "-" in flags.files):
+        raise UserError("A manifest points to segments of audio files. Give files, and leave out --stream.")
+    if flags.format == "manifest" and flags.output_dir is not None:
+        raise UserError("A manifest is one file for all recordings. Leave out --output_dir, and add > FILE.jsonl.")
 
 
-def _names(paths: Sequence[str]) -> list[str]:
-    """The files' stems, or their paths if two stems are alike."""
-    stems = ["stdin" if path == "-" else PurePath(path).stem for path in paths]
-    return stems if len(set(stems)) == len(set(paths)) else list(paths)
+def _inputs(flags: argparse.Namespace) -> "tuple[Iterable[Input], int]":
+    from rnnt.data.sources import load_corpus
+    from rnnt.inference.inputs import from_corpus, from_paths
+
+    if not flags.data:
+        return (inputs := from_paths(flags.files)), len(inputs)
+    columns = None if flags.format == "manifest" else ()
+    corpus = load_corpus(flags.data, audio_root=flags.audio_root, skip_bad=flags.skip_bad, columns=columns)
+    if flags.format == "manifest" and any(utterance.record for utterance in corpus):
+        raise UserError("A manifest cannot point into shards. Give --data the corpus that they were made from.")
+    return from_corpus(corpus), len(corpus)
 
 
-def _batched(recognizer: "Recognizer", flags: argparse.Namespace) -> "Iterator[Transcript | UserError]":
+def _write_batched(
+    recognizer: "Recognizer", inputs: "Iterable[Input]", output: "Output", flags: argparse.Namespace
+) -> Outcomes:
     from rnnt.inference.pipe import spooled
 
     rate = recognizer.sample_rate if flags.sample_rate is None else flags.sample_rate
+    inputs, ahead = itertools.tee(inputs)
     with spooled(_stdin(), rate) if "-" in flags.files else contextlib.nullcontext("") as piped:
-        yield from recognizer.transcribe_many([piped if path == "-" else path for path in flags.files])
+        results = recognizer.transcribe_many(piped if each.audio == "-" else each.audio for each in ahead)
+        for result, each in zip(results, inputs, strict=True):
+            yield _write(output, each, result)
 
 
-def _streamed(
-    recognizer: "Recognizer", flags: argparse.Namespace, output: "Output"
-) -> "Iterator[Transcript | UserError]":
+def _write_manifest(
+    recognizer: "Recognizer", inputs: "Iterable[Input]", output: "Output", flags: argparse.Namespace
+) -> Outcomes:
+    from rnnt.inference.manifest import manifest_lines
+
+    inputs, ahead = itertools.tee(inputs)
+    for result, each in zip(recognizer._recognize(each.audio for each in ahead), inputs, strict=True):
+        if result.error is None:
+            output.print("".join(manifest_lines(each.utterance(), result, flags.model_dir)))
+        yield result.error
+
+
+def _write_streamed(
+    recognizer: "Recognizer", inputs: "Iterable[Input]", output: "Output", flags: argparse.Namespace
+) -> Outcomes:
     from rnnt.data.audio.reading import read_blocks
     from rnnt.inference.pipe import read_pcm
 
-    for path in flags.files:
+    for each in inputs:
+        path = cast(str, each.audio)
         stream = recognizer.stream(flags.sample_rate if path == "-" else None)
         try:
             for block in read_pcm(_stdin()) if path == "-" else read_blocks(path, recognizer.sample_rate):
-                output.write_partial({"file": path}, stream.feed(block))
+                output.write_partial(each.fields(), stream.feed(block))
         except UserError as error:
-            yield error
+            yield _write(output, each, error)
         except KeyboardInterrupt:  # That is how a microphone's recording ends.
-            yield stream.finish()
+            _write(output, each, stream.finish())
             raise
         else:
-            yield stream.finish()
+            yield _write(output, each, stream.finish())
+
+
+def _write(output: "Output", source: "Input", result: "Transcript | UserError") -> UserError | None:
+    if isinstance(result, UserError):
+        output.write_failure(source.fields(), result)
+        return result
+    output.write(source.name, source.fields(), result)
+    return None
 
 
 def _stdin() -> io.BufferedIOBase:

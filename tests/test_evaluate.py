@@ -6,9 +6,11 @@ import shutil
 
 import pytest
 
-from rnnt import Runner, evaluate, lm
+from rnnt import evaluate, lm
 from rnnt.decoding.fusion.arpa import read_arpa
+from rnnt.runs.folder import load_recipe
 from tests import support
+from tests.inference import runs
 
 pytestmark = pytest.mark.slow
 
@@ -39,26 +41,21 @@ def test_a_language_model_and_hotwords_reach_the_transcripts_on_two_replicas(tra
         scores = [alternative["score"] for alternative in row["nbest"]]
         assert "seven" in row["hypothesis"] == row["nbest"][0]["text"]
         assert len(scores) == 3 and scores == sorted(scores, reverse=True)
-    assert report["insertions"] == sum(said is None for row in rows for said, _ in row["alignment"]) > 0
+    assert report["insertions"] == sum(word is None for row in rows for word, _ in row["alignment"]) > 0
     assert report["loss"] == pytest.approx(trained.evaluate()["loss"], rel=1e-4) and report["real_time_factor"] > 0
 
 
-def test_the_chunk_reaches_a_streaming_encoder_and_is_refused_by_another(tiny, trained, command, tmp_path):
+def test_the_chunk_reaches_a_streaming_encoder_and_is_refused_by_another(trained, command, tmp_path):
     assert "cannot stream" in command(evaluate, f"--model_dir={trained.model_dir}", "--chunk_ms=80", code=2).err
-    settings = "width=8", "blocks=1", "heads=2"
-    overrides = [f"StreamingConformerEncoder.{setting}" for setting in settings]
-    overrides += ["Transducer.encoder=@StreamingConformerEncoder", "LogMel.normalization=global", "TRAIN_STEPS=1"]
-    runner = Runner.from_gin([tiny], [*overrides, "EVAL_DATA=None"], model_dir=tmp_path / "run", devices="cpu")
-    runner.train()
     data = support.write_rows(tmp_path / "dev.jsonl", support.demo_rows("dev", 2))
-    flags = f"--model_dir={tmp_path}/run", f"--data={data}", "--json"
+    flags = f"--model_dir={runs.write_run(tmp_path, runs.FAMILIES['streaming'])}", f"--data={data}", "--json"
     short, long = (json.loads(command(evaluate, *flags, f"--chunk_ms={ms}").out)["loss"] for ms in (40, 4000))
     assert short != long
 
 
-def test_a_watcher_scores_again_only_with_another_search(trained, command, tmp_path):
-    flags = f"--model_dir={shutil.copytree(trained.model_dir, tmp_path / 'run')}", "--watch"
-    first, again, other = (command(evaluate, *flags, *more).out for more in ([], [], ["--beam=2"]))
+def test_a_watcher_scores_again_only_with_other_flags(trained, command, tmp_path):
+    flags = f"--model_dir={shutil.copytree(trained.model_dir, tmp_path / 'run')}", "--watch", "--devices=cpu"
+    first, again, other = (command(evaluate, *flags, *more).out for more in ([], [], ["--beam=1"]))
     assert "step 12: WER" in first and not again and "step 12: WER" in other
 
 
@@ -71,7 +68,7 @@ def test_lm_learns_from_texts_and_corpora_or_prints_their_tokens(trained, comman
     sentences = [line.replace(" ", "").replace("▁", " ").strip() for line in lines]
     assert sentences == ["one two", *(row["text"].lower() for row in rows)]
     command(lm, run, *sources, f"--output={tmp_path}/lm")
-    pieces = ["<s>", "</s>", *trained._experiment.model_recipe.tokenizer.pieces[1:]]
+    pieces = ["<s>", "</s>", *load_recipe(str(trained.model_dir)).tokenizer.pieces[1:]]
     sections = read_arpa(f"{tmp_path}/lm", {piece: i for i, piece in enumerate(pieces)})
     assert len(sections) == 4 and len(sections[0].words) == len(pieces)
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 import gin
 
+from rnnt.data.tokenizers import Tokenizer
 from rnnt.errors import UserError
 
 __all__ = ["TextNormalizer"]
@@ -60,6 +61,9 @@ class TextNormalizer:
         punctuation: "remove" or "keep". A removed mark separates words, except in scripts written without spaces.
             An apostrophe inside a word stays, as U+0027.
         keep: Punctuation to keep all the same, such as "-" or "<>[]".
+
+    Raises:
+        UserError: If `form`, `case` or `punctuation` is none of its choices.
     """
 
     def __init__(
@@ -78,6 +82,7 @@ class TextNormalizer:
         self._replacements = _Replacements(punctuation == "remove", keep)
 
     def __call__(self, text: str) -> str:
+        """Returns `text` normalised."""
         # People type an acute accent for an apostrophe, and NFKC would turn it into a space and a combining mark.
         text = self._compose(text.replace("\u00b4", "'") if self._trim_apostrophes else text)
         text = self._change_case(text).translate(self._replacements)
@@ -95,6 +100,11 @@ class TextNormalizer:
         if self._case == "lower":
             return text.replace("\u0130", "i").lower()  # Python would give the Turkish dotted I a second dot.
         return text.upper() if self._case == "upper" else text
+
+
+def is_pretrained(tokenizer: Tokenizer) -> bool:
+    """Whether a vocabulary is a pretrained model's, as it still is after converting, fine-tuning and exporting."""
+    return type(tokenizer).__name__ == "HuggingFaceTokenizer"
 
 
 def _check_choice(name: str, value: object, choices: Sequence[object]) -> None:

@@ -13,6 +13,8 @@ from rnnt.errors import UserError
 
 _LINE_CHARACTERS, _CUE_LINES = 42, 2
 _CUE_SECONDS, _PAUSE_SECONDS, _LINGER_SECONDS = 6.0, 1.0, 0.7
+_SENTENCE_END = re.compile(r"[.!?…。！？؟।]\W*$")
+_ABBREVIATION = re.compile(r"\W*(?:(?:[^\W\d_]\.){2,}|[A-HJ-Z]\.|(?:Mrs?|Ms|Messrs|Dr|Prof|Sra?|St|Mme|vs)\.)")
 _SRT_MARKUP = re.compile(r"(?<=[<{&\\])|(?<=--)(?=>)")
 _UNSAFE_IN_NAME = re.compile(r"[\s/\\%;:\x00-\x1f]|^\.")
 
@@ -24,11 +26,19 @@ class _Cue(NamedTuple):
 
 
 def render(transcript: Transcript, format: str, name: str = "audio", fields: Mapping[str, Any] | None = None) -> str:
-    """A transcript as "text", "json", "srt", "vtt" or "ctm".
+    """Writes a transcript out as `rnnt transcribe` does.
 
     Args:
+        transcript: From `Recognizer` or `Stream`.
+        format: "text", "json", "srt", "vtt" or "ctm".
         name: What CTM calls the recording.
         fields: What a JSON object starts with.
+
+    Returns:
+        A file's whole content, in lines that each end with a newline.
+
+    Raises:
+        UserError: If there is no such format.
     """
     match format:
         case "text":
@@ -56,7 +66,8 @@ def safe_name(name: str) -> str:
 
 
 def _ctm_line(name: str, word: Word) -> str:
-    return f"{name} 1 {word.start:.3f} {word.end - word.start:.3f} {word.word} {word.confidence:.4f}\n"
+    text = word.word.replace(" ", "")  # Between a word and its punctuation, it would start another field.
+    return f"{name} 1 {word.start:.3f} {word.end - word.start:.3f} {text} {word.confidence:.4f}\n"
 
 
 def _srt_cue(number: int, cue: _Cue) -> str:
@@ -91,9 +102,17 @@ def _fits(cue: list[Word], word: Word) -> bool:
     if word.start <= cue[0].start:  # Or the cue would be shown for no time.
         return True
     in_time = word.start - cue[-1].end < _PAUSE_SECONDS and word.end - cue[0].start <= _CUE_SECONDS
-    return in_time and len(_lines([*cue, word])) <= _CUE_LINES
+    return in_time and not _starts_sentence(cue[-1].word, word.word) and len(_lines([*cue, word])) <= _CUE_LINES
+
+
+def _starts_sentence(before: str, word: str) -> bool:
+    """A full stop ends no sentence after a title or an initial, nor between a capital and a word in lower case."""
+    if not _SENTENCE_END.search(before) or _ABBREVIATION.fullmatch(before):
+        return False
+    return not (before[0].isupper() and word[0].islower())
 
 
 def _lines(words: list[Word]) -> list[str]:
-    text = " ".join(word.word for word in words)
-    return textwrap.wrap(text, _LINE_CHARACTERS, break_long_words=False, break_on_hyphens=False)
+    text = " ".join(word.word.replace(" ", "\0") for word in words)  # No line may begin with a word's punctuation.
+    lines = textwrap.wrap(text, _LINE_CHARACTERS, break_long_words=False, break_on_hyphens=False)
+    return [line.replace("\0", " ") for line in lines]

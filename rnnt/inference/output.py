@@ -30,7 +30,7 @@ class Output:
             suffix = "txt" if self._format == "text" else self._format
             files.write(os.path.join(self._folder, f"{safe_name(name)}.{suffix}"), content)
         else:
-            self._print(content.removeprefix(self._shown.text) if self._format == "text" else content)
+            self.print(content.removeprefix(self._shown.text) if self._format == "text" else content)
         self._shown = Transcript("", ())
 
     def write_partial(self, fields: Mapping[str, Any], transcript: Transcript) -> None:
@@ -39,22 +39,23 @@ class Output:
         if self._folder is not None or transcript.text == self._shown.text or transcript.text.endswith("\ufffd"):
             return
         if self._format == "text":
-            self._print(transcript.text.removeprefix(self._shown.text))
+            self.print(transcript.text.removeprefix(self._shown.text))
         elif self._format == "json":
             first = len(self._shown.words)
             first -= self._shown.words[-1:] != transcript.words[max(first - 1, 0) : first]
             words = [dataclasses.asdict(word) for word in transcript.words[first:]]
             text = " ".join(word["word"] for word in words)
-            self._print(json_line({**fields, "partial": True, "first_word": first, "text": text, "words": words}))
+            self.print(json_line({**fields, "partial": True, "first_word": first, "text": text, "words": words}))
         self._shown = transcript
 
     def write_failure(self, fields: Mapping[str, Any], error: UserError) -> None:
         """Keeps the lines of text and JSON in step with the inputs."""
         if self._folder is None and self._format in ("text", "json"):
-            self._print("\n" if self._format == "text" else json_line({**fields, "error": str(error)}))
+            self.print("\n" if self._format == "text" else json_line({**fields, "error": str(error)}))
         self._shown = Transcript("", ())
 
     @staticmethod
-    def _print(content: str) -> None:
+    def print(content: str) -> None:
+        """Writes to standard output at once."""
         sys.stdout.write(content)
         sys.stdout.flush()

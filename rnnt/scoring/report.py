@@ -8,19 +8,21 @@ from typing import Any
 import numpy as np
 
 from rnnt.scoring.error_rates import Scored, WordPair, summarize
+from rnnt.scoring.normalization import DESCRIPTIONS
 
 _RESAMPLES = 2000
 _CONFUSIONS = 20
 _PRINTED = 5
 
 
-def make_report(results: Sequence[Scored], real_time_factor: float) -> dict[str, Any]:
+def make_report(results: Sequence[Scored], real_time_factor: float, normalization: str = "model") -> dict[str, Any]:
     """The scores of `summarize` and the details, ready for JSON. Rates are fractions."""
     scores = summarize(results)
     mistakes = Counter(pair for result in results for pair in result.alignment if pair.reference != pair.hypothesis)
     oracle = {"oracle_wer": sum(result.oracle_errors for result in results) / max(scores["words"], 1)}
     return {
         **scores,
+        "normalization": normalization,
         "wer_interval": bootstrap_interval(results),
         **(oracle if any(result.nbest for result in results) else {}),
         **_count_kinds(mistakes.elements()),
@@ -51,6 +53,7 @@ def utterance_row(result: Scored) -> dict[str, Any]:
 def describe_details(report: Mapping[str, Any]) -> Iterator[str]:
     """Lines for a terminal, on all that a report adds to the scores."""
     yield "95% interval of the WER: {:.2%} to {:.2%}".format(*report["wer_interval"])
+    yield f"Texts normalised {DESCRIPTIONS[report['normalization']]} (--normalize={report['normalization']})"
     if "oracle_wer" in report:
         yield f"Oracle WER of the n best: {report['oracle_wer']:.2%}"
     yield "Substitutions {substitutions:,}, deletions {deletions:,}, insertions {insertions:,}".format_map(report)

@@ -3,11 +3,16 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
+import soundfile
 
-from rnnt import align, transcribe
+from rnnt import Recognizer, align, transcribe
+from rnnt.data.audio import read_utterance
+from rnnt.data.sources import load_corpus
 from rnnt.inference import render
 from tests import support
+from tests.inference import test_long_form as tones
 from tests.inference.runs import CLIP, RATE, SPEECH
 
 PCM = (SPEECH * 32768).astype("<i2").tobytes()
@@ -46,6 +51,14 @@ def test_streaming_files_and_pipes(call, run_of, recognizer_of):
         (["-", "-"], "only once"),
         (["--nbest=2", CLIP], "--format=json"),
         (["--sample_rate=8000", CLIP], "files state their own"),
+        ([], "or else a corpus"),
+        (["--data=a.jsonl", CLIP], "or else a corpus"),
+        (["--audio_root=.", CLIP], "audio of --data"),
+        (["--data=a.jsonl", "--stream"], "--chunk_ms gives"),
+        (["--format=manifest", "-"], "Give files"),
+        (["--format=manifest", "--output_dir=out", CLIP], "one file for all"),
+        ([support.ROOT / "configs"], "holds no audio file"),
+        (["--format=manifest", "--data", support.ROOT / "tests/fixtures/v1/shards"], "into shards"),
     ],
 )
 def test_mistakes_are_explained(call, run_of, flags, message):
@@ -63,3 +76,66 @@ def test_aligning_a_corpus(call, run_of, tmp_path):
     printed, logged = call(align, *flags, "--skip_bad", "--format=ctm")
     assert [line.split()[::4] for line in printed.splitlines()] == [["good", "one"], ["good", "two"]]
     assert "Skipping" in logged
+
+
+@pytest.fixture
+def tone_folder(tmp_path, monkeypatch):
+    """Recordings below `audio/`, which every model now reads exactly. Returns the text of each."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Recognizer, "load", lambda *_, **__: Recognizer(tones.ToneEngine(), segment_seconds=5))
+    (tmp_path / "audio/deep").mkdir(parents=True)
+    (tmp_path / "audio/notes.txt").write_text("no audio")
+    texts = {}
+    for name, seconds in {"audio/b.wav": 2, "audio/deep/a.wav": 30}.items():
+        letters, _, parts = zip(*tones.speak(seconds, 1.5, 0, seed=seconds), strict=True)
+        soundfile.write(name, np.concatenate(parts), tones.RATE, "FLOAT")
+        texts[name] = " ".join(letters)
+    return texts
+
+
+def test_a_folder_stands_for_the_audio_files_below_it(call, tone_folder):
+    records = map(json.loads, call(transcribe, "--model_dir=any", "--format=json", "audio")[0].splitlines())
+    assert [(record["file"], record["text"]) for record in records] == list(tone_folder.items())
+
+
+def test_a_manifest_is_a_corpus_whose_rows_hold_their_own_words(call, tone_folder, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    manifest = tmp_path / "elsewhere/labelled.jsonl"
+    manifest.write_text(call(transcribe, "--model_dir=teacher", "--format=manifest", "audio")[0])
+    corpus, engine = load_corpus(manifest, columns=["confidence", "labelled_by", "model"]), tones.ToneEngine()
+    assert " ".join(corpus.texts()) == " ".join(tone_folder.values())
+    assert [row.id for row in corpus[:3]] == ["b", "a-0000", "a-0001"] and corpus.durations.max() <= 5
+    for row in corpus:
+        assert engine.tokenizer.decode(engine.decode([read_utterance(row, tones.RATE)])[0][0].tokens) == row.text
+        assert dict(row.extras) == {"confidence": 1.0, "labelled_by": "model", "model": "teacher"}
+
+
+def test_a_corpus_is_transcribed_by_its_rows(call, tone_folder, tmp_path):
+    letters, starts, _ = zip(*tones.speak(30, 1.5, 0, seed=30), strict=True)
+    rows = [
+        {"id": "part", "audio_filepath": "deep/a.wav", "offset": starts[3], "duration": starts[-2] - starts[3]},
+        {"id": "gone", "audio_filepath": "gone.wav"},
+        {"id": "whole", "audio_filepath": "b.wav", "speaker": "ann", "accent": "none"},
+    ]
+    data = support.write_rows(tmp_path / "rows.jsonl", [row | {"text": "wrong"} for row in rows])
+    flags = "--model_dir=any", "--data", data, "--audio_root=audio"
+    assert "--skip_bad" in call(transcribe, *flags, code=2)[1]
+    records = map(json.loads, call(transcribe, *flags, "--skip_bad", "--format=json")[0].splitlines())
+    expected = {"part": " ".join(letters[3:-2]), "whole": tone_folder["audio/b.wav"]}
+    assert {record["id"]: record["text"] for record in records} == expected
+    *parts, whole = map(json.loads, call(transcribe, *flags, "--skip_bad", "--format=manifest")[0].splitlines())
+    assert parts[0]["offset"] == pytest.approx(starts[3]) and len(parts) > 1
+    assert (whole["id"], whole["speaker"], whole["accent"], whole["text"]) == (
+        "whole",
+        "ann",
+        "none",
+        expected["whole"],
+    )
+
+
+def test_a_row_s_confidence_is_the_geometric_mean_of_its_words(call, run_of):
+    row = json.loads(call(transcribe, "--model_dir", run_of("conformer"), "--format=manifest", CLIP)[0])
+    assert len(row["word_confidences"]) == len(row["text"].split()) > 1 and row["duration"] == len(SPEECH) / RATE
+    assert row["confidence"] == pytest.approx(
+        np.prod(row["word_confidences"]) ** (1 / len(row["text"].split())), abs=1e-4
+    )

@@ -60,3 +60,13 @@ def test_partial_results_add_up_to_the_final_one(capsys):
 def test_a_name_cannot_leave_the_output_folder(tmp_path):
     Output("text", str(tmp_path / "out"), 1).write("../a", {}, SPOKEN)
     assert [str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.txt")] == ["out/%2E.%2Fa.txt"]
+
+
+def test_a_cue_ends_with_its_sentence_and_keeps_punctuation_with_its_word():
+    sentences = ["Mr. J. Smith of the U.S. Navy came.", '"Did he?"', "So did I.", "Acme Inc. paid 3.5 more!", "Oui ?"]
+    texts = [word for sentence in sentences[:-1] for word in sentence.split()] + sentences[-1:]
+    transcript = Transcript.of(Word(text, 0.2 * i, 0.2 * (i + 1), 1.0) for i, text in enumerate(texts))
+    assert re.findall(r"--> \S+\n(.+?)\n\n", render(transcript, "srt"), re.DOTALL) == sentences
+    assert render(transcript, "ctm").splitlines()[-1].split()[4:] == ["Oui?", "1.0000"]
+    full_line = Transcript.of([Word("x" * 37, 0, 1, 1), Word("vrai ?", 1, 2, 1)])
+    assert render(full_line, "srt").splitlines()[3] == "vrai ?"

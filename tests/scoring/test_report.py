@@ -45,7 +45,7 @@ def test_the_report_of_a_small_set():
 
 def test_a_report_leaves_out_what_the_set_lacks():
     report = make_report(RESULTS[3:], 0.02)
-    assert "oracle_wer" not in report and report["wer_interval"] == [0, 0] and len(list(describe_details(report))) == 4
+    assert "oracle_wer" not in report and report["wer_interval"] == [0, 0] and len(list(describe_details(report))) == 5
 
 
 def test_the_interval_is_the_binomial_one_over_utterances_not_over_words():

@@ -31,6 +31,15 @@ class HotwordScorer:
 
     Phrases match whole words: "cat" earns nothing in "cats". In scripts written without spaces they match anywhere.
     A phrase earns nothing straight after itself, or search would repeat it wherever the bonus outweighs the model.
+
+    Args:
+        hotwords: The path of a file with a phrase on each line, or a list of phrases.
+        tokenizer: The model's, which spells them.
+        normalizer: Brings a phrase to the form of the model's transcripts.
+        weight: The bonus for each token, in natural log-probability.
+
+    Raises:
+        UserError: If the file cannot be read, there is no phrase, or one has a character that has no token.
     """
 
     start = ROOT
@@ -56,6 +65,7 @@ class HotwordScorer:
         self._transitions = Transitions(trie)
 
     def expand(self, states: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """From [N] states to the [N, V] score of each next token and the state after it, as `Scorer` asks."""
         after = self._transitions(states)
         leaving, at_boundary = (tf.gather(table, states)[:, None] for table in (self._leaving, self._at_boundary))
         return leaving + at_boundary * self._boundaries + tf.gather(self._entering, after), after

@@ -25,6 +25,10 @@ class NgramScorer:
     Args:
         path: An ARPA file, perhaps gzipped. A token that it lacks gets the unigram of `<unk>`.
         pieces: The tokenizer's piece for each id.
+        weight: Of the log-probabilities.
+
+    Raises:
+        UserError: If the file cannot be read, is malformed, or is a model over other tokens.
     """
 
     start = BLANK + 1
@@ -44,6 +48,7 @@ class NgramScorer:
         _log.info("Loaded a %d-gram model from %s, with weight %g.", len(longer) + 1, path, weight)
 
     def expand(self, states: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """From [N] states to the [N, V] score of each next token and the state after it, as `Scorer` asks."""
         after = self._transitions(states)
         return tf.gather(self._leaving, states)[:, None] + tf.gather(self._entering, after), after
 

@@ -31,10 +31,15 @@ class Evaluation(NamedTuple):
     results: list[Scored]
     real_time_factor: float
     """This host's seconds in the front end, the encoder and the search, for each second of audio."""
+    normalization: str
+    """Which one the texts went through."""
 
 
 class EvaluationJob:
-    """Scores a run's checkpoints on `data`, by default the first of its EVAL_DATA. It needs no training corpus."""
+    """Scores a run's checkpoints on `data`, by default the first of its EVAL_DATA. It needs no training corpus.
+
+    Its arguments are the flags of `rnnt evaluate`.
+    """
 
     def __init__(
         self,
@@ -45,8 +50,9 @@ class EvaluationJob:
         audio_root: str | None,
         skip_bad: bool,
         options: SearchOptions,
+        normalize: str | None = None,
     ) -> None:
-        self._folder, self._options = open_model(model_dir), options
+        self._folder, self._options, self._normalize = open_model(model_dir), options, normalize
         if not data and not isinstance(self._folder, RunFolder):
             raise UserError(f"{model_dir} is a pretrained model, which has no EVAL_DATA. Name a corpus with --data.")
         self._config = self._folder.config(overrides)
@@ -60,16 +66,18 @@ class EvaluationJob:
         with self._config.active():
             with self.hosts.strategy.scope():
                 recipe, self._model = self._folder.build_model()
-            self._evaluator = Evaluator(recipe, self._model, self.hosts, skip_bad, options)
+            self._evaluator = Evaluator(recipe, self._model, self.hosts, skip_bad, options, normalize)
             self._config.refuse_unused()
 
     def score(self, checkpoint: str | int | None = None) -> Evaluation:
+        """Loads a checkpoint, by default the best or else the last, and scores it."""
         self._folder.load_weights(self._model, checkpoint)
         runner = self._evaluator.runner
         runner.seconds, runner.samples = 0.0, 0
         with self._config.active():
             results = self._evaluator.score(self._corpus)
-        return Evaluation(results, runner.seconds * self._model.frontend.sample_rate / max(runner.samples, 1))
+        real_time_factor = runner.seconds * self._model.frontend.sample_rate / max(runner.samples, 1)
+        return Evaluation(results, real_time_factor, self._evaluator.normalization(self._corpus))
 
     def watch(self) -> Iterator[tuple[int, Evaluation]]:
         """Scores each checkpoint that `watch/metrics.jsonl` lacks for this corpus and search, until the run's last."""
@@ -78,7 +86,7 @@ class EvaluationJob:
         files.make_dirs(folder := self._folder.file("watch"))
         log, data = MetricsLog(folder), self._corpus.fingerprint()
         keep_metrics(folder, lambda row: True)  # Drops a line that a crash cut short.
-        given = dataclasses.asdict(self._options).items()
+        given = (dataclasses.asdict(self._options) | {"normalize": self._normalize}).items()
         search = " ".join(f"--{name}={value}" for name, value in given if value is not None)
         done = {row["step"] for row in read_metrics(folder) if (row["data"], row.get("search", "")) == (data, search)}
         while max(done, default=0) < self._folder.config().value("Recipe.train_steps"):
@@ -94,7 +102,7 @@ class EvaluationJob:
                     raise
                 _log.warning("Step %d was removed or damaged before it could be scored.", step)
                 continue
-            scores = summarize(evaluation.results)
+            scores = summarize(evaluation.results) | {"normalization": evaluation.normalization}
             log.write({"split": "eval", "step": step, "set": self._name, **scores, "data": data, "search": search})
             yield step, evaluation
 
