@@ -8,6 +8,7 @@ commands:
   prepare     check a corpus, and write it as a manifest or as shards
   lm          build an n-gram language model for --lm
   export      write a SavedModel, TFLite or ONNX model
+  convert     write a pretrained model as a run folder
   list        show the shipped configs, and each component's settings
 
 examples:
@@ -24,7 +25,7 @@ from collections.abc import Sequence
 
 from rnnt import __version__
 
-_COMMANDS = ("train", "evaluate", "transcribe", "align", "prepare", "lm", "export", "list")
+_COMMANDS = ("train", "evaluate", "transcribe", "align", "prepare", "lm", "export", "convert", "list")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

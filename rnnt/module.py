@@ -1,6 +1,7 @@
 """The Keras layer that components derive from, and stable names for their weights."""
 
 import contextlib
+import contextvars
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,6 +12,8 @@ import tensorflow as tf
 from rnnt.structs import Context
 
 __all__ = ["Module", "named_weights"]
+
+_INITIALIZING = contextvars.ContextVar("initializing", default=True)
 
 
 class Module(keras.layers.Layer):
@@ -34,7 +37,15 @@ class Module(keras.layers.Layer):
             return self.call(*map(scoped, arguments), **{name: scoped(value) for name, value in keywords.items()})
 
     def parameter(self, name: str, shape: Sequence[int], initializer: Any, trainable: bool = True) -> keras.Variable:
-        """A new float32 weight."""
+        """Makes a float32 weight. Keep it in an attribute, whose name is then its name in checkpoints.
+
+        Args:
+            name: Keras's name for it.
+            shape: Its sizes.
+            initializer: A Keras initializer, or the name of one.
+            trainable: False for statistics, which no optimizer updates.
+        """
+        initializer = initializer if _INITIALIZING.get() else _unwritten
         return self.add_weight(
             name=name, shape=tuple(shape), initializer=initializer, trainable=trainable, autocast=False
         )
@@ -55,6 +66,20 @@ def building(precision: str, seed: int) -> Iterator[None]:
     finally:
         keras.config.set_dtype_policy(policy)
         random.setstate(state)
+
+
+@contextlib.contextmanager
+def uninitialized() -> Iterator[None]:
+    """A `Module` made within it gets weights that hold anything, and cost no time or memory until they are assigned."""
+    token = _INITIALIZING.set(False)
+    try:
+        yield
+    finally:
+        _INITIALIZING.reset(token)
+
+
+def _unwritten(shape: Sequence[int], dtype: str) -> tf.Tensor:
+    return tf.raw_ops.Empty(shape=tf.constant(shape, tf.int32), dtype=dtype, init=False)
 
 
 def layers_within(layer: keras.layers.Layer) -> list[keras.layers.Layer]:

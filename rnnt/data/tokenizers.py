@@ -7,6 +7,7 @@ import logging
 import os
 import random
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import gin
 import sentencepiece
@@ -14,7 +15,7 @@ import sentencepiece
 from rnnt.errors import UserError
 from rnnt.system import files
 
-__all__ = ["CharacterTokenizer", "SentencePieceTokenizer", "Tokenizer"]
+__all__ = ["CharacterTokenizer", "HuggingFaceTokenizer", "SentencePieceTokenizer", "Tokenizer"]
 
 _log = logging.getLogger(__name__)
 
@@ -198,6 +199,81 @@ class SentencePieceTokenizer(Tokenizer):
             raise UserError(f"{name} is not a SentencePiece model. Give the .model file that it wrote.") from error
         self._processor = processor
         self._pieces = [_BLANK, *map(processor.id_to_piece, range(processor.get_piece_size()))]
+
+
+@gin.register
+class HuggingFaceTokenizer(Tokenizer):
+    """The word pieces of a pretrained model's `tokenizer.json`. Each id is that file's plus one.
+
+    A `<blank>` at the end of the file's vocabulary is left out, since the blank is id 0 here. Special tokens, the
+    unknown piece among them, are decoded to nothing.
+
+    Args:
+        model_file: A `tokenizer.json`, which `train` adopts whole. A run that starts from INIT_FROM needs none.
+    """
+
+    _FILE = "tokenizer.json"
+
+    def __init__(self, model_file: str | None = None) -> None:
+        self._model_file = model_file
+        self._content = b""
+        self._backend: Any = None
+        self._pieces: list[str] = []
+
+    @property
+    def _model(self) -> Any:
+        if self._backend is None:
+            raise _untrained(self)
+        return self._backend
+
+    @property
+    def pieces(self) -> list[str]:
+        if not self._pieces:
+            raise _untrained(self)
+        return self._pieces
+
+    def encode(self, text: str) -> list[int]:
+        return [token + 1 for token in self._model.encode(text, add_special_tokens=False).ids]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return " ".join(self._model.decode([int(token) - 1 for token in ids if token]).split())
+
+    def train(self, texts: Iterable[str]) -> None:
+        if self._model_file is None:
+            raise UserError(
+                "A HuggingFaceTokenizer learns no vocabulary. Take a model's with --gin.INIT_FROM, name "
+                "HuggingFaceTokenizer.model_file, or learn one with "
+                "--gin.ModelRecipe.tokenizer='@SentencePieceTokenizer()'."
+            )
+        self._adopt(files.resolve(self._model_file))
+
+    def save(self, folder: str) -> None:
+        if not self._content:
+            raise _untrained(self)
+        _write(folder, self._FILE, self._content)
+
+    def load(self, folder: str) -> None:
+        self._adopt(os.path.join(folder, self._FILE))
+
+    def _adopt(self, path: str) -> None:
+        import tokenizers
+
+        content = _read(path)
+        try:
+            description = json.loads(content)
+            # Or a transcript that spells "<blank>" would get an id that the model lacks.
+            description["added_tokens"] = [each for each in description["added_tokens"] if each["content"] != _BLANK]
+            backend: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
+        except Exception as error:  # The library raises nothing narrower.
+            raise UserError(f"{path} is not a file of the tokenizers library: {error}") from error
+        backend = backend.compile() if hasattr(backend, "compile") else backend  # Since its release 1.0.
+        pieces = [backend.id_to_token(token) for token in range(backend.get_vocab_size())]
+        if None in pieces or not any(piece.startswith(WORD_START) for piece in pieces):
+            raise UserError(
+                f"{path} must number its pieces without gaps, and mark the start of a word with {WORD_START}."
+            )
+        self._content, self._backend = content, backend
+        self._pieces = [_BLANK, *(pieces[:-1] if pieces[-1] == _BLANK else pieces)]
 
 
 def _sample(texts: Iterable[str]) -> tuple[list[str], list[str]]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -44,7 +43,8 @@ class FineTuning:
     losses' own, "loss" and "ctc".
 
     Attributes:
-        source: A run folder, or None to start from scratch. It is read only until the first checkpoint.
+        source: A run folder or a pretrained model, or None to start from scratch. It is read only until the first
+            checkpoint.
         checkpoint: As `--checkpoint`.
         parts: To load. By default every weight that both runs have; with a new vocabulary, the front end and encoder.
         new_vocabulary: Trains a tokenizer on the new corpus, rather than keep the source's.
@@ -64,26 +64,37 @@ class FineTuning:
             raise UserError("FineTuning has settings for loading, but no run to load. Pass --gin.INIT_FROM=RUN.")
 
     def load(self, objective: keras.layers.Layer, arrays: Mapping[str, np.ndarray]) -> Transfer:
-        """Gives the chosen parts of `objective` their values from the source's checkpoint."""
+        """Gives the chosen parts of `objective` their values from the source's checkpoint.
+
+        Args:
+            objective: The new run's, with its model.
+            arrays: The source's weights by name. Each is looked up once, so they may be read on demand.
+
+        Raises:
+            UserError: If `parts` names none that both have, or a chosen weight has another shape in the source.
+        """
         weights = _by_part(named_weights(objective))
-        stored = _by_part(arrays)
+        stored = _by_part({name: name for name in arrays})
         shared = [name for name in weights if name in stored]
         parts = _WITHOUT_TOKENS if self.parts is None and self.new_vocabulary else self.parts
         chosen = shared if parts is None else _select("parts", parts, shared, f"both this model and {self.source}")
         for name in chosen:
-            if stored[name].shape != tuple(weights[name].shape):
+            array = arrays[stored[name]]
+            if array.shape != tuple(weights[name].shape):
                 raise UserError(
-                    f"{name} is {stored[name].shape} in {self.source}, but {tuple(weights[name].shape)} here. Include "
-                    f"the model of {os.path.join(str(self.source), 'config.gin')}, or name FineTuning.parts without it."
+                    f"{name} is {array.shape} in {self.source}, but {tuple(weights[name].shape)} here. Include the "
+                    "source's config.gin, which `rnnt convert` writes for a pretrained model, or name FineTuning.parts "
+                    "without it."
                 )
-            weights[name].assign(stored[name])
+            weights[name].assign(array)
         return Transfer(
-            loaded={name: stored[name].size for name in chosen},
+            loaded={name: math.prod(weights[name].shape) for name in chosen},
             new={name: math.prod(weight.shape) for name, weight in weights.items() if name not in chosen},
-            left_out={name: array.size for name, array in sorted(stored.items()) if name not in chosen},
+            left_out={name: arrays[key].size for name, key in sorted(stored.items()) if name not in chosen},
         )
 
     def freeze(self, objective: keras.layers.Layer) -> None:
+        """Makes the `frozen` parts untrainable. Raises a `UserError` if one is unknown, or nothing else is left."""
         weights = _by_part(named_weights(objective))
         frozen = {id(weights[name]) for name in _select("frozen", self.frozen, weights, "this model")}
         for weight in objective.weights:

@@ -10,16 +10,38 @@ from rnnt.models.base import Joiner
 from rnnt.models.layers.basic import Linear, TokenLogits, check_rate
 from rnnt.ops.randomness import keyed_uniform
 
+_ACTIVATIONS = {"tanh": tf.tanh, "relu": tf.nn.relu}
+
 
 @gin.register
 class AdditiveJoiner(Joiner):
-    """An output layer on tanh(frame + history), read as a softmax over blank and labels."""
+    """An output layer on activation(frame + history), read as a softmax over blank and labels.
+
+    Args:
+        encoder_width: Of an encoder frame. The model supplies it, and the next two.
+        predictor_width: Of the predictor's output.
+        vocabulary: V, the number of tokens with the blank.
+        width: J, to which both inputs are projected.
+        dropout: The rate, on the hidden layer.
+        activation: "tanh" or "relu".
+
+    Raises:
+        UserError: If the activation is unknown, or the rate is out of range.
+    """
 
     def __init__(
-        self, encoder_width: int, predictor_width: int, vocabulary: int, width: int = 320, dropout: float = 0.0
+        self,
+        encoder_width: int,
+        predictor_width: int,
+        vocabulary: int,
+        width: int = 320,
+        dropout: float = 0.0,
+        activation: str = "tanh",
     ) -> None:
         super().__init__("joiner", vocabulary)
-        self.width = width
+        if activation not in _ACTIVATIONS:
+            raise UserError(f"{type(self).__name__}.activation is {activation!r}; choose one of {tuple(_ACTIVATIONS)}.")
+        self.width, self._activation = width, _ACTIVATIONS[activation]
         self.rate = check_rate(f"{type(self).__name__}.dropout", dropout)
         self.from_encoder = Linear("from_encoder", encoder_width, width)
         self.from_predictor = Linear("from_predictor", predictor_width, width, bias=False)
@@ -32,7 +54,7 @@ class AdditiveJoiner(Joiner):
         return self.from_predictor(predicted)
 
     def call(self, frames: tf.Tensor, histories: tf.Tensor, keys: tf.Tensor | None = None) -> tf.Tensor:
-        hidden = tf.tanh(frames + histories)
+        hidden = self._activation(frames + histories)
         if keys is not None and self.rate:
             hidden *= self.cast(keyed_uniform(keys, self.width) >= self.rate) / (1 - self.rate)
         return tf.cast(self.to_logits(hidden), tf.float32)
@@ -40,12 +62,21 @@ class AdditiveJoiner(Joiner):
 
 @gin.register
 class HatJoiner(AdditiveJoiner):
-    """The hybrid autoregressive transducer's (Variani et al. 2020): a sigmoid for the blank, a softmax over labels."""
+    """The hybrid autoregressive transducer's (Variani et al. 2020): a sigmoid for the blank, a softmax over labels.
+
+    It takes `AdditiveJoiner`'s arguments.
+    """
 
     def __init__(
-        self, encoder_width: int, predictor_width: int, vocabulary: int, width: int = 320, dropout: float = 0.0
+        self,
+        encoder_width: int,
+        predictor_width: int,
+        vocabulary: int,
+        width: int = 320,
+        dropout: float = 0.0,
+        activation: str = "tanh",
     ) -> None:
-        super().__init__(encoder_width, predictor_width, vocabulary, width, dropout)
+        super().__init__(encoder_width, predictor_width, vocabulary, width, dropout, activation)
         self.to_logits.expect_blanks(rivals=1)
 
     def log_probs(self, logits: tf.Tensor) -> tf.Tensor:
@@ -68,9 +99,16 @@ def _log_sigmoids(x: tf.Tensor) -> list[tf.Tensor]:
 class TdtJoiner(AdditiveJoiner):
     """The token-and-duration transducer's (Xu et al. 2023). After its V token logits come one for each duration.
 
+    It takes `AdditiveJoiner`'s arguments, and these:
+
     Args:
         durations: The frames that a token may advance; a blank never takes 0. With 0 and 1 among them, every
             transcript has an alignment.
+        zero_duration_blank: In greedy search, a blank whose likeliest duration is 0 advances one frame, as in NeMo.
+            Otherwise it advances by its likeliest other duration.
+
+    Raises:
+        UserError: As `AdditiveJoiner`, and if `durations` do not rise from 0 and 1.
     """
 
     def __init__(
@@ -81,11 +119,14 @@ class TdtJoiner(AdditiveJoiner):
         width: int = 320,
         dropout: float = 0.0,
         durations: Sequence[int] = (0, 1, 2, 3, 4),
+        activation: str = "tanh",
+        zero_duration_blank: bool = False,
     ) -> None:
         if list(durations[:2]) != [0, 1] or list(durations) != sorted({int(duration) for duration in durations}):
             raise UserError(f"TdtJoiner.durations is {durations}. Give rising whole numbers that begin with 0 and 1.")
-        super().__init__(encoder_width, predictor_width, vocabulary + len(durations), width, dropout)
+        super().__init__(encoder_width, predictor_width, vocabulary + len(durations), width, dropout, activation)
         self.vocabulary, self.durations = vocabulary, tuple(durations)
+        self.zero_duration_blank = zero_duration_blank
         self.moves = (*((frames, 0) for frames in durations[1:]), *((frames, 1) for frames in durations))
 
     def log_probs(self, logits: tf.Tensor) -> tf.Tensor:

@@ -1,5 +1,6 @@
 """A run folder: self-contained, so that it can be moved, and loaded with nothing else."""
 
+import abc
 import json
 import logging
 import os
@@ -12,7 +13,7 @@ from rnnt.config.bindings import Config
 from rnnt.config.registry import build
 from rnnt.errors import UserError
 from rnnt.models import Transducer
-from rnnt.module import named_weights
+from rnnt.module import named_weights, uninitialized
 from rnnt.recipe import ModelRecipe
 from rnnt.runs.checkpoints import Checkpoints
 from rnnt.system import files
@@ -20,18 +21,92 @@ from rnnt.system import files
 _log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_MODEL_PREFIX = "model/"
+MODEL_PREFIX = "model/"
 """Where a checkpoint, which holds the whole objective, has the model's weights."""
 
 
-class RunFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = files.resolve(path)
-        self.checkpoints = Checkpoints(self.file("checkpoints"))
-        self.tokenizer = self.file("tokenizer")
+class ModelFolder(abc.ABC):
+    """A stored model, for reading: its config, tokenizer and weights.
+
+    Attributes:
+        path: Of the folder.
+        name: What messages and records call the model.
+        tokenizer: The folder that the tokenizer loads from.
+    """
+
+    path: str
+    name: str
+    tokenizer: str
 
     def file(self, name: str) -> str:
+        """Returns the path of a file in the folder."""
         return os.path.join(self.path, name)
+
+    @abc.abstractmethod
+    def record(self) -> dict[str, Any]:
+        """Returns facts about the model, such as `clip_seconds`, the length of the longest clips that it suits."""
+
+    @abc.abstractmethod
+    def training_config(self, overrides: Iterable[str] = ()) -> Config:
+        """Returns the whole config, with the `NAME=VALUE` overrides."""
+
+    @abc.abstractmethod
+    def weights(self, checkpoint: str | int | None = None) -> tuple[Mapping[str, np.ndarray], str]:
+        """Returns the weights that `--checkpoint` names, under their names in an objective, and a description."""
+
+    def config(self, overrides: Iterable[str] = ()) -> Config:
+        """Returns the config for inference, which needs none of the classes that only training uses."""
+        return self.training_config(overrides).for_inference()
+
+    def build_recipe(self) -> ModelRecipe:
+        """Returns the recipe, with its tokenizer loaded. Call it while the config is active."""
+        if self.record().get("encoder_only"):
+            raise UserError(
+                f"{self.name} is a CTC model, of which only the encoder can be used here. Train a transducer on it "
+                "with --gin.INIT_FROM and --gin.FineTuning.new_vocabulary=True."
+            )
+        recipe: ModelRecipe = build(ModelRecipe)
+        recipe.tokenizer.load(self.tokenizer)
+        return recipe
+
+    def build_model(self) -> tuple[ModelRecipe, Transducer]:
+        """Returns the recipe and its model, which `load_weights` must fill. Call it while the config is active."""
+        recipe = self.build_recipe()
+        with recipe.building(), uninitialized():
+            return recipe, recipe.build_model()
+
+    def load_weights(self, model: Transducer, checkpoint: str | int | None = None) -> str:
+        """Gives a model the stored weights, without ever holding them twice.
+
+        Args:
+            model: From `build_model`.
+            checkpoint: As `--checkpoint`.
+
+        Returns:
+            A description of what was loaded.
+
+        Raises:
+            UserError: If there is no such checkpoint, or its weights are not exactly the model's.
+        """
+        arrays, description = self.weights(checkpoint)
+        stored = {name.removeprefix(MODEL_PREFIX) for name in arrays if name.startswith(MODEL_PREFIX)}
+        weights = named_weights(model)
+        take = arrays.pop if isinstance(arrays, dict) else arrays.__getitem__  # Another mapping reads on demand.
+        for name in sorted(stored | weights.keys()):
+            array = {name: take(MODEL_PREFIX + name)} if name in stored else {}
+            check_fit(self.name, array, {name: tuple(weights[name].shape)} if name in weights else {})
+            weights[name].assign(array[name])
+        _log.info("Loaded %s from %s.", description, self.name)
+        return description
+
+
+class RunFolder(ModelFolder):
+    """The folder that training writes, or `rnnt convert`. It need not exist yet."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.name = self.path = files.resolve(path)
+        self.checkpoints = Checkpoints(self.file("checkpoints"))
+        self.tokenizer = self.file("tokenizer")
 
     def record(self) -> dict[str, Any]:
         """The content of `run.json`: the format version, facts about the corpus, versions and the command."""
@@ -55,37 +130,12 @@ class RunFolder:
     def write_record(self, facts: Mapping[str, Any]) -> None:
         files.write(self.file("run.json"), json.dumps({"format_version": FORMAT_VERSION, **facts}, indent=2) + "\n")
 
-    def config(self, overrides: Iterable[str] = ()) -> Config:
-        """The run's config for inference, which needs none of the classes that only training uses."""
-        return self.training_config(overrides).for_inference()
-
     def training_config(self, overrides: Iterable[str] = ()) -> Config:
-        """The run's whole config."""
         self.record()
         return Config([self.file("config.gin")], overrides)
 
-    def build_recipe(self) -> ModelRecipe:
-        """With the run's tokenizer. Call it while the run's config is active."""
-        recipe: ModelRecipe = build(ModelRecipe)
-        recipe.tokenizer.load(self.tokenizer)
-        return recipe
-
-    def build_model(self) -> tuple[ModelRecipe, Transducer]:
-        """The run's model, not yet with its weights. Call it while the run's config is active."""
-        recipe = self.build_recipe()
-        with recipe.building():
-            return recipe, recipe.build_model()
-
-    def load_weights(self, model: Transducer, checkpoint: str | int | None = None) -> str:
-        """Returns a description of what was loaded."""
-        arrays, description = self.checkpoints.weights(checkpoint)
-        stored = {name.removeprefix(_MODEL_PREFIX): x for name, x in arrays.items() if name.startswith(_MODEL_PREFIX)}
-        weights = named_weights(model)
-        check_fit(self.path, stored, {name: tuple(weight.shape) for name, weight in weights.items()})
-        for name, weight in weights.items():
-            weight.assign(stored[name])
-        _log.info("Loaded %s from %s.", description, self.path)
-        return description
+    def weights(self, checkpoint: str | int | None = None) -> tuple[Mapping[str, np.ndarray], str]:
+        return self.checkpoints.weights(checkpoint)
 
 
 def load_recipe(model_dir: str) -> ModelRecipe:

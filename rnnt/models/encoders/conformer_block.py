@@ -26,6 +26,8 @@ class BlockSizes(NamedTuple):
     convolution_norm: str
     dropout: float
     causal: bool
+    biases: bool = True
+    depthwise_bias: bool = False
 
 
 class Layout(NamedTuple):
@@ -52,7 +54,7 @@ class ConformerBlock(Module):
         self.first = _FeedForward("first", sizes, gain)
         # Untrained attention adds the utterance's mean to every frame, which hides the differences that an alignment
         # is learnt from. So it starts small.
-        self.attention = SelfAttention("attention", sizes.width, sizes.heads, sizes.positions, 0.1 * gain)
+        self.attention = SelfAttention("attention", sizes.width, sizes.heads, sizes.positions, 0.1 * gain, sizes.biases)
         self.convolution = _Convolution(sizes, gain)
         self.last = _FeedForward("last", sizes, gain)
         self.attention_norm = LayerNorm("attention_norm", sizes.width)
@@ -91,8 +93,8 @@ class _FeedForward(Module):
         super().__init__(name)
         self.rate = sizes.dropout
         self.norm = LayerNorm("norm", sizes.width)
-        self.expand = Linear("expand", sizes.width, sizes.expansion * sizes.width)
-        self.contract = Linear("contract", sizes.expansion * sizes.width, sizes.width, gain=gain)
+        self.expand = Linear("expand", sizes.width, sizes.expansion * sizes.width, sizes.biases)
+        self.contract = Linear("contract", sizes.expansion * sizes.width, sizes.width, sizes.biases, gain)
 
     def call(self, x: tf.Tensor, context: Context) -> tf.Tensor:
         return self.contract(dropout(swish(self.expand(self.norm(x))), self.rate, context))
@@ -105,12 +107,13 @@ class _Convolution(Module):
         if norm not in _NORMS:
             raise UserError(f"The Conformer's convolution_norm is {norm!r}; choose one of {_NORMS}.")
         self.norm = LayerNorm("norm", width)
-        self.signal = Linear("signal", width, width)
-        self.gate = Linear("gate", width, width)
+        self.signal = Linear("signal", width, width, sizes.biases)
+        self.gate = Linear("gate", width, width, sizes.biases)
         before = sizes.kernel_size - 1 if sizes.causal else None
         self.depthwise = DepthwiseConv("depthwise", width, sizes.kernel_size, before)
+        self.depthwise_bias = self.parameter("depthwise_bias", [width], "zeros") if sizes.depthwise_bias else None
         self.inner_norm = (LayerNorm if norm == "layer" else MaskedBatchNorm)("inner_norm", width)
-        self.mix = Linear("mix", width, width, gain=gain)
+        self.mix = Linear("mix", width, width, sizes.biases, gain)
 
     def call(self, x: tf.Tensor, layout: Layout, context: Context) -> tf.Tensor:
         return self._mixed(self.depthwise(self._gated(x), layout.convolution), layout.valid, context)
@@ -124,5 +127,7 @@ class _Convolution(Module):
         return self.signal(x) * tf.sigmoid(self.gate(x))
 
     def _mixed(self, x: tf.Tensor, valid: tf.Tensor | None, context: Context) -> tf.Tensor:
+        if self.depthwise_bias is not None:
+            x = tf.nn.bias_add(x, self.cast(self.depthwise_bias))
         batch_norm = isinstance(self.inner_norm, MaskedBatchNorm)
         return self.mix(swish(self.inner_norm(x, valid, context) if batch_norm else self.inner_norm(x)))

@@ -10,11 +10,17 @@ from rnnt.models.layers.basic import Linear, scaled_uniform
 from rnnt.module import Module
 from rnnt.structs import Padded
 
-_PADDING = [[0, 0], [1, 0], [1, 1], [0, 0]]
-
 
 def stack_frames(x: Padded, factor: int) -> Padded:
-    """[B, T, D] to [B, ceil(T / factor), factor * D], the last frame filled up with zeros."""
+    """Lowers the frame rate by putting neighbouring frames side by side.
+
+    Args:
+        x: [B, T, D] frames.
+        factor: How many become one.
+
+    Returns:
+        [B, ceil(T / factor), factor * D] frames, of which each utterance's last is filled up with zeros.
+    """
     missing = factor - 1 - (tf.shape(x.values)[1] + factor - 1) % factor  # tf2onnx gets `-T % factor` wrong.
     values = tf.pad(x.zeroed(), [[0, 0], [0, missing], [0, 0]])
     stacked = tf.reshape(values, [tf.shape(values)[0], -1, factor * values.shape[-1]])
@@ -26,33 +32,67 @@ class _Subsampling(Module):
 
     An output frame sees its own `stride` input frames and fewer than `stride` before them. So padding cannot reach
     it once zeroed, and a stream need only keep `stride` frames.
+
+    Attributes:
+        delay: The frames at the start of the features that count as padding.
     """
 
-    def __init__(self, input_width: int, width: int, stride: int, channels: int, later: Callable[..., Module]) -> None:
+    def __init__(
+        self,
+        input_width: int,
+        width: int,
+        stride: int,
+        channels: int,
+        later: Callable[..., Module],
+        masked: bool = False,
+        causal: bool = False,
+    ) -> None:
         super().__init__("subsampling")
         if stride < 2 or stride & (stride - 1):
             raise UserError(f"{type(self).__name__}.stride is {stride}; choose 2, 4, 8 or a higher power of two.")
-        self.stride = stride
-        self.convolutions = [_StridedConv("convolution_0", channels, inputs=1)] + [
-            later(f"convolution_{i}", channels) for i in range(1, stride.bit_length() - 1)
+        self.stride, self.masked, self.delay = stride, masked or causal, stride - 1 if causal else 0
+        padding = ((0, 0), (1, 0), (2 if causal else 1, 1), (0, 0))
+        self.convolutions = [_StridedConv("convolution_0", channels, padding, inputs=1)] + [
+            later(f"convolution_{i}", channels, padding) for i in range(1, stride.bit_length() - 1)
         ]
-        self.projection = Linear("projection", -(-input_width // stride) * channels, width)
+        self.projection = Linear("projection", -(-(input_width + self.delay) // stride) * channels, width)
 
-    def call(self, features: Padded) -> Padded:
+    def call(self, features: Padded, starts: tf.Tensor | None = None) -> Padded:
+        """Turns [B, T, input_width] features into [B, ceil(T / stride), width] frames.
+
+        Args:
+            features: The padding may hold anything.
+            starts: [B] the first frame of each row that is no padding, if there is a `delay`. By default that delay.
+        """
         stacked = stack_frames(Padded(self.cast(features.values), features.lengths), self.stride)
         batch = tf.shape(stacked.values)[0]
         x = tf.reshape(stacked.values, [batch, -1, features.values.shape[-1], 1])
+        ends = features.lengths
+        starts = tf.zeros_like(ends) + self.delay if starts is None else starts
         for convolution in self.convolutions:
-            x = convolution(x)
+            x = convolution(_zeroed_outside(x, starts, ends) if self.masked else x)
+            starts, ends = starts // 2, (ends + 1) // 2
         return Padded(self.projection(tf.reshape(x, [batch, -1, x.shape[2] * x.shape[3]])), stacked.lengths)
+
+
+def _zeroed_outside(x: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
+    """Finite [B, T, bands, channels] `x`, with zeros before the [B] frames `starts` and from `ends` on."""
+    frames = tf.range(tf.shape(x)[1])
+    return x * tf.cast((frames >= starts[:, None]) & (frames < ends[:, None]), x.dtype)[:, :, None, None]
 
 
 @gin.register
 class ConvSubsampling(_Subsampling):
-    """Full 3x3 convolutions, as in the Conformer.
+    """Full 3x3 convolutions, as in the Conformer: [B, T, input_width] to [B, ceil(T / stride), width].
 
     Args:
+        input_width: Of a frame of features. The encoder supplies it.
+        width: Of an output frame. The encoder supplies it.
+        stride: Input frames for each output frame.
         channels: Of each convolution; by default the encoder's width.
+
+    Raises:
+        UserError: If `stride` is no power of two.
     """
 
     def __init__(self, input_width: int, width: int, stride: int = 4, channels: int | None = None) -> None:
@@ -61,30 +101,56 @@ class ConvSubsampling(_Subsampling):
 
 @gin.register
 class DepthwiseSubsampling(_Subsampling):
-    """FastConformer's (Rekesh et al. 2023): each convolution after the first is depthwise, then pointwise."""
+    """FastConformer's (Rekesh et al. 2023): each convolution after the first is depthwise, then pointwise.
 
-    def __init__(self, input_width: int, width: int, stride: int = 8, channels: int = 256) -> None:
-        super().__init__(input_width, width, stride, channels, _SeparableConv)
+    Args:
+        input_width: Of a frame of features. The encoder supplies it.
+        width: Of an output frame. The encoder supplies it.
+        stride: Input frames for each output frame.
+        channels: Of each convolution.
+        masked: Zeroes what lies past an utterance's end before every stage, as NeMo does, not only before the first.
+        causal: NeMo's causal padding, which is masked too. It takes the first `stride` - 1 frames for padding, so
+            set `LogMel.delay_frames` to that number.
+
+    Raises:
+        UserError: If `stride` is no power of two.
+    """
+
+    def __init__(
+        self,
+        input_width: int,
+        width: int,
+        stride: int = 8,
+        channels: int = 256,
+        masked: bool = False,
+        causal: bool = False,
+    ) -> None:
+        super().__init__(input_width, width, stride, channels, _SeparableConv, masked, causal)
+
+
+_Padding = tuple[tuple[int, int], ...]
 
 
 class _StridedConv(Module):
-    def __init__(self, name: str, channels: int, inputs: int | None = None) -> None:
+    def __init__(self, name: str, channels: int, padding: _Padding, inputs: int | None = None) -> None:
         super().__init__(name)
         inputs = inputs or channels
         self.kernel = self.parameter("kernel", [3, 3, inputs, channels], scaled_uniform(9 * inputs, gain=2**0.5))
         self.bias = self.parameter("bias", [channels], "zeros")
+        self._padding = padding
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        y = tf.nn.conv2d(x, self.cast(self.kernel), strides=2, padding=_PADDING)
+        y = tf.nn.conv2d(x, self.cast(self.kernel), strides=2, padding=list(map(list, self._padding)))
         return tf.nn.relu(tf.nn.bias_add(y, self.cast(self.bias)))
 
 
 class _SeparableConv(Module):
-    def __init__(self, name: str, channels: int) -> None:
+    def __init__(self, name: str, channels: int, padding: _Padding) -> None:
         super().__init__(name)
         self.kernel = self.parameter("kernel", [3, 3, channels, 1], scaled_uniform(9))
         self.mix = Linear("mix", channels, channels, gain=2**0.5)
+        self._padding = padding
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        y = tf.nn.depthwise_conv2d(tf.pad(x, _PADDING), self.cast(self.kernel), [1, 2, 2, 1], "VALID")
+        y = tf.nn.depthwise_conv2d(tf.pad(x, self._padding), self.cast(self.kernel), [1, 2, 2, 1], "VALID")
         return tf.nn.relu(self.mix(y))

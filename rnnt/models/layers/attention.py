@@ -43,9 +43,13 @@ class SelfAttention(Module):
     Args:
         positions: "relative" is Transformer-XL's scheme (Dai et al. 2019), as in the Conformer.
             "rotary" turns queries and keys (Su et al. 2021); it is cheaper.
+        output_gain: The standard deviation that the outputs start with.
+        biases: Whether the value and output projections have any.
     """
 
-    def __init__(self, name: str, width: int, heads: int, positions: str, output_gain: float = 1.0) -> None:
+    def __init__(
+        self, name: str, width: int, heads: int, positions: str, output_gain: float = 1.0, biases: bool = True
+    ) -> None:
         super().__init__(name)
         if positions not in _POSITIONS:
             raise UserError(f"Attention positions are {positions!r}; choose one of {_POSITIONS}.")
@@ -54,8 +58,8 @@ class SelfAttention(Module):
         self.width, self.heads, self.head_width, self.positions = width, heads, width // heads, positions
         self.query = Linear("query", width, width)
         self.key = Linear("key", width, width, bias=False)
-        self.value = Linear("value", width, width)
-        self.merge = Linear("merge", width, width, gain=output_gain)
+        self.value = Linear("value", width, width, biases)
+        self.merge = Linear("merge", width, width, biases, output_gain)
         if positions == "relative":
             self.distance = Linear("distance", width, width, bias=False)
             # The query's own bias serves as Transformer-XL's content bias.

@@ -1,0 +1,70 @@
+"""Another toolkit's tensors as our weights, each converted when it is looked up."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from rnnt.errors import UserError
+from rnnt.pretrained.layout import Tensors
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+class Rule(NamedTuple):
+    """How one of our weights follows from theirs."""
+
+    sources: Shapes
+    """Their tensors, with the shape that the model's settings imply for each"""
+    convert: Callable[..., np.ndarray]
+    """From those tensors, in that order, to our weight"""
+
+
+class ConvertedWeights(Mapping[str, np.ndarray]):
+    """Our weights by name. It keeps none of them, so a model is never in memory twice.
+
+    Args:
+        name: What messages call the model.
+        tensors: Theirs.
+        rules: One for each of our weights.
+        unused: Their tensors that no output depends on. They may be absent.
+
+    Raises:
+        UserError: If a tensor is missing, left over, or of another shape than the settings imply.
+    """
+
+    def __init__(self, name: str, tensors: Tensors, rules: Mapping[str, Rule], unused: set[str]) -> None:
+        self._tensors, self._rules = tensors, rules
+        wanted = {source: shape for rule in rules.values() for source, shape in rule.sources.items()}
+        faults = [f"{source} is missing" for source in wanted if source not in tensors.shapes]
+        for source, shape in tensors.shapes.items():
+            if source not in wanted and source not in unused:
+                faults.append(f"{source} is left over")
+            elif shape != wanted.get(source, shape):
+                faults.append(f"{source} has the shape {shape}, not {wanted[source]}")
+        if faults:
+            more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
+            raise UserError(
+                f"The weights of {name} do not fit its config.json: {'; '.join(faults[:3])}{more}. "
+                "Take both from the same model and revision."
+            )
+
+    def with_prefix(self, prefix: str) -> "ConvertedWeights":
+        """Returns the same weights, with `prefix` before each name."""
+        renamed = copy.copy(self)
+        renamed._rules = {prefix + name: rule for name, rule in self._rules.items()}
+        return renamed
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        rule = self._rules[name]
+        return np.ascontiguousarray(rule.convert(*map(self._tensors.read, rule.sources)), np.float32)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._rules
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rules)
+
+    def __len__(self) -> int:
+        return len(self._rules)

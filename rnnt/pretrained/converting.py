@@ -1,0 +1,73 @@
+"""Writes a pretrained model as a run folder."""
+
+import logging
+import os
+
+from rnnt import __version__
+from rnnt.errors import Failure, UserError
+from rnnt.pretrained.folder import PretrainedFolder
+from rnnt.pretrained.opening import open_model
+from rnnt.runs.folder import RunFolder
+from rnnt.system import files
+
+_log = logging.getLogger(__name__)
+
+_UNFINISHED = "converting"
+
+
+def convert(source: str | os.PathLike[str], output: str | os.PathLike[str]) -> None:
+    """Writes a run folder that needs neither the source nor the network. Its `run.json` credits the source.
+
+    Args:
+        source: `hf://OWNER/NAME[@REVISION]`, or a folder in the layout of `transformers`.
+        output: A folder that is new, empty, or left by a conversion that was cut off.
+
+    Raises:
+        UserError: If `output` holds other files, or `source` is no supported model.
+        Failure: If the download fails, or the disk is full.
+    """
+    run = RunFolder(output)
+    _check_free(run)
+    model = open_model(source)
+    if not isinstance(model, PretrainedFolder):
+        raise UserError(
+            f"{model.name} is no pretrained model. Give hf://OWNER/NAME, or a folder with a config.json and "
+            "model.safetensors. A run folder needs no converting."
+        )
+    record, (weights, _) = model.record(), model.weights()
+    record["source"]["licence"] = _licence(model)
+    files.make_dirs(run.path)
+    files.write(run.file(_UNFINISHED), "")
+    files.write(run.file("config.gin"), model.training_config().text())
+    if not record.get("encoder_only"):
+        with model.config().active():
+            model.build_recipe().tokenizer.save(run.tokenizer)
+    run.checkpoints.save(0, weights.with_prefix("weights/"))
+    run.write_record({**record, "corpus": None, "versions": {"rnnt": __version__}})
+    files.remove(run.file(_UNFINISHED))
+    _log.info(
+        "Wrote %s. Its weights keep the licence of %s: %s.",
+        run.path,
+        model.name,
+        record["source"]["licence"] or "see its card",
+    )
+
+
+def _check_free(run: RunFolder) -> None:
+    if not files.exists(run.path):
+        return
+    if not files.is_dir(run.path) or (files.list_dir(run.path) and not files.exists(run.file(_UNFINISHED))):
+        raise UserError(f"{run.path} exists, and is no empty folder. Choose another --output.")
+
+
+def _licence(model: PretrainedFolder) -> str | None:
+    try:
+        licence = model.licence()
+    except Failure as failure:  # The weights may well be cached on a machine without a network.
+        _log.warning("%s", str(failure).splitlines()[0])
+        licence = None
+    if licence is None:
+        _log.warning(
+            "The licence of %s is not known, so run.json names none. Look it up before you share it.", model.name
+        )
+    return licence
