@@ -16,6 +16,7 @@ from rnnt.config import cli
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs `rnnt list` with the words `argv`, by default those of this process, and returns the exit code."""
     flags = cli.parser("list", __doc__)
     flags.add_argument("what", nargs="?", default="configs", help="configs (default), components, or a component")
     return cli.run(flags, _list, argv)

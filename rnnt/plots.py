@@ -25,7 +25,17 @@ _PANELS = (
 
 
 def curves(*model_dirs: str | os.PathLike[str]) -> Figure:
-    """Losses, WER and learning rate over the updates, with a line for each run and evaluation set."""
+    """Plots training loss, evaluation loss, WER and learning rate over the updates.
+
+    Args:
+        *model_dirs: Run folders. Each gets a colour, and each of its evaluation sets a line style.
+
+    Returns:
+        A figure of four panels. A notebook shows it; `savefig` writes it to a file.
+
+    Raises:
+        UserError: If a folder has no rows in `metrics.jsonl`.
+    """
     runs = {os.fspath(folder): read_metrics(folder) for folder in model_dirs}
     for folder, rows in runs.items():
         if not rows:
@@ -56,7 +66,14 @@ def curves(*model_dirs: str | os.PathLike[str]) -> Figure:
 
 
 def alignment(lattice: "Lattice") -> Figure:
-    """The features of what `Runner.lattice` returns, over the probability of each cell of its lattice."""
+    """Plots an utterance's features above the posterior probability of each cell of its transducer lattice.
+
+    Args:
+        lattice: From `Runner.lattice`.
+
+    Returns:
+        A figure of two panels that share the time axis. The lower has a row for each token of the transcript.
+    """
     frames, positions = lattice.occupancy.shape
     height = min(max(0.22 * positions, 1.5), 12)
     figure = Figure(figsize=(9, 1.9 + height), layout="constrained")

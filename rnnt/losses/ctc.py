@@ -15,9 +15,14 @@ from rnnt.structs import BLANK, Context, Padded
 
 @gin.register
 class CtcLoss(Loss):
-    """An auxiliary loss that makes the encoder carry the words by itself, which helps small corpora converge.
+    """The CTC loss of a linear head on the encoder. As an auxiliary loss it helps training on small corpora converge.
 
-    A row with too few frames for its labels gets a loss of 0. The term `ctc_unalignable` is the share of such rows.
+    `TransducerObjective.ctc_weight` adds it. A row with too few frames for its labels gets a loss of 0. The logged term
+    `ctc_unalignable` is the share of such rows.
+
+    Args:
+        encoder_width: The last dimension of the encoder's output. The objective fills it in.
+        vocabulary: The number of tokens, with the blank. The objective fills it in.
     """
 
     def __init__(self, encoder_width: int, vocabulary: int) -> None:
@@ -27,6 +32,7 @@ class CtcLoss(Loss):
     def call(
         self, encoded: Padded, predicted: tf.Tensor, labels: Padded, joiner: Joiner, context: Context
     ) -> tuple[tf.Tensor, Terms]:
+        """Returns the [B] loss, and the terms `ctc` and `ctc_unalignable`. See `Loss.call`."""
         log_probs = tf.nn.log_softmax(tf.cast(self.to_logits(encoded.zeroed()), tf.float32))
         loss = ctc_loss(Padded(log_probs, encoded.lengths), labels)
         unalignable = tf.math.is_inf(loss)
@@ -35,7 +41,15 @@ class CtcLoss(Loss):
 
 
 def ctc_loss(log_probs: Padded, labels: Padded) -> tf.Tensor:
-    """[B, T, V] log-probabilities and [B, U] labels to the [B] loss, infinite where there is no alignment."""
+    """Computes minus the log-probability of each transcript under CTC.
+
+    Args:
+        log_probs: [B, T, V] float32 log-probabilities, with the blank at 0.
+        labels: [B, U] int32 token ids.
+
+    Returns:
+        [B] float32, differentiable in `log_probs`. It is infinite for a row that has no alignment.
+    """
     ids = tf.pad(labels.zeroed(), [[0, 0], [0, 1]], constant_values=BLANK)
     states = tf.reshape(tf.stack([tf.fill(tf.shape(ids), BLANK), ids], axis=-1), [tf.shape(ids)[0], -1])
     position, last = tf.range(tf.shape(states)[1]), 2 * labels.lengths[:, None]

@@ -9,7 +9,7 @@ from rnnt.structs import Padded
 def rnnt_loss(
     logits: tf.Tensor, labels: tf.Tensor, logit_lengths: tf.Tensor, label_lengths: tf.Tensor, blank: int = 0
 ) -> tf.Tensor:
-    """Minus the log-probability of each transcript, for any TensorFlow model.
+    """Computes minus the log-probability of each transcript from the joiner's logits, for any TensorFlow model.
 
     Args:
         logits: [B, T, U+1, V] unnormalised, of any float type. The padding may hold anything.
@@ -19,7 +19,7 @@ def rnnt_loss(
         blank: The blank's id; a negative one counts from the end.
 
     Returns:
-        [B] float32.
+        [B] float32, not reduced, and differentiable in `logits`.
 
     Raises:
         ValueError: If shapes, lengths and ids contradict each other. Values that are known only when a graph runs
@@ -30,7 +30,7 @@ def rnnt_loss(
     _check_shapes(logits, labels, frames, counts, blank)
     blank_id = blank % tf.shape(logits)[3]
     targets = Padded(labels, counts)
-    sound = _check_values(logits, targets, frames, blank_id)
+    is_valid_row = _check_values(logits, targets, frames, blank_id)
 
     t, u = tf.range(tf.shape(logits)[1])[:, None], tf.range(tf.shape(logits)[2])
     valid = (t < frames[:, None, None]) & (u <= counts[:, None, None])
@@ -38,7 +38,7 @@ def rnnt_loss(
     next_labels = tf.broadcast_to(tf.pad(targets.zeroed(), [[0, 0], [0, 1]])[:, None], tf.shape(valid))
     tokens = tf.stack([tf.fill(tf.shape(valid), blank_id), next_labels], axis=-1)
     loss = lattice_scores(tf.gather(log_probs, tokens, batch_dims=3), frames, counts).loss
-    return tf.where(sound, never_negative(loss), float("nan"))
+    return tf.where(is_valid_row, never_negative(loss), float("nan"))
 
 
 def _check_shapes(logits: tf.Tensor, labels: tf.Tensor, frames: tf.Tensor, counts: tf.Tensor, blank: int) -> None:

@@ -1,7 +1,7 @@
 """From the joiner to arc scores, a block of lattice cells at a time.
 
 No [B, T, U+1, V] or [B, T, U+1, J] tensor exists: the forward pass keeps K scores a cell, and the backward pass
-runs the joiner again on the cells that matter. A block has one shape for ever, so XLA compiles it once.
+runs the joiner again on the cells that matter. A block always has the same shape, so XLA compiles it once.
 """
 
 import math
@@ -42,19 +42,25 @@ def joint_scores(
     """Runs the joiner over a lattice. Differentiable in the encoder's and predictor's outputs and the joiner.
 
     Args:
+        joiner: The joint network. Its `moves` are the K kinds of arc: usually the blank and the next label.
         encoded: [B, T, D] the encoder's output.
         predicted: [B, U+1, D] the predictor's output.
-        labels: [B, U] token ids.
+        labels: [B, U] int32 token ids.
+        context: In training it gives the key for the joiner's dropout.
         cells: [B, T, U+1] true where scores are wanted; by default everywhere. Padding is never computed.
         block_size: Cells at a time; by default small on a CPU and large on an accelerator.
 
     Returns:
-        [B, T, U+1, K] float32 log-probabilities of the joiner's moves; impossible in the cells left out.
+        [B, T, U+1, K] float32 log-probabilities of leaving each cell by each kind of arc, as `lattice_scores` takes
+        them. Padding and cells that were not asked for hold -1e30.
+
+    Raises:
+        UserError: If `block_size` is below 1.
     """
     if block_size is not None and block_size < 1:
         raise UserError(f"The loss's block_size is {block_size}; it must be at least 1, or None.")
-    histories = Padded(predicted, labels.lengths + 1)
-    valid = encoded.mask()[:, :, None] & histories.mask()[:, None, :]
+    prefixes = Padded(predicted, labels.lengths + 1)
+    valid = encoded.mask()[:, :, None] & prefixes.mask()[:, None, :]
     blocks = _Blocks(
         joiner,
         cells=valid if cells is None else valid & cells,
@@ -62,7 +68,7 @@ def joint_scores(
         key=tf.random.stateless_uniform([], context.next_key(), None, None, tf.int32) if context.training else None,
         size=block_size or _default_block_size(joiner.vocabulary),
     )
-    projections = joiner.project_encoder(encoded.zeroed()), joiner.project_predictor(histories.zeroed())
+    projections = joiner.project_encoder(encoded.zeroed()), joiner.project_predictor(prefixes.zeroed())
     rows = [tf.reshape(x, [-1, x.shape[-1]]) for x in projections]
 
     @custom_gradient
@@ -74,27 +80,38 @@ def joint_scores(
 
 
 def cells_that_matter(gradient: tf.Tensor) -> tf.Tensor:
-    """[B, T, U+1, K] gradients to the [B, T, U+1] cells that get a backward pass. NaN and infinity always do."""
+    """Selects the cells whose gradient is large enough to survive float32 rounding, and so needs a backward pass.
+
+    Args:
+        gradient: [B, T, U+1, K] the loss's gradient with respect to the arcs' scores.
+
+    Returns:
+        [B, T, U+1] bool. A cell with NaN or infinity is always selected.
+    """
     size = tf.add_n([tf.abs(part) for part in tf.unstack(gradient, axis=-1)])
     return tf.not_equal(size, 0.0) & ~(size < _RESOLUTION * tf.reduce_max(size, axis=[1, 2], keepdims=True))
 
 
 class _Blocks:
-    """The two passes over one batch. Frames are [B * T, J] rows, and histories [B * (U+1), J] rows."""
+    """The joiner's forward and backward pass over one batch's lattice.
+
+    `frames` is the projected encoder output as [B * T, J] rows, and `prefixes` the projected predictor output as
+    [B * (U+1), J] rows. A cell is a flat index into [B, T, U+1].
+    """
 
     def __init__(self, joiner: Joiner, cells: tf.Tensor, next_labels: tf.Tensor, key: tf.Tensor | None, size: int):
         self._joiner, self._cells, self._key, self._size = joiner, cells, key, size
         self._next_labels = tf.reshape(next_labels, [-1])
 
-    def forward(self, frames: tf.Tensor, histories: tf.Tensor, *weights: tf.Tensor) -> tf.Tensor:
+    def forward(self, frames: tf.Tensor, prefixes: tf.Tensor, *weights: tf.Tensor) -> tf.Tensor:
         order, count, ranks = self._schedule(self._cells)
         kinds, score = len(self._joiner.moves), self._compiled(self._score)
 
         def body(block: tf.Tensor, results: tf.TensorArray) -> tuple:
             cells = tf.gather(order, block)
-            frame_rows, history_rows = self._rows(cells)
-            inputs = tf.gather(frames, frame_rows), tf.gather(histories, history_rows), *weights
-            return block + 1, results.write(block, score(inputs, *self._constants(cells, history_rows)))
+            frame_rows, prefix_rows = self._rows(cells)
+            inputs = tf.gather(frames, frame_rows), tf.gather(prefixes, prefix_rows), *weights
+            return block + 1, results.write(block, score(inputs, *self._constants(cells, prefix_rows)))
 
         start = 0, tf.TensorArray(tf.float32, tf.shape(order)[0], element_shape=[self._size, kinds])
         results = tf.while_loop(lambda block, _: block * self._size < count, body, start, parallel_iterations=1)[1]
@@ -102,24 +119,24 @@ class _Blocks:
         return tf.where(self._cells[..., None], tf.ensure_shape(scores, [None, None, None, kinds]), IMPOSSIBLE)
 
     def backward(self, upstream: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
-        frames, histories, *weights = inputs
-        kinds, pull_back = len(self._joiner.moves), self._compiled(self._pull_back)
+        frames, prefixes, *weights = inputs
+        kinds, input_gradients = len(self._joiner.moves), self._compiled(self._input_gradients)
         upstream = tf.where(self._cells[..., None], tf.ensure_shape(upstream, [None, None, None, kinds]), 0.0)
         order, count, _ = self._schedule(cells_that_matter(upstream))
         upstream = tf.reshape(upstream, [-1, kinds])
 
         def body(block: tf.Tensor, sums: list[tf.Tensor]) -> tuple:
             cells = tf.gather(order, block)
-            frame_rows, history_rows = self._rows(cells)
+            frame_rows, prefix_rows = self._rows(cells)
             real = block * self._size + tf.range(self._size) < count
-            parts = pull_back(
-                (tf.gather(frames, frame_rows), tf.gather(histories, history_rows), *weights),
-                *self._constants(cells, history_rows),
+            parts = input_gradients(
+                (tf.gather(frames, frame_rows), tf.gather(prefixes, prefix_rows), *weights),
+                *self._constants(cells, prefix_rows),
                 tf.where(real[:, None], tf.gather(upstream, cells), 0.0),
             )
             return block + 1, [
                 tf.tensor_scatter_nd_add(sums[0], frame_rows[:, None], parts[0]),
-                tf.tensor_scatter_nd_add(sums[1], history_rows[:, None], parts[1]),
+                tf.tensor_scatter_nd_add(sums[1], prefix_rows[:, None], parts[1]),
                 *(total if part is None else total + part for total, part in zip(sums[2:], parts[2:], strict=True)),
             ]
 
@@ -142,16 +159,16 @@ class _Blocks:
         frame_rows = cells // positions
         return frame_rows, frame_rows // length * positions + cells % positions
 
-    def _constants(self, cells: tf.Tensor, history_rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+    def _constants(self, cells: tf.Tensor, prefix_rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
         keys = None if self._key is None else tf.bitwise.bitwise_xor(cells, self._key)
-        return tf.gather(self._next_labels, history_rows), keys
+        return tf.gather(self._next_labels, prefix_rows), keys
 
     def _score(self, inputs: Sequence[tf.Tensor], labels: tf.Tensor, keys: tf.Tensor | None) -> tf.Tensor:
-        frames, histories, *weights = inputs
+        frames, prefixes, *weights = inputs
         with keras.StatelessScope(list(zip(self._joiner.weights, weights, strict=True)), initialize_variables=False):
-            return self._joiner.arc_scores(self._joiner(frames, histories, keys), labels)
+            return self._joiner.arc_scores(self._joiner(frames, prefixes, keys), labels)
 
-    def _pull_back(
+    def _input_gradients(
         self, inputs: Sequence[tf.Tensor], labels: tf.Tensor, keys: tf.Tensor | None, upstream: tf.Tensor
     ) -> list[tf.Tensor | None]:
         with tf.GradientTape() as tape:

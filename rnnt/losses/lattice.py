@@ -9,6 +9,7 @@ import tensorflow as tf
 from rnnt.ops.gradients import custom_gradient
 
 Moves = Sequence[tuple[int, int]]
+"""The (frames, labels) that each of the K kinds of arc advances."""
 
 IMPOSSIBLE = -1e30
 """The score of an arc that no path may take. It is finite, so that differences of scores are never NaN."""
@@ -17,10 +18,15 @@ _CHUNK_LAYERS = 64
 
 
 class LatticeScores(NamedTuple):
+    """The result of the forward-backward algorithm.
+
+    Attributes:
+        loss: [B] float32, minus the log of the sum over paths; infinite where there is no path. Differentiable.
+        occupancy: [B, T, U+1, K] float32, the posterior probability that a path takes each arc. Not differentiable.
+    """
+
     loss: tf.Tensor
-    """[B] minus the log of the sum over paths; differentiable. It is infinite where there is no path."""
     occupancy: tf.Tensor
-    """Shaped like the arcs: the share of that sum which passes through each. Not differentiable."""
 
 
 def lattice_scores(
@@ -30,10 +36,13 @@ def lattice_scores(
 
     Args:
         arcs: [B, T, U+1, K] the log-score of leaving cell (t, u) by each move. The padding may hold anything.
-        frames: [B] valid frames.
-        labels: [B] valid labels.
+        frames: [B] int32, the number of valid frames in each row.
+        labels: [B] int32, the number of valid labels in each row.
         moves: The (frames, labels) that each kind of arc advances; by default the blank, then the label.
             A path ends with a move that emits no label and lands just past the last frame.
+
+    Returns:
+        The [B] loss, differentiable in `arcs`, and the [B, T, U+1, K] posterior probability of each arc.
     """
 
     @custom_gradient
@@ -46,8 +55,8 @@ def lattice_scores(
             allowed = (skipped + emitted <= frames_left) & (emitted <= labels_left)
             layered.append(_skew(tf.where(allowed, scores, IMPOSSIBLE)))
         steps = [(skipped + emitted, emitted) for skipped, emitted in moves]
-        total, shares = sum_paths(layered, steps, frames + labels, tf.equal(u, labels[:, None]))
-        occupancy = tf.stack([_unskew(share, length) for share in shares], axis=-1)
+        total, posteriors = sum_paths(layered, steps, frames + labels, tf.equal(u, labels[:, None]))
+        occupancy = tf.stack([_unskew(posterior, length) for posterior in posteriors], axis=-1)
         return (-total, occupancy), lambda upstream, _: -upstream[:, None, None, None] * occupancy
 
     loss, occupancy = differentiable(tf.cast(arcs, tf.float32))
@@ -66,7 +75,7 @@ def sum_paths(
         final: [B, P] true for the nodes of that layer in which they may end.
 
     Returns:
-        [B] the log of the sum over paths, and each arc's share of that sum, shaped like `arcs`.
+        [B] the log of the sum over paths, and each arc's posterior probability, shaped like `arcs`.
     """
     layers, batch, nodes = tf.unstack(tf.shape(arcs[0]))
     arcs = [tf.maximum(tf.stop_gradient(arc), IMPOSSIBLE) for arc in arcs]  # Or a tape would record the loop.
@@ -85,14 +94,14 @@ def sum_paths(
     total = mirrored[-1, :, -1]
     possible = ~(total < IMPOSSIBLE / 2)  # NaN stays NaN.
     alpha -= tf.where(possible, total, -IMPOSSIBLE)[:, None]
-    shares = [
+    posteriors = [
         tf.exp(alpha + arc + tf.reverse(_delay(mirrored, *step), [0, 2])) for arc, step in zip(arcs, steps, strict=True)
     ]
     if all(advance == 1 for advance, _ in steps):
         # Every path then leaves each layer once. Dividing by that sum removes most rounding of long utterances.
-        scale = 1 / tf.maximum(tf.reduce_sum(tf.add_n(shares), axis=2, keepdims=True), 0.5)
-        shares = [share * scale for share in shares]
-    return tf.where(possible, total, float("-inf")), shares
+        scale = 1 / tf.maximum(tf.reduce_sum(tf.add_n(posteriors), axis=2, keepdims=True), 0.5)
+        posteriors = [posterior * scale for posterior in posteriors]
+    return tf.where(possible, total, float("-inf")), posteriors
 
 
 def _sweep(arriving: Sequence[tf.Tensor], steps: Moves, first_layer: tf.Tensor, sources: tf.Tensor) -> tf.Tensor:
@@ -182,5 +191,5 @@ def _unskew(x: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
 
 
 def never_negative(loss: tf.Tensor) -> tf.Tensor:
-    """Rounding can take the loss of a certain transcript just below zero. The gradient is left as it is."""
+    """Clamps a [B] loss at zero, where rounding took it just below. The gradient is left as it is."""
     return loss - tf.stop_gradient(tf.minimum(loss, 0.0))

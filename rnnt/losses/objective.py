@@ -14,12 +14,17 @@ from rnnt.structs import Batch, Context, LossOutput
 
 @gin.register
 class TransducerObjective(Module):
-    """One transducer loss, and optionally CTC, on augmented features.
+    """The default objective: one transducer loss, and optionally CTC, on augmented features.
 
-    Any layer that is built from `model`, keeps it as `self.model` and has this `call` can take its place.
+    Any layer that is built from `model`, keeps it as `self.model` and has this `call` can take its place as
+    `Recipe.objective`.
 
     Args:
-        augmentation: A layer from features and their keys to features, such as `@SpecAugment()`.
+        model: The transducer to train. The runner fills it in.
+        loss: A class such as `@ExactLoss` or `@PrunedLoss`. It is built with the model's sizes.
+        ctc_weight: The weight of an auxiliary `CtcLoss` on the encoder. At 0 there is no CTC head.
+        augmentation: A layer from [B, T, D] features and their [B] keys to features, such as `@SpecAugment()`. It acts
+            in training only.
     """
 
     def __init__(
@@ -38,6 +43,15 @@ class TransducerObjective(Module):
         self.augmentation = augmentation
 
     def call(self, batch: Batch, context: Context) -> LossOutput:
+        """Runs the model on a batch and computes its losses.
+
+        Args:
+            batch: [B, S] audio with [B, U] labels.
+            context: Whether this is training, the step, and the source of random keys.
+
+        Returns:
+            The [B] loss of each utterance, the batch's [B] weights, and each loss's [B] terms to log.
+        """
         features = self.model.frontend(batch.audio)
         if context.training and self.augmentation is not None:
             features = self.augmentation(features, batch.keys)

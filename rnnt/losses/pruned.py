@@ -16,17 +16,26 @@ from rnnt.structs import BLANK, Context, Padded
 
 @gin.register
 class PrunedLoss(Loss):
-    """A joiner that merely adds logits finds where the paths lie; the real joiner runs on a band around them.
+    """The pruned transducer loss: the joiner runs only on a band of the lattice around the likely alignments.
+
+    A simple joiner, which adds an encoder's and a predictor's logits, finds that band and is trained by a loss of its
+    own. The lattice must have plain blank and label arcs, so a `TdtJoiner` needs `ExactLoss`.
 
     Args:
+        encoder_width: The last dimension of the encoder's output. The objective fills it in, and the next two.
+        predictor_width: The last dimension of the predictor's output.
+        vocabulary: The number of tokens, with the blank.
         band: Label positions kept on each frame. An utterance with too many labels a frame gets a wider one.
-        simple_weight: Of the additive joiner's own loss, after the warm-up.
-        predictor_smoothing: The share of the additive joiner's scores that comes from the predictor alone.
+        simple_weight: The weight of the simple joiner's own loss, after the warm-up.
+        predictor_smoothing: The share of the simple joiner's scores that comes from the predictor alone.
         encoder_smoothing: The share that comes from the encoder and a unigram prior alone.
-        warmup_steps: Until the band can be trusted, the pruned term's weight rises from 0.1 to 1, and the simple
-            term's falls from 1 to `simple_weight`.
+        warmup_steps: Over this many updates the pruned term's weight rises from 0.1 to 1, and the simple term's falls
+            from 1 to `simple_weight`, since the band is poor at first.
         block_size: As in `ExactLoss`.
         regularizers: As in `ExactLoss`. They act on both lattices.
+
+    Raises:
+        UserError: If `band` is below 2, or the smoothing shares are negative or add up to 1 or more.
     """
 
     def __init__(
@@ -56,6 +65,11 @@ class PrunedLoss(Loss):
     def call(
         self, encoded: Padded, predicted: tf.Tensor, labels: Padded, joiner: Joiner, context: Context
     ) -> tuple[tf.Tensor, Terms]:
+        """Returns the [B] weighted loss, and the unweighted terms `pruned` and `simple`. See `Loss.call`.
+
+        Raises:
+            UserError: If the joiner has other arcs than the blank and the label.
+        """
         if joiner.moves != Joiner.moves:
             raise UserError(f"PrunedLoss cannot prune the lattice of a {type(joiner).__name__}. Use ExactLoss.")
         lattice = encoded.lengths, labels.lengths, joiner.moves, context
@@ -63,36 +77,58 @@ class PrunedLoss(Loss):
         cells = choose_band(simple.occupancy, encoded.lengths, labels.lengths, self.band)
         arcs = joint_scores(joiner, encoded, predicted, labels, context, cells, self.block_size)
         pruned = regularized_scores(self.regularizers, arcs, *lattice).loss
-        cold = tf.nn.relu(1 - tf.cast(context.step, tf.float32) / self.warmup_steps) if self.warmup_steps else 0.0
-        loss = (1 - 0.9 * cold) * pruned + (self.simple_weight + (1 - self.simple_weight) * cold) * simple.loss
+        step = tf.cast(context.step, tf.float32)
+        warmup_left = tf.nn.relu(1 - step / self.warmup_steps) if self.warmup_steps else 0.0
+        simple_weight = self.simple_weight + (1 - self.simple_weight) * warmup_left
+        loss = (1 - 0.9 * warmup_left) * pruned + simple_weight * simple.loss
         return loss, {"pruned": pruned, "simple": simple.loss}
 
     def simple_scores(self, encoded: Padded, predicted: tf.Tensor, labels: Padded) -> tf.Tensor:
-        """[B, T, U+1, 2] smoothed scores of the additive joiner, whose normalisers are one matrix product."""
-        histories = Padded(predicted, labels.lengths + 1)
-        acoustic = _below_zero(self.from_encoder(encoded.zeroed()))
-        textual = _below_zero(self.from_predictor(histories.zeroed()))
-        acoustic_mass, textual_mass = tf.exp(acoustic), tf.exp(textual)
+        """Scores the whole lattice with the simple joiner, whose softmax normalisers are one matrix product.
+
+        Args:
+            encoded: [B, T, D] the encoder's output.
+            predicted: [B, U+1, D] the predictor's output.
+            labels: [B, U] int32 token ids.
+
+        Returns:
+            [B, T, U+1, 2] float32 smoothed log-probabilities of the blank and of the next label.
+        """
+        prefixes = Padded(predicted, labels.lengths + 1)
+        # As in the paper, am is the acoustic side (the encoder) and lm the language side (the predictor).
+        am = _minus_max(self.from_encoder(encoded.zeroed()))
+        lm = _minus_max(self.from_predictor(prefixes.zeroed()))
+        am_mass, lm_mass = tf.exp(am), tf.exp(lm)
         next_labels = tf.pad(labels.zeroed(), [[0, 0], [0, 1]])
         tokens = tf.stack([tf.fill(tf.shape(next_labels), BLANK), next_labels], axis=-1)  # [B, U+1, 2]
 
-        heard = _pick(acoustic, tokens)
-        expected = tf.gather(textual, tokens, batch_dims=2)[:, None]
-        normalizer = _log(tf.matmul(acoustic_mass, textual_mass, transpose_b=True))[..., None]
-        scores = (1 - self.predictor_smoothing - self.encoder_smoothing) * (heard + expected - normalizer)
-        totals = tf.reduce_sum(textual_mass, axis=-1, keepdims=True)
+        am_arcs = _pick(am, tokens)
+        lm_arcs = tf.gather(lm, tokens, batch_dims=2)[:, None]
+        normalizer = _log(tf.matmul(am_mass, lm_mass, transpose_b=True))[..., None]
+        scores = (1 - self.predictor_smoothing - self.encoder_smoothing) * (am_arcs + lm_arcs - normalizer)
+        totals = tf.reduce_sum(lm_mass, axis=-1, keepdims=True)
         if self.predictor_smoothing:
-            scores += self.predictor_smoothing * (expected - _log(totals)[:, None])
+            scores += self.predictor_smoothing * (lm_arcs - _log(totals)[:, None])
         if self.encoder_smoothing:
             # The prior is each utterance's own, so that batch mates change nothing. Its scale cancels.
-            prior = tf.reduce_sum(Padded(textual_mass / totals, histories.lengths).zeroed(), axis=1, keepdims=True)
-            normalizer = _log(tf.matmul(acoustic_mass, prior, transpose_b=True))[..., None]
-            scores += self.encoder_smoothing * (heard + _pick(_log(prior), tokens) - normalizer)
+            prior = tf.reduce_sum(Padded(lm_mass / totals, prefixes.lengths).zeroed(), axis=1, keepdims=True)
+            normalizer = _log(tf.matmul(am_mass, prior, transpose_b=True))[..., None]
+            scores += self.encoder_smoothing * (am_arcs + _pick(_log(prior), tokens) - normalizer)
         return scores
 
 
 def choose_band(occupancy: tf.Tensor, frames: tf.Tensor, labels: tf.Tensor, band: int) -> tf.Tensor:
-    """[B, T, U+1] true on a band that holds much of the [B, T, U+1, 2] occupancy, and at least one whole path."""
+    """Chooses, for each frame, the consecutive label positions that the real joiner will score.
+
+    Args:
+        occupancy: [B, T, U+1, 2] posterior probabilities of the simple joiner's blank and label arcs.
+        frames: [B] int32, the number of valid frames in each row.
+        labels: [B] int32, the number of valid labels in each row.
+        band: Positions on each frame. A row with more labels than that lets through gets a wider band.
+
+    Returns:
+        [B, T, U+1] bool, true on a band that holds much of the occupancy and at least one whole path.
+    """
     t, u = tf.range(tf.shape(occupancy)[1]), tf.range(tf.shape(occupancy)[2])
     frames, labels = tf.maximum(frames, 1)[:, None], labels[:, None]
     climb = tf.maximum(band - 1, (labels + frames - 1) // frames)  # [B, 1] labels that one frame may emit
@@ -132,7 +168,7 @@ def _pick(scores: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:
     return tf.gather(scores, tokens, axis=2, batch_dims=1)
 
 
-def _below_zero(logits: tf.Tensor) -> tf.Tensor:
+def _minus_max(logits: tf.Tensor) -> tf.Tensor:
     logits = tf.cast(logits, tf.float32)
     return logits - tf.stop_gradient(tf.reduce_max(logits, axis=-1, keepdims=True))
 

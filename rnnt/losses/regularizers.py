@@ -16,22 +16,37 @@ Regularizer = Callable[[tf.Tensor, tf.Tensor, Moves], tf.Tensor]
 @gin.register
 @dataclasses.dataclass
 class FastEmit:
-    """Scales the gradient of every label by 1 + `weight`, and leaves the loss's value alone (Yu et al. 2021)."""
+    """Makes a streaming model emit sooner, by scaling up the gradient of label arcs (Yu et al. 2021).
+
+    The loss's value is unchanged.
+
+    Attributes:
+        weight: The paper's lambda: each label arc's gradient is multiplied by 1 + `weight`.
+    """
 
     weight: float = 0.01
 
     def __call__(self, arcs: tf.Tensor, frames: tf.Tensor, moves: Moves) -> tf.Tensor:
+        """Returns new [B, T, U+1, K] log-scores, given the old ones, [B] counts of valid frames and the K moves."""
         return arcs + self.weight * _is_label(moves) * (arcs - tf.stop_gradient(arcs))
 
 
 @gin.register
 @dataclasses.dataclass
 class DelayPenalty:
-    """Adds `weight` to a label's score for each frame before the utterance's middle (Kang et al. 2023)."""
+    """Makes a streaming model emit sooner, by favouring alignments with early labels (Kang et al. 2023).
+
+    The loss can then be negative.
+
+    Attributes:
+        weight: Added to a label arc's log-score for each frame that it lies before the utterance's middle, and
+            subtracted for each frame after it.
+    """
 
     weight: float = 0.005
 
     def __call__(self, arcs: tf.Tensor, frames: tf.Tensor, moves: Moves) -> tf.Tensor:
+        """Returns new [B, T, U+1, K] log-scores, given the old ones, [B] counts of valid frames and the K moves."""
         middle = tf.cast(frames - 1, tf.float32)[:, None] / 2
         early = middle - tf.cast(tf.range(tf.shape(arcs)[1]), tf.float32)
         return arcs + self.weight * early[:, :, None, None] * _is_label(moves)
@@ -40,11 +55,16 @@ class DelayPenalty:
 @gin.register
 @dataclasses.dataclass
 class StepPenalty:
-    """Takes `weight` from every arc, so that a TDT model prefers long durations: its paper's under-normalisation."""
+    """Makes a TDT model prefer long durations, by a cost for each arc: the TDT paper's logit under-normalisation.
+
+    Attributes:
+        weight: The paper's sigma, which is subtracted from every arc's log-score.
+    """
 
     weight: float = 0.05
 
     def __call__(self, arcs: tf.Tensor, frames: tf.Tensor, moves: Moves) -> tf.Tensor:
+        """Returns new [B, T, U+1, K] log-scores, given the old ones, [B] counts of valid frames and the K moves."""
         return arcs - self.weight
 
 
@@ -56,7 +76,16 @@ def regularized_scores(
     moves: Moves,
     context: Context,
 ) -> LatticeScores:
-    """`lattice_scores` on log-probabilities. Only a regularizer can make the loss negative."""
+    """Calls `lattice_scores`, in training after the regularizers. Only a regularizer can make the loss negative.
+
+    Args:
+        regularizers: Applied to `arcs` in order.
+        arcs: [B, T, U+1, K] log-probabilities.
+        frames: [B] int32, the number of valid frames in each row.
+        labels: [B] int32, the number of valid labels in each row.
+        moves: The (frames, labels) that each of the K kinds of arc advances.
+        context: Says whether this is training.
+    """
     if not regularizers or not context.training:
         scores = lattice_scores(arcs, frames, labels, moves)
         return scores._replace(loss=never_negative(scores.loss))

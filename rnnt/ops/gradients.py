@@ -9,9 +9,16 @@ import tensorflow as tf
 
 
 def custom_gradient(function: Callable[..., tuple[Any, Callable]]) -> Callable:
-    """`tf.custom_gradient` keeps each traced gradient for ever, and with it the graph and every weight that it reads.
+    """A `tf.custom_gradient` that lets its graph be freed.
 
-    Here the graph owns the gradient, and TensorFlow's registry gets a weak reference.
+    TensorFlow's own keeps each traced gradient function in a global registry, and with it the graph and every weight
+    that the graph reads. Here the graph owns the gradient function, and the registry gets a weak reference.
+
+    Args:
+        function: From tensors to its outputs and a function from their gradients to those of the inputs.
+
+    Returns:
+        A function from the same tensors to the outputs.
     """
 
     @functools.wraps(function)

@@ -12,7 +12,21 @@ _LONGEST = 40
 
 
 def check_encoder(make: Callable[..., Encoder], input_width: int = 10) -> None:
-    """Checks `make(input_width=...)`: lengths, padding, batch mates, streaming, and what all components must do."""
+    """Checks that an encoder keeps the contract of `Encoder`, and of `StreamingEncoder` if it is one.
+
+    T input frames must give ceil(T / stride) output frames. Neither padding, even NaN, nor other rows of the batch may
+    change a valid frame. Chunk by chunk, a streaming encoder must give what it gives for the whole utterance.
+
+    Like every component, it must also trace with unknown shapes, give each trainable weight a gradient, restore from a
+    checkpoint, work in mixed precision, and give the same results under XLA.
+
+    Args:
+        make: Builds a small encoder when called as `make(input_width=...)`.
+        input_width: The last dimension of the [B, T, D] test features.
+
+    Raises:
+        AssertionError: With the first property that does not hold.
+    """
     example = noise([37, 0, 18, 1], _LONGEST, input_width)
     harness = Harness(lambda: make(input_width=input_width), _encode, example)
     encoder = harness.layer
@@ -41,7 +55,7 @@ def _encode(encoder: Encoder, features: Padded, context: Context) -> tf.Tensor:
 
 
 def _check_filler(encoder: Encoder, example: Padded) -> None:
-    """Batch statistics must not count padding. Dropout would hide that, so an encoder that has any is let off."""
+    """Batch statistics must not count padding. Dropout would hide that, so an encoder with dropout is skipped."""
     tight, other_step = (_in_training(encoder, example, step) for step in (0, 1))
     if tf.reduce_all(tight == other_step):
         loose = Padded(tf.pad(example.values, [[0, 2], [0, 17], [0, 0]]), tf.pad(example.lengths, [[0, 2]]))

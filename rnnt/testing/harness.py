@@ -19,7 +19,7 @@ Apply = Callable[[Any, Any, Context], tf.Tensor]
 
 @contextlib.contextmanager
 def checking(claim: str) -> Iterator[None]:
-    """Names the claim in whatever goes wrong within."""
+    """Turns any exception in the block into an `AssertionError` that names `claim`, the property being checked."""
     try:
         yield
     except Exception as error:
@@ -27,12 +27,22 @@ def checking(claim: str) -> Iterator[None]:
 
 
 def require(condition: Any, otherwise: str) -> None:
+    """Raises an `AssertionError` with the message `otherwise` if `condition` is false, also under `python -O`."""
     if not condition:
         raise AssertionError(otherwise)
 
 
 def require_close(actual: Any, expected: Any, tolerance: float = 2e-4) -> None:
-    """Within `tolerance` of the largest expected value, or of 1. NaN is close to nothing."""
+    """Checks that two arrays have the same shape and nearly the same values. NaN is close to nothing.
+
+    Args:
+        actual: An array or tensor of any numeric type.
+        expected: Likewise.
+        tolerance: The largest difference allowed, as a share of the largest expected magnitude or of 1 if that is more.
+
+    Raises:
+        AssertionError: If they differ.
+    """
     actual, expected = (np.asarray(x).astype(np.float32) for x in (actual, expected))
     require(actual.shape == expected.shape, f"the shape is {actual.shape}, and should be {expected.shape}")
     scale = np.abs(expected).max(initial=1.0)
@@ -40,16 +50,18 @@ def require_close(actual: Any, expected: Any, tolerance: float = 2e-4) -> None:
 
 
 def noise(lengths: list[int], steps: int, width: int, seed: int = 0) -> Padded:
+    """Returns [len(lengths), steps, width] float32 standard normal values, also in the padding, with `lengths`."""
     values = np.random.default_rng(seed).standard_normal((len(lengths), steps, width), np.float32)
     return Padded(tf.constant(values), tf.constant(lengths))
 
 
 def with_nan_padding(x: Padded) -> Padded:
+    """Returns a [B, T, D] float batch with NaN in its padding, so that any use of the padding shows."""
     return Padded(tf.where(x.mask()[..., None], x.values, np.nan), x.lengths)
 
 
 def relaxed(inputs: Any) -> Any:
-    """The signature that training would use: only the width of float inputs is known."""
+    """Returns the input signature that training would use for a nest: only the width of float tensors is known."""
 
     def spec(x: tf.Tensor) -> tf.TensorSpec:
         known = [x.shape[-1]] if x.dtype.is_floating else []
@@ -67,11 +79,20 @@ def _move_off_zero(layer: keras.layers.Layer) -> None:
 
 
 class Harness:
-    """A component, with its passes traced once each for unknown shapes.
+    """Builds a component, traces it once for unknown shapes, and runs the checks that all kinds of component share.
+
+    Args:
+        make: Builds the component. It is called again for each precision.
+        apply: Calls the component, and returns one tensor with zeros in its padding.
+        example: A nest of tensors: a small batch of inputs with rows of several lengths.
 
     Attributes:
+        layer: The float32 component, with no trainable weight left at zero.
         evaluate: From inputs to the output.
         train: From inputs to the output in training, and the gradients of each weight and float input by name.
+
+    Raises:
+        AssertionError: If the component cannot be built, called or traced. The checks raise it too.
     """
 
     def __init__(self, make: Callable[[], keras.layers.Layer], apply: Apply, example: Any) -> None:
@@ -82,12 +103,17 @@ class Harness:
             self.evaluate = self._traced(lambda inputs: apply(self.layer, inputs, Context()))
             self.train = self._traced(lambda inputs: self._pass(self.layer, inputs))
 
-    def check_padding_in_training(self, spoilt: Any) -> None:
-        """`spoilt` is the example with other padding, of the same shape so that dropout is the same."""
+    def check_padding_in_training(self, repadded: Any) -> None:
+        """Checks that padding changes no output and no gradient.
+
+        Args:
+            repadded: The example with other values in its padding. Its shape is the same, so dropout is too.
+        """
         with checking("padding changes no output or gradient in training"):
-            tf.nest.map_structure(require_close, self.train(spoilt), self.train(self._example))
+            tf.nest.map_structure(require_close, self.train(repadded), self.train(self._example))
 
     def check_the_rest(self) -> None:
+        """Checks gradients for every weight, restoring from a checkpoint, both mixed precisions, and XLA."""
         with checking("every trainable weight gets a gradient"):
             gradients = self.train(self._example)[1]
             idle = [name for name in named_weights(self.layer) if name in gradients and not np.any(gradients[name])]

@@ -39,17 +39,27 @@ class _Scorer(Module):
 
 
 def check_loss(make: Callable[..., Loss], joiner: Callable[..., Joiner] | None = _SMALL_JOINER) -> None:
-    """Checks a loss with a joiner: every length, filler rows, padding, batch mates, and what all components must do.
+    """Checks that a loss, together with a joiner, keeps the contract of `Loss`.
+
+    The loss must be [B] float32, and finite for every length and for a filler row without frames or labels. Neither
+    padding, even NaN, nor other rows of the batch may change it.
+
+    Like every component, it must also trace with unknown shapes, give each trainable weight a gradient, restore from a
+    checkpoint, work in mixed precision, and give the same results under XLA.
 
     Args:
-        joiner: None for a loss on the encoder alone, such as CTC.
+        make: Builds the loss. It is given those of `encoder_width`, `predictor_width` and `vocabulary` that it takes.
+        joiner: Builds a small joiner from the same three sizes. None for a loss on the encoder alone, such as CTC.
+
+    Raises:
+        AssertionError: With the first property that does not hold.
     """
     example = _inputs([9, 0, 1, 6], [3, 0, 2, 0])
     harness = Harness(lambda: _Scorer(make, joiner), _Scorer.__call__, example)
     counts = [min(frames, frames % 6) + 2 * (frames == 2) for frames in range(_LONGEST + 1)]
     every_length = _inputs(list(range(_LONGEST + 1)), counts)
     with checking("the loss is finite for every length, and for a filler row with no frames and no labels"):
-        together = harness.evaluate(_spoilt(every_length))
+        together = harness.evaluate(_with_garbage_padding(every_length))
         require(np.isfinite(together).all(), f"for 0 to {_LONGEST} frames it is {together}")
     with checking("padding and batch mates change no loss"):
         for row in range(1, _LONGEST + 1):
@@ -60,7 +70,7 @@ def check_loss(make: Callable[..., Loss], joiner: Callable[..., Joiner] | None =
                 labels._replace(values=labels.values[:, : counts[row]]),
             )
             require_close(harness.evaluate(alone)[0], together[row])
-    harness.check_padding_in_training(_spoilt(example))
+    harness.check_padding_in_training(_with_garbage_padding(example))
     harness.check_the_rest()
 
 
@@ -73,7 +83,7 @@ def _inputs(frames: list[int], counts: list[int]) -> _Inputs:
     )
 
 
-def _spoilt(inputs: _Inputs) -> _Inputs:
+def _with_garbage_padding(inputs: _Inputs) -> _Inputs:
     encoded, predicted, labels = inputs
     return _Inputs(
         with_nan_padding(encoded),

@@ -13,7 +13,21 @@ _LONGEST = 40
 
 
 def check_predictor(make: Callable[..., Predictor], vocabulary: int = 7) -> None:
-    """Checks `make(vocabulary=...)`: causality, batch mates, stepping, and what all components must do."""
+    """Checks that a predictor keeps the contract of `Predictor`.
+
+    [B, U] tokens must give [B, U, width] outputs and a batch-first state of fixed shape. Neither later tokens nor other
+    rows of the batch may change an output. Token by token, it must give what it gives for the whole sequence.
+
+    Like every component, it must also trace with unknown shapes, give each trainable weight a gradient, restore from a
+    checkpoint, work in mixed precision, and give the same results under XLA.
+
+    Args:
+        make: Builds a small predictor when called as `make(vocabulary=...)`.
+        vocabulary: The number of tokens, with the blank.
+
+    Raises:
+        AssertionError: With the first property that does not hold.
+    """
     tokens = tf.constant(np.random.default_rng(0).integers(0, vocabulary, (3, _LONGEST), np.int32))
     example = Padded(tokens[:, :9], tf.constant([9, 1, 4]))
     harness = Harness(lambda: make(vocabulary=vocabulary), _predict, example)
