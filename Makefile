@@ -31,7 +31,7 @@ an4: install | $(AN4)
 	$(BIN)/python -m rnnt.evaluate --model_dir=runs/an4 --data=data/an4/test.jsonl --show=8
 
 test: install
-	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile
+	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder
 
 quick: install
 	$(BIN)/python -m pytest -m 'not slow'

@@ -1,6 +1,8 @@
 # ruff: noqa: E402
 from rnnt.system import environment
+from tests import tuning
 
+tuning.before_importing_tensorflow()
 environment.set_defaults()  # As in the commands, whose results some tests compare bit for bit.
 
 import os
@@ -12,6 +14,8 @@ import tensorflow as tf
 
 from tests import support
 
+tuning.after_importing_tensorflow()
+
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("quick")
 
@@ -22,6 +26,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
+
+
+def pytest_collection_modifyitems(config, items):
+    """Hands parallel workers the files with slow tests first, so that short files fill the end and none waits."""
+    if hasattr(config, "workerinput"):
+        slow = {item.path for item in items if item.get_closest_marker("slow")}
+        items.sort(key=lambda item: item.path not in slow)
 
 
 @pytest.fixture(scope="session", autouse=True)

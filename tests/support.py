@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,10 +15,13 @@ import pytest
 
 from rnnt.runs.checkpoints import Checkpoints
 from rnnt.system import files
+from tests import tuning
+from tests.forking import ForkedPython
 
 ROOT = Path(__file__).parent.parent
 DEMO = Path(files.resolve("rnnt://demo"))
 COMMANDS = sorted(path.stem for path in ROOT.glob("rnnt/[a-z]*.py") if "\ndef main(" in path.read_text())
+_READ_AT_START = re.compile("PYTHON|TF_(?!CONFIG)|KERAS_|MALLOC_|OMP_|OPENBLAS_|LD_|LC_|LANG|TZ")
 TINY = """
 include 'demo.gin'
 TRAIN_DATA = '{folder}/train.jsonl'
@@ -81,16 +85,30 @@ def assert_identical(actual, expected):
 
 
 class Process:
-    """`python -m MODULE ...`, ended on leaving the block."""
+    """`python -m MODULE ...`, ended on leaving the block.
 
-    def __init__(self, module, *arguments, env=None, cwd=ROOT, prefix=()):
+    By default it is a fork of a process that has imported TensorFlow, with the settings of `tests.tuning`.
+
+    Args:
+        env: More variables. One that Python or TensorFlow reads at its start needs a new interpreter, and gets one.
+        prefix: A command that runs the new interpreter.
+        fresh: A new interpreter with none of the tests' settings, as a user starts it. Its results can differ from
+            this process's by rounding.
+        namespaces_of: The id of a process whose user and network namespaces it runs in.
+    """
+
+    def __init__(self, module, *arguments, env=None, cwd=ROOT, prefix=(), fresh=False, namespaces_of=None):
+        arguments, more = list(map(str, arguments)), env or {}
+        inherited = tuning.USERS_ENVIRONMENT | {"XDG_CACHE_HOME": os.environ["XDG_CACHE_HOME"]} if fresh else os.environ
+        env = dict(inherited) | {"PYTHONPATH": str(ROOT)} | more
+        if not (fresh or prefix or any(_READ_AT_START.match(name) for name in more)):
+            self._child = ForkedPython(module, arguments, env, cwd, namespaces_of)
+            return
+        if namespaces_of:
+            prefix = ["nsenter", f"--target={namespaces_of}", "--user", "--net", "--preserve-credentials", *prefix]
+        command = [*prefix, sys.executable, "-m", module, *arguments]
         self._child = subprocess.Popen(
-            [*prefix, sys.executable, "-m", module, *map(str, arguments)],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            cwd=cwd,
-            env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
+            command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, cwd=cwd, env=env
         )
 
     def __enter__(self):
@@ -143,11 +161,10 @@ def cluster():
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if holder.stdout.readline() != b"up\n":
             pytest.skip("this system allows no private network namespace for the workers")
-        enter = ["nsenter", f"--target={holder.pid}", "--user", "--net", "--preserve-credentials"]
 
         def start(index, module, *arguments, env=None):
             workers, task = ["127.0.0.1:20001", "127.0.0.1:20002"], {"type": "worker", "index": index}
             config = json.dumps({"cluster": {"worker": workers}, "task": task})
-            return Process(module, *arguments, env={"TF_CONFIG": config} | (env or {}), prefix=enter)
+            return Process(module, *arguments, env={"TF_CONFIG": config} | (env or {}), namespaces_of=holder.pid)
 
         yield start

@@ -21,7 +21,7 @@ def test_help_shows_examples_and_does_not_start_tensorflow(name):
 
 
 def test_every_command_is_described():
-    described = re.search(r"commands:\n(.*?)\n\n", support.run("rnnt", code=2)[1], re.S)[1]
+    described = re.search(r"commands:\n(.*?)\n\n", support.run("rnnt", code=2, fresh=True)[1], re.S)[1]
     assert sorted(line.split()[0] for line in described.splitlines()) == support.COMMANDS
 
 
@@ -42,8 +42,14 @@ def test_a_dry_run_reports_and_writes_nothing(tiny, tmp_path):
     assert logged.startswith("Devices: 1 replica") and "One update: up to 8 s" in logged
 
 
-def test_a_profile_is_written_into_the_default_folder(tiny, tmp_path):
-    support.run("rnnt.train", f"--gin_file={tiny}", "--gin.PROFILE_STEPS=2", "--gin.EVAL_DATA=None", cwd=tmp_path)
+def test_a_fresh_process_trains_as_the_tests_do_and_writes_a_profile_into_the_default_folder(tiny, trained, tmp_path):
+    (tmp_path / "flags").write_text(f"--gin_file={tiny}\n--gin.PROFILE_STEPS=2\n--gin.EVAL_DATA=None\n")
+    printed, logged = support.run("rnnt.train", "--flagfile=flags", cwd=tmp_path, fresh=True)
+    assert not printed and logged.startswith("Devices: 1 replica")
+    fresh, tuned = (
+        [row["loss"] for row in support.metrics(run)] for run in (tmp_path / "runs/tiny", trained.model_dir)
+    )
+    assert fresh == pytest.approx(tuned, rel=1e-3)
     assert list(tmp_path.glob("runs/tiny/plugins/profile/*/*.xplane.pb"))
 
 

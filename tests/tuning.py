@@ -1,0 +1,29 @@
+"""Settings that make the tests faster. Their models are tiny, so the time goes into importing, tracing and compiling.
+
+Importing this module imports no TensorFlow. `support.run(..., fresh=True)` runs a command without these settings.
+"""
+
+import gc
+import os
+
+USERS_ENVIRONMENT = dict(os.environ)
+"""As it was before the tests set anything."""
+
+# XLA builds the same graph of kernels, but LLVM does not optimise their machine code.
+_XLA_FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+
+
+def before_importing_tensorflow():
+    os.environ.setdefault("XLA_FLAGS", _XLA_FLAGS)  # So `XLA_FLAGS= make test` compiles as the product does.
+    gc.disable()
+
+
+def after_importing_tensorflow():
+    import keras
+    import tensorflow as tf
+
+    gc.freeze()  # No collection needs to visit what the imports made.
+    gc.set_threshold(10_000)
+    gc.enable()
+    tf.debugging.disable_traceback_filtering()  # It wraps every op's call, to shorten tracebacks.
+    keras.config.disable_traceback_filtering()
