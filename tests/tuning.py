@@ -9,8 +9,12 @@ import os
 USERS_ENVIRONMENT = dict(os.environ)
 """As it was before the tests set anything."""
 
-# XLA builds the same graph of kernels, but LLVM does not optimise their machine code.
-_XLA_FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+# XLA optimises the graph as usual, but makes its machine code the quick way.
+_XLA_FLAGS = (
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters "  # They run MLIR's passes for every kernel.
+    "--xla_backend_optimization_level=0 "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
 
 
 def before_importing_tensorflow():

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from rnnt.module import building, named_weights
+from rnnt.module import building, layers_within, named_weights
 from rnnt.runs.checkpoints import Checkpoints
 from rnnt.structs import Context, Padded
 
@@ -98,6 +98,8 @@ class Harness:
     def __init__(self, make: Callable[[], keras.layers.Layer], apply: Apply, example: Any) -> None:
         self._make, self._apply, self._example = make, apply, example
         self.layer = self._build("float32", seed=0)
+        with checking("it can be built and called in float32"):
+            apply(self.layer, example, Context())
         _move_off_zero(self.layer)
         with checking("it can be traced with unknown shapes"):
             self.evaluate = self._traced(lambda inputs: apply(self.layer, inputs, Context()))
@@ -140,7 +142,8 @@ class Harness:
     def _build(self, precision: str, seed: int) -> keras.layers.Layer:
         with checking(f"it can be built and called in {precision}"), building(precision, seed):
             layer = self._make()
-            self._apply(layer, self._example, Context())
+            if not all(part.built for part in layers_within(layer)):  # Stock Keras layers build at their first call.
+                self._apply(layer, self._example, Context())
         return layer
 
     def _restored(self, precision: str) -> keras.layers.Layer:
