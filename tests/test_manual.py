@@ -14,9 +14,9 @@ import soundfile
 
 import rnnt.__main__
 from rnnt import Recognizer
-from rnnt.config import cli
+from rnnt.config import cli, registry
 from rnnt.config.bindings import Config
-from tests import support
+from tests import public_surface, support
 from tests.data import corpora
 from tests.inference import runs
 
@@ -129,6 +129,17 @@ def test_gin_names_exist(code, tmp_path):
     (tmp_path / "shown.gin").write_text(code)
     with Config(["base.gin", tmp_path / "shown.gin"]).active():
         pass
+
+
+def test_our_names_for_other_toolkits_exist():
+    importlib.import_module("rnnt.recipe")
+    rows = re.findall(r"^\|.*?\|(.*?)\|", (support.ROOT / "docs/other-toolkits.md").read_text(), re.M)
+    ours = "\n".join(rows)
+    settings = set(re.findall(r"`([A-Z]\w+)\.(\w+)", ours)) - {("Recognizer", "transcribe"), ("Recognizer", "stream")}
+    assert len(settings) > 40 and not [(name, key) for name, key in settings if key not in registry.defaults(name)]
+    assert set(re.findall(r"`@(\w+)", ours)) <= set(registry.registered_names())
+    assert set(re.findall(r"`([A-Z_]{4,})\b", ours)) <= Config(["base.gin"]).values().keys()
+    assert set(re.findall(r"--\w+", ours)) <= {line.split()[-1] for line in public_surface.flags()}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
