@@ -45,12 +45,15 @@ def test_a_language_model_and_hotwords_reach_the_transcripts_on_two_replicas(tra
     assert report["loss"] == pytest.approx(trained.evaluate()["loss"], rel=1e-4) and report["real_time_factor"] > 0
 
 
-def test_the_chunk_reaches_a_streaming_encoder_and_is_refused_by_another(trained, command, tmp_path):
+def test_the_chunk_and_the_normalisation_take_effect(trained, command, tmp_path):
     assert "cannot stream" in command(evaluate, f"--model_dir={trained.model_dir}", "--chunk_ms=80", code=2).err
     data = support.write_rows(tmp_path / "dev.jsonl", support.demo_rows("dev", 2))
     flags = f"--model_dir={runs.write_run(tmp_path, runs.FAMILIES['streaming'])}", f"--data={data}", "--json"
-    short, long = (json.loads(command(evaluate, *flags, f"--chunk_ms={ms}").out)["loss"] for ms in (40, 4000))
-    assert short != long
+    short = json.loads(command(evaluate, *flags, "--chunk_ms=40").out)
+    long = json.loads(command(evaluate, *flags, "--chunk_ms=4000", "--normalize=english").out)
+    assert short["loss"] != long["loss"]
+    # The English rules write a row of digits as one number.
+    assert (short["normalization"], long["normalization"]) == ("model", "english") and long["words"] < short["words"]
 
 
 def test_a_watcher_scores_again_only_with_other_flags(trained, command, tmp_path):

@@ -47,9 +47,11 @@ def _occurrences(alignment: Alignment, side: int, phrases: set[tuple[str, ...]])
 def _measure(flags: argparse.Namespace) -> None:
     from rnnt.data.lines import lines_of_named_file
     from rnnt.decoding.fusion.hotwords import read_hotwords
-    from rnnt.runs.folder import load_recipe
+    from rnnt.pretrained.opening import open_model
 
-    recipe = load_recipe(flags.model_dir)
+    source = open_model(flags.model_dir)
+    with source.config().active():
+        recipe = source.build_recipe()
     phrases = read_hotwords(flags.hotwords, recipe.tokenizer, recipe.normalizer)
     for path in flags.outputs:
         alignments = []

@@ -11,11 +11,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from rapidfuzz.distance import Levenshtein
-
 from rnnt import Recognizer
 from rnnt.inference import export
-from tools.measure_long_form import Clip, read_clips
+from rnnt.scoring.normalization import Normalizer
+from tools.measure_long_form import Clip, compare, read_clips
 
 VARIANTS = [("saved_model", False), ("tflite", False), ("tflite", True), ("onnx", False), ("onnx", True)]
 
@@ -31,14 +30,15 @@ def transcripts(recognizer: Recognizer, clips: Sequence[Clip], streaming: bool) 
     return texts
 
 
-def score(recognizer: Recognizer, clips: Sequence[Clip], streaming: bool, expected: list[str]) -> dict[str, float]:
+def score(
+    recognizer: Recognizer, normalize: Normalizer, clips: Sequence[Clip], streaming: bool, expected: list[str]
+) -> dict[str, float]:
     transcripts(recognizer, clips[:1], streaming)  # Tracing and loading.
     start = time.perf_counter()
     texts = transcripts(recognizer, clips, streaming)
     elapsed = time.perf_counter() - start
-    errors = sum(Levenshtein.distance(clip.words, text.split()) for clip, text in zip(clips, texts, strict=True))
     return {
-        "wer": round(errors / sum(len(clip.words) for clip in clips), 4),
+        "wer": compare([clip.words for clip in clips], [normalize(text).split() for text in texts])["wer"],
         "same_transcripts": sum(ours == theirs for ours, theirs in zip(texts, expected, strict=True)),
         "real_time_factor": round(elapsed * recognizer.sample_rate / sum(len(clip.samples) for clip in clips), 4),
     }
@@ -55,9 +55,11 @@ def main() -> None:
     parser.add_argument("--chunk_ms", type=float, help="measure the stream function, with this chunk")
     flags = parser.parse_args()
     streaming, run = flags.chunk_ms is not None, Recognizer.load(flags.model_dir, chunk_ms=flags.chunk_ms)
-    clips = read_clips(flags.model_dir, flags.data, run.sample_rate)
+    clips, normalize = read_clips(flags.model_dir, flags.data, run.sample_rate)
     expected = transcripts(run, clips, streaming=False)
-    print(json.dumps({"format": "checkpoint", "clips": len(clips), **score(run, clips, streaming, expected)}))
+    print(
+        json.dumps({"format": "checkpoint", "clips": len(clips), **score(run, normalize, clips, streaming, expected)})
+    )
     for format, quantize in VARIANTS:
         with tempfile.TemporaryDirectory() as folder:
             export(flags.model_dir, folder, format, quantize=quantize, stream=streaming, chunk_ms=flags.chunk_ms)
@@ -65,7 +67,7 @@ def main() -> None:
                 "folder_mb": megabytes(list(Path(folder).rglob("*"))),
                 "function_mb": megabytes(list(Path(folder).glob("stream.*" if streaming else "transcribe.*"))) or None,
             }
-            scores = score(Recognizer.load(folder), clips, streaming, expected)
+            scores = score(Recognizer.load(folder), normalize, clips, streaming, expected)
         print(json.dumps({"format": format, "int8": quantize, **scores, **sizes}), flush=True)
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 import gin
 
-from rnnt.data.tokenizers import Tokenizer
+from rnnt.data.tokenizers import HuggingFaceTokenizer, Tokenizer
 from rnnt.errors import UserError
 
 __all__ = ["TextNormalizer"]
@@ -104,7 +104,7 @@ class TextNormalizer:
 
 def is_pretrained(tokenizer: Tokenizer) -> bool:
     """Whether a vocabulary is a pretrained model's, as it still is after converting, fine-tuning and exporting."""
-    return type(tokenizer).__name__ == "HuggingFaceTokenizer"
+    return isinstance(tokenizer, HuggingFaceTokenizer)
 
 
 def _check_choice(name: str, value: object, choices: Sequence[object]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from rnnt.data.loader import prefetch
+from rnnt.data.text import is_pretrained
 from rnnt.decoding import SearchOptions
 from rnnt.decoding.transcript import Transcript
 from rnnt.errors import UserError
@@ -153,4 +154,6 @@ class Recognizer:
             yield from recognize(self._engine, opened, as_stream)
 
     def _open(self, audio: Audio, sample_rate: int | None) -> Recording:
-        return Recording(audio, sample_rate, self.sample_rate, self.segment_seconds)
+        return Recording(
+            audio, sample_rate, self.sample_rate, self.segment_seconds, is_pretrained(self._engine.tokenizer)
+        )

@@ -11,8 +11,8 @@ import numpy as np
 from rnnt.data.audio.reading import read_blocks, read_utterance
 from rnnt.data.audio.samples import convert_samples
 from rnnt.data.corpus import Utterance
+from rnnt.decoding import pauses
 from rnnt.errors import UserError
-from rnnt.inference import pauses
 
 Audio = str | os.PathLike[str] | bytes | np.ndarray | Utterance
 
@@ -32,15 +32,23 @@ class Clip(NamedTuple):
 class Recording:
     """Audio that has been read through once, and found to be in order.
 
+    Args:
+        its_rate: The sample rate of `audio`, if that is an array.
+        sample_rate: The model's.
+        pretrained: Whether the model is a pretrained one. It then gets segments of whole phrases, and neither digital
+            silence nor clips of steady noise.
+
     Attributes:
         seconds: Its length.
         is_long: Whether it lasts longer than `segment_seconds`.
         blocks: Each call reads it from the start, at the model's rate.
     """
 
-    def __init__(self, audio: Audio, its_rate: int | None, sample_rate: int, segment_seconds: float) -> None:
+    def __init__(
+        self, audio: Audio, its_rate: int | None, sample_rate: int, segment_seconds: float, pretrained: bool = False
+    ) -> None:
         self.blocks = _reader(audio, its_rate, sample_rate)
-        self._shortest = SHORTEST_SECONDS * sample_rate
+        self._sample_rate, self._pretrained = sample_rate, pretrained
         blocks, head, count = self.blocks(), [np.zeros(0, np.float32)], 0
         while count <= segment_seconds * sample_rate and (block := next(blocks, None)) is not None:
             head.append(block)
@@ -48,15 +56,29 @@ class Recording:
         self.is_long = count > segment_seconds * sample_rate
         self._spans = [(0, count)]
         if self.is_long:
-            self._spans, count = pauses.segments(itertools.chain(head, blocks), sample_rate, segment_seconds)
+            self._spans, count = pauses.segments(
+                itertools.chain(head, blocks), sample_rate, segment_seconds, pretrained
+            )
         else:
             self.blocks = functools.partial(iter, head)
         self.seconds = count / sample_rate
 
     def clips(self) -> Iterator[Clip]:
         """A short recording whole, or a long one's segments; but none that is silent or too short for a word."""
-        clips = _cut(self.blocks(), self._spans)
-        return (clip for clip in clips if len(clip.samples) >= self._shortest and clip.samples.any())
+        clips, rate = _cut(self.blocks(), self._spans), self._sample_rate
+        if self._pretrained:
+            clips = (
+                part
+                for clip in clips
+                for part in _without_dead_air(clip, rate)
+                if not pauses.is_steady(part.samples, rate)
+            )
+        return (clip for clip in clips if len(clip.samples) >= SHORTEST_SECONDS * rate and clip.samples.any())
+
+
+def _without_dead_air(clip: Clip, sample_rate: int) -> list[Clip]:
+    spans = pauses.between_dead_air(clip.samples, sample_rate)
+    return [Clip(clip.start + start, clip.samples[start:stop]) for start, stop in spans]
 
 
 def _reader(audio: Audio, its_rate: int | None, sample_rate: int) -> Callable[[], Iterator[np.ndarray]]:

@@ -1,10 +1,13 @@
 """Scores a corpus: each utterance exactly once, on any number of replicas and hosts."""
 
+from rnnt.data.audio import read_utterance
 from rnnt.data.corpus import Corpus, Utterance
 from rnnt.data.loader import Loader, prefetch
 from rnnt.data.plan import Draws
+from rnnt.data.text import is_pretrained
 from rnnt.decoding.batching import batches_by_length
 from rnnt.decoding.options import SearchOptions
+from rnnt.decoding.pauses import trim_dead_air
 from rnnt.models.transducer import Transducer
 from rnnt.recipe import ModelRecipe
 from rnnt.runners.distribute.hosts import Hosts
@@ -67,6 +70,8 @@ class Evaluator:
         recipe, hosts = self._recipe, self._hosts
         normalize = scoring_normalizer(self.normalization(corpus), recipe.normalizer)
         loader = Loader(corpus, recipe.encode, self._sample_rate, skip_bad=self._skip_bad)
+        if is_pretrained(recipe.tokenizer):
+            loader.read = lambda utterance, rate: trim_dead_air(read_utterance(utterance, rate), rate)
         budget = recipe.batch_seconds * hosts.local_replicas
         if recipe.static_shapes:
             labels = loader.label_counts()

@@ -1,4 +1,4 @@
-"""Where to cut a long recording: in its pauses, so that each segment is like a training clip and no word is split."""
+"""Finds what is not speech, by its level: where to cut a long recording, and what to keep from a model."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -12,16 +12,29 @@ _STEPS_A_SECOND = 100
 _DEAD = -90.0  # One step of 16-bit audio: no microphone is this quiet.
 _FLAT = 6.0  # Background noise stays within this range, and speech does not.
 _BELOW_SPEECH = 12.0
+_STEADY = 2.0  # The range of a noise's level, once its spectrum is made flat.
 # Lengths, in steps.
 _SMOOTHING = 5
 _PAUSE = 61  # Half of it stays on either side: words fade in and out, and training clips have such margins.
 _DEAD_PAUSE = 20  # Less may be a consonant's closure, in gated or synthetic speech.
 _DEAD_MARGIN = 5  # More would drag down the mean that some models subtract.
 _GAP = 21
+_SHORT_PAUSE = 100  # Between segments, so without their margins. It may well lie within a sentence.
+_STEADY_SMOOTHING = 10
+
+_SPEECH_HERTZ = 150, 4000
 
 
-def segments(blocks: Iterable[np.ndarray], sample_rate: int, max_seconds: float) -> tuple[list[Span], int]:
-    """Finds the segments of a recording, none longer than `max_seconds`. Nothing but pauses lies between them.
+def segments(
+    blocks: Iterable[np.ndarray], sample_rate: int, max_seconds: float, phrases: bool = False
+) -> tuple[list[Span], int]:
+    """Finds the segments of a recording. Nothing but pauses lies between them.
+
+    Args:
+        blocks: The recording's samples.
+        max_seconds: No segment is longer.
+        phrases: For a model that needs some context, but loses sentences in too much. A short pause then stays
+            within a segment of up to half of `max_seconds`, and no segment lasts more than two thirds of it.
 
     Returns:
         The first and past-the-last sample of each segment, in order; and the number of the recording's samples.
@@ -29,8 +42,44 @@ def segments(blocks: Iterable[np.ndarray], sample_rate: int, max_seconds: float)
     step = sample_rate // _STEPS_A_SECOND
     power, count = _powers(blocks, step)
     longest = int(max_seconds * sample_rate / step)
-    spans = (span for stretch in _between_pauses(power) for span in _split(stretch, power, longest))
+    stretches = _between_pauses(power)
+    if phrases:
+        stretches, longest = _join(stretches, longest // 2), max(2 * longest // 3, _STEPS_A_SECOND)
+    spans = (span for stretch in stretches for span in _split(stretch, power, longest))
     return [(start * step, min(stop * step, count)) for start, stop in spans], count
+
+
+def between_dead_air(samples: np.ndarray, sample_rate: int) -> list[Span]:
+    """The first and past-the-last samples of what digital silence leaves: 0.2 s of it at either end, or 1 s within.
+
+    Such silence distorts the statistics by which a model normalises an utterance, until it finds no words at all.
+    """
+    step = sample_rate // _STEPS_A_SECOND
+    power, count = _powers([samples], step)
+    return [(start * step, min(stop * step, count)) for start, stop in _join(_runs(~_dead_air(power)), len(power))]
+
+
+def trim_dead_air(samples: np.ndarray, sample_rate: int) -> np.ndarray:
+    """Returns a clip without the digital silence at its ends, unless that is all there is."""
+    spans = between_dead_air(samples, sample_rate)
+    return samples[spans[0][0] : spans[-1][1]] if spans else samples
+
+
+def is_steady(samples: np.ndarray, sample_rate: int) -> bool:
+    """Whether a clip sounds the same throughout, as hiss, rumble, hum and tones do, and speech does not.
+
+    Each frequency of speech is measured against its own mean, so that words still show under a louder noise.
+    """
+    step = sample_rate // _STEPS_A_SECOND
+    width = 4 * step
+    if len(samples) < width + 2 * _STEADY_SMOOTHING * step:  # Too short to tell.
+        return False
+    power = np.abs(np.fft.rfft(sliding_window_view(samples, width)[::step] * np.hanning(width))) ** 2
+    power += 1e-6 * power.mean(0).max() + 1e-20  # What leaks from a tone into other frequencies is not steady.
+    hertz = np.fft.rfftfreq(width, 1 / sample_rate)
+    power = power[:, (hertz >= _SPEECH_HERTZ[0]) & (hertz <= _SPEECH_HERTZ[1])]
+    level = sliding_window_view((power / power.mean(0)).mean(1), _STEADY_SMOOTHING).mean(1)
+    return bool(np.ptp(_decibels(level)) < _STEADY)
 
 
 def _powers(blocks: Iterable[np.ndarray], step: int) -> tuple[np.ndarray, int]:
@@ -50,14 +99,31 @@ def _between_pauses(power: np.ndarray) -> list[Span]:
     highest, lowest = _moving(np.max, level, _PAUSE), _moving(np.min, level, _PAUSE)
     paused = (highest - lowest < _FLAT) & (highest < np.percentile(level, 99) - _BELOW_SPEECH)
     with_margins = _moving(np.max, paused, _PAUSE + _SMOOTHING + 1)
-    dead = np.zeros(len(power) + 1, bool)  # The extra step serves both ends.
-    for start, stop in _runs(_decibels(power) < _DEAD):
-        dead[start:stop] = stop - start >= _DEAD_PAUSE
+    dead = np.append(_dead_air(power), False)  # The extra step serves both ends.
     # Where two kinds of pause meet, their margins are left with no speech between them.
     spans = [(start, stop) for start, stop in _runs(~paused & ~dead[:-1]) if not with_margins[start:stop].all()]
     return [
         (start - _DEAD_MARGIN * int(dead[start - 1]), stop + _DEAD_MARGIN * int(dead[stop])) for start, stop in spans
     ]
+
+
+def _dead_air(power: np.ndarray) -> np.ndarray:
+    dead = np.zeros(len(power), bool)
+    for start, stop in _runs(_decibels(power) < _DEAD):
+        dead[start:stop] = stop - start >= _DEAD_PAUSE
+    return dead
+
+
+def _join(spans: list[Span], longest: int) -> list[Span]:
+    """Joins neighbours across short pauses while the result fits."""
+    joined = spans[:1]
+    for start, stop in spans[1:]:
+        first, last = joined[-1]
+        if stop - first <= longest and start - last <= _SHORT_PAUSE:
+            joined[-1] = first, stop
+        else:
+            joined.append((start, stop))
+    return joined
 
 
 def _split(span: Span, power: np.ndarray, longest: int) -> Iterator[Span]:
