@@ -1,19 +1,20 @@
 """Optimizers and learning-rate schedules.
 
-An optimizer is a pure function on flat vectors that hold all the weights end to end. So an update is one fused
-kernel rather than ten small ones a variable, and nothing is summed over replicas behind the runner's back.
+An optimizer holds no variables and never communicates: it is a pure function from a gradient and its slots to a
+direction. `TrainRunner` keeps the slots, and hands it the gradient already summed over replicas, normalised and clipped.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import gin
 import tensorflow as tf
 
-from rnnt.errors import UserError
+from rnnt.errors import UserError, did_you_mean
 
-__all__ = ["Adam", "AdamW", "CosineSchedule", "Optimizer", "Sgd", "TransformerSchedule"]
+__all__ = ["Adam", "AdamW", "ByPart", "CosineSchedule", "Optimizer", "Rule", "Sgd", "TransformerSchedule", "Weight"]
 
 Schedule = Callable[[int], float]
 """From the number of updates attempted so far to the next one's learning rate."""
@@ -22,7 +23,12 @@ Schedule = Callable[[int], float]
 @gin.register
 @dataclasses.dataclass
 class TransformerSchedule:
-    """Rises linearly to `peak`, then falls with the inverse square root of the step."""
+    """Rises linearly to `peak`, then falls with the inverse square root of the step (Vaswani et al. 2017).
+
+    Attributes:
+        peak: The highest learning rate.
+        warmup_steps: The number of updates after which it is reached.
+    """
 
     peak: float
     warmup_steps: int
@@ -35,7 +41,14 @@ class TransformerSchedule:
 @gin.register
 @dataclasses.dataclass
 class CosineSchedule:
-    """Rises linearly to `peak`, then follows half a cosine down to `floor` times the peak at `total_steps`."""
+    """Rises linearly to `peak`, then follows half a cosine down to `floor` times the peak at `total_steps`.
+
+    Attributes:
+        peak: The highest learning rate.
+        warmup_steps: The number of updates after which it is reached.
+        total_steps: The number of updates after which the rate stays on its floor.
+        floor: The last learning rate, as a share of the peak.
+    """
 
     peak: float
     warmup_steps: int
@@ -49,13 +62,52 @@ class CosineSchedule:
         return self.peak * (self.floor + (1 - self.floor) * (1 + math.cos(math.pi * progress)) / 2)
 
 
-class Optimizer:
-    """What `TrainRunner` needs of an optimizer.
+class Weight(NamedTuple):
+    """A trainable weight, as an optimizer is told of it.
 
     Attributes:
-        slots: The names of the vectors that it keeps between updates. They start at zero.
+        name: The attributes that lead to it, less a leading `model/`, as in `encoder/blocks/3/first/expand/kernel`.
+        shape: Its shape. A `Linear` layer's kernel is [inputs, outputs].
+    """
+
+    name: str
+    shape: tuple[int, ...]
+
+    def within(self, part: str) -> bool:
+        """Returns whether the weight belongs to a part such as `encoder` or `encoder/blocks/3`."""
+        return f"{self.name}/".startswith(f"{part.strip('/')}/")
+
+
+class Rule(NamedTuple):
+    """How one weight is updated: `weight -= rate_factor * learning_rate * (direction + weight_decay * weight)`.
+
+    Attributes:
+        optimizer: It gives the direction and the learning rate.
+        rate_factor: Multiplies that learning rate.
+        weight_decay: Decoupled weight decay.
+    """
+
+    optimizer: "Optimizer"
+    rate_factor: float = 1.0
+    weight_decay: float = 0.0
+
+
+class Optimizer:
+    """The base of all optimizers.
+
+    A subclass overrides `direction` if it treats every number alike, or `weight_direction` if it needs a weight's
+    shape or value. It overrides `rules` to give some weights another rate, decay or optimizer.
+
+    Args:
+        learning_rate: A number, or a function from the step to one.
         clip_norm: The gradient's largest global norm, or None for no clipping.
+
+    Attributes:
+        slots: The names of the tensors that it keeps for each weight between updates. They start at zero.
         weight_decay: Decoupled decay, per unit of learning rate. It spares vectors: biases and norms.
+
+    Raises:
+        UserError: If `clip_norm` is not positive.
     """
 
     slots: tuple[str, ...] = ()
@@ -68,18 +120,67 @@ class Optimizer:
         self.clip_norm = clip_norm
 
     def learning_rate(self, step: int) -> float:
+        """Returns the learning rate of the update that follows `step` attempted ones."""
         return self._learning_rate(step) if callable(self._learning_rate) else self._learning_rate
+
+    def rules(self, weights: Sequence[Weight]) -> dict[str, Rule]:
+        """Decides how each weight is updated. It is called once, before training.
+
+        Args:
+            weights: All that this optimizer is responsible for.
+
+        Returns:
+            A rule for each, by the weight's name.
+        """
+        return {weight.name: Rule(self, 1.0, self.weight_decay * (len(weight.shape) > 1)) for weight in weights}
 
     def direction(
         self, gradient: tf.Tensor, slots: Sequence[tf.Tensor], count: tf.Tensor
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        """What to subtract from the weights per unit of learning rate in applied update `count`, and the new slots."""
-        raise NotImplementedError
+        """Computes the update of all its weights at once, laid end to end, which XLA fuses into one kernel.
+
+        Args:
+            gradient: [N] float32, of the mean loss.
+            slots: [N] float32 for each name in `slots`.
+            count: A float32 scalar: the number of this update among the applied ones, from 1.
+
+        Returns:
+            The [N] direction, which is subtracted from the weights per unit of learning rate, and the new slots.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must override direction or weight_direction.")
+
+    def weight_direction(
+        self, weight: Weight, value: tf.Tensor, gradient: tf.Tensor, slots: Sequence[tf.Tensor], count: tf.Tensor
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        """Computes the update of one weight. If a subclass overrides it, it is called in the place of `direction`.
+
+        Args:
+            weight: Its name and shape.
+            value: Its present value, in float32.
+            gradient: In its shape.
+            slots: One for each name in `slots`, in the shapes that `slot_shapes` gives.
+            count: As for `direction`.
+
+        Returns:
+            The direction in the weight's shape, and the new slots. By default those of `direction`.
+        """
+        direction, new = self.direction(tf.reshape(gradient, [-1]), [tf.reshape(slot, [-1]) for slot in slots], count)
+        return tf.reshape(direction, weight.shape), [tf.reshape(slot, weight.shape) for slot in new]
+
+    def slot_shapes(self, weight: Weight) -> Sequence[Sequence[int]]:
+        """Returns the shape of each slot that `weight_direction` gets for `weight`; by default the weight's own."""
+        return [weight.shape] * len(self.slots)
 
 
 @gin.register
 class Sgd(Optimizer):
-    """Gradient descent with momentum."""
+    """Gradient descent with momentum.
+
+    Args:
+        learning_rate: A number, or a function from the step to one.
+        momentum: The share of the velocity that is carried to the next update.
+        clip_norm: The gradient's largest global norm, or None for no clipping.
+    """
 
     slots = ("velocity",)
 
@@ -96,7 +197,15 @@ class Sgd(Optimizer):
 
 @gin.register
 class Adam(Optimizer):
-    """Adam (Kingma and Ba 2015)."""
+    """Adam (Kingma and Ba 2015).
+
+    Args:
+        learning_rate: A number, or a function from the step to one.
+        beta_1: The decay of the gradient's moving mean.
+        beta_2: The decay of the moving mean of its square.
+        epsilon: Added to the root of that square.
+        clip_norm: The gradient's largest global norm, or None for no clipping.
+    """
 
     slots = ("mean", "square")
 
@@ -122,7 +231,13 @@ class Adam(Optimizer):
 
 @gin.register
 class AdamW(Adam):
-    """Adam with decoupled weight decay (Loshchilov and Hutter 2019), which spares biases and norms."""
+    """Adam with decoupled weight decay (Loshchilov and Hutter 2019), which spares biases and norms.
+
+    It has `Adam`'s settings, and this:
+
+    Args:
+        weight_decay: The share by which an update shrinks each matrix, per unit of learning rate.
+    """
 
     def __init__(
         self,
@@ -135,3 +250,83 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(learning_rate, beta_1, beta_2, epsilon, clip_norm)
         self.weight_decay = weight_decay
+
+
+@gin.register
+class ByPart(Optimizer):
+    """Gives parts of a model their own learning rate, weight decay or optimizer.
+
+    A part is the start of weights' names, such as "encoder", "encoder/blocks/0", "predictor", "joiner" or "ctc".
+    Where several parts of one setting hold a weight, the longest counts.
+
+    Args:
+        default: The optimizer of all other weights. Its `clip_norm` applies to the whole gradient, and its learning
+            rate is the one that is logged.
+        rate_factors: By part, a factor on the learning rate, as in `{'encoder': 0.1}`.
+        weight_decays: By part, the decay of its matrices.
+        optimizers: By part, another optimizer, with its own schedule.
+
+    Raises:
+        UserError: If a number is negative, an optimizer has another `clip_norm`, or a part holds no trained weight.
+    """
+
+    def __init__(
+        self,
+        default: Optimizer,
+        rate_factors: Mapping[str, float] | None = None,
+        weight_decays: Mapping[str, float] | None = None,
+        optimizers: Mapping[str, Optimizer] | None = None,
+    ) -> None:
+        super().__init__(check_optimizer(default).learning_rate, default.clip_norm)
+        self.default, self.optimizers = default, dict(optimizers or {})
+        self.rate_factors, self.weight_decays = dict(rate_factors or {}), dict(weight_decays or {})
+        for part, number in [*self.rate_factors.items(), *self.weight_decays.items()]:
+            if not isinstance(number, int | float) or not 0 <= number < math.inf:
+                raise UserError(f"ByPart gives {part!r} the value {number!r}. Give a finite number of at least 0.")
+        for part, optimizer in self.optimizers.items():
+            if check_optimizer(optimizer).clip_norm not in (None, self.clip_norm):
+                raise UserError(
+                    f"The optimizer of {part!r} has a clip_norm of {optimizer.clip_norm}, but the whole gradient is "
+                    f"clipped at once, to ByPart.default's {self.clip_norm}. Make them equal, or the part's None."
+                )
+
+    def rules(self, weights: Sequence[Weight]) -> dict[str, Rule]:
+        optimizers, factors, decays = (
+            _by_weight(setting, getattr(self, setting), weights)
+            for setting in ("optimizers", "rate_factors", "weight_decays")
+        )
+        rules: dict[str, Rule] = {}
+        for optimizer in (self.default, *self.optimizers.values()):
+            if share := [weight for weight in weights if optimizers.get(weight.name, self.default) is optimizer]:
+                rules |= optimizer.rules(share)
+        for name, shape in weights:
+            optimizer, factor, decay = rules[name]
+            decay = decays.get(name, decay) if len(shape) > 1 else decay
+            rules[name] = Rule(optimizer, factor * factors.get(name, 1.0), decay)
+        return rules
+
+
+def check_optimizer(optimizer: object) -> Optimizer:
+    """Returns `optimizer` if it is one of ours, and otherwise raises a `UserError` that names them."""
+    if isinstance(optimizer, Optimizer):
+        return optimizer
+    kind = optimizer if isinstance(optimizer, type) else type(optimizer)
+    if issubclass(kind, Optimizer):
+        raise UserError(f"The optimizer is the class {kind.__name__}, not an instance. In gin write @{kind.__name__}().")
+    keras = any(base.__module__.startswith(("keras.", "tf_keras.")) for base in kind.__mro__)
+    cause = "a Keras optimizer, which would sum and clip each replica's gradient again" if keras else "no optimizer"
+    raise UserError(
+        f"{kind.__name__} is {cause}. Use rnnt.optimizers.Adam, AdamW or Sgd, or subclass rnnt.optimizers.Optimizer."
+    )
+
+
+def _by_weight(setting: str, by_part: Mapping, weights: Sequence[Weight]) -> dict:
+    """For each weight that lies in one of the parts, the value of the longest such part."""
+    values = {}
+    for part in sorted(by_part, key=len):
+        if not (names := [weight.name for weight in weights if weight.within(part)]):
+            parts = dict.fromkeys("/".join(weight.name.split("/")[: part.count("/") + 1]) for weight in weights)
+            hint = did_you_mean(part, parts) or f" Choose from {', '.join(parts)}."
+            raise UserError(f"ByPart.{setting} names {part!r}, which holds no trained weight.{hint}")
+        values |= dict.fromkeys(names, by_part[part])
+    return values

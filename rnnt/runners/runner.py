@@ -18,7 +18,7 @@ from rnnt.module import named_weights
 from rnnt.runners.evaluation.inspection import Inspector, Lattice
 from rnnt.runners.experiment import Experiment
 from rnnt.runners.faults.memory import naming_the_batch
-from rnnt.runners.faults.signals import stop_requests
+from rnnt.runners.faults.signals import stop_signals
 from rnnt.runners.reporting.examples import Examples
 from rnnt.runners.reporting.profiler import Profiler
 from rnnt.runners.reporting.progress import Interval, MetricsLog, Progress, describe_scores
@@ -96,7 +96,7 @@ class Runner:
             Diverged: After too many updates in a row that were not finite.
         """
         until = self._recipe.train_steps if until is None else until
-        with self._experiment.config.active(), self._owning_the_folder(until), stop_requests() as signals:
+        with self._experiment.config.active(), self._owning_the_folder(until), stop_signals() as signals:
             self._evaluate_if_due()  # The last process may have ended between a checkpoint and its evaluation.
             if self.step >= until:
                 _log.info("%s is at step %d; there is nothing to train.", self.model_dir, self.step)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -12,15 +12,18 @@ import tensorflow as tf
 
 from rnnt.module import layers_within, named_weights
 from rnnt.ops.compiling import compile_step
-from rnnt.optimizers import Optimizer
+from rnnt.optimizers import Optimizer, check_optimizer
 from rnnt.runners.distribute import replicas
-from rnnt.runners.distribute.packing import Packing, assign_locally
+from rnnt.runners.distribute.packing import Packed, Packing, assign_locally, zero_variable
+from rnnt.runners.faults.signals import uninterrupted
 from rnnt.runners.loss_scale import LossScale
+from rnnt.runners.optimizer_state import OptimizerState
 from rnnt.structs import Context, LossOutput
 
-_MAX_TERMS = 29
-_SUMS = _MAX_TERMS + 3  # Before the terms: votes to stop, the weight and the loss.
-_INTEGER, _FLOAT = tf.TensorSpec([], tf.int32), tf.TensorSpec([], tf.float32)
+Tensors = Mapping[str, tf.Tensor]
+
+_INTEGER, _FLOAT, _VECTOR = tf.TensorSpec([], tf.int32), tf.TensorSpec([], tf.float32), tf.TensorSpec([None])
+_KEYS_BY_LAYER = "counters/keys_by_layer"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +33,12 @@ class Update:
     Attributes:
         applied: False if anything was not finite. Then nothing but the step and the loss scale has changed.
         weight: The sum of the examples' weights.
-        loss: Their weighted mean, as are the `terms`.
-        grad_norm: Before clipping.
-        stop: Whether any host asked to stop.
+        loss: The weighted mean of the examples' losses.
+        terms: The weighted mean of each of the objective's terms.
+        grad_norm: The global norm of the mean loss's gradient, before clipping.
+        learning_rate: The optimizer's, for this update.
+        loss_scale: The one that this update used; 1 without loss scaling.
+        stop: Whether any host asked to stop. Under a `Runner` that means a signal.
     """
 
     applied: bool
@@ -45,25 +51,46 @@ class Update:
     stop: bool
 
 
-class TrainRunner:
-    """Accumulates, all-reduces, normalises, unscales, clips and applies, in that order.
+class MicroBatchResult(NamedTuple):
+    """What one forward and backward pass gives.
 
-    Each replica adds its micro-batches into one float32 vector: gradients, the changes that layers want to make to
-    their statistics, and the sums to report. That vector is all-reduced once an update, and the host reads from it
-    whether to apply it.
+    Attributes:
+        output: The objective's losses, weights and terms.
+        gradients: By trainable weight, the gradient of the weighted sum of the losses, free of the loss scale.
+        statistics: By name, the new values that layers propose for their moving statistics.
+    """
+
+    output: LossOutput
+    gradients: dict[str, tf.Tensor]
+    statistics: dict[str, tf.Tensor]
+
+
+class TrainRunner:
+    """Makes updates: accumulates gradients, all-reduces, normalises and clips them, and applies the optimizer.
+
+    An update has three stages, `compute_gradients`, `reduce_gradients` and `apply_gradients`. A subclass may override
+    any of them, and keeps accumulation, loss scaling, clipping and replicas. Each is traced once, in replica context.
 
     Args:
         objective: From a batch and a `Context` to a `LossOutput`. It runs in replica context.
         model: The layer that holds every weight of the objective, built in `strategy`'s scope.
+        optimizer: One from `rnnt.optimizers`, or a subclass of its `Optimizer`.
         batch_spec: A nest of `tf.TensorSpec` that every batch fits, with None for sizes that vary.
-        loss_scale: For float16.
+        strategy: From `make_strategy`; by default the current one.
+        loss_scale: Dynamic loss scaling, for float16.
         average_decay: Keeps an exponential moving average of the trainable weights.
+        seed: Of dropout masks.
         jit_compile: Compiles the forward and backward pass with XLA, once for each shape.
 
     Attributes:
-        step: Updates attempted.
-        applied: Updates applied.
-        traces: How often the train step was traced.
+        step: The number of updates attempted.
+        applied: The number of updates applied.
+        traces: How often the forward and backward pass was traced.
+        trainable_weights: The variables that are trained, by name.
+
+    Raises:
+        UserError: If the optimizer is Keras's.
+        ValueError: If the model has no trainable weights.
     """
 
     def __init__(
@@ -80,199 +107,296 @@ class TrainRunner:
     ) -> None:
         self.step = self.applied = self.traces = 0
         self.loss_scale = loss_scale
-        self._objective, self._optimizer, self._seed, self._jit_compile = objective, optimizer, seed, jit_compile
+        self._objective, self._optimizer = objective, check_optimizer(optimizer)
+        self._seed, self._jit_compile = seed, jit_compile
         self._strategy = strategy or tf.distribute.get_strategy()
-        self._average_decay = average_decay
-        self._term_names: list[str] = []
-        self._last_divisor = 1.0
+        self._shard_specs = (batch_spec,) * replicas.local_count(self._strategy)
 
         self._weights = named_weights(model)
-        trainable = {id(weight) for weight in model.trainable_weights}
-        no_statistics = trainable | _frozen(model)
-        fixed = {name: w for name, w in self._weights.items() if id(w) not in no_statistics}
-        self._trained = Packing({name: w for name, w in self._weights.items() if id(w) in trainable})
-        self._statistics = Packing({name: w for name, w in fixed.items() if tf.as_dtype(w.dtype).is_floating})
-        every_weight = {id(weight) for weight in self._weights.values()}
-        self._keras_seeds = [variable for variable in model.variables if id(variable) not in every_weight]
-        if not self._trained.size:
-            raise ValueError(f"{model.name} has no trainable weights. Build it first, by calling it once.")
-
+        self.trainable_weights, statistics, self._keras_seeds = _sort_variables(model, self._weights)
+        self._statistics = Packing(statistics)
         with self._strategy.scope():
-            self._slots = {name: _vector(self._trained.size) for name in optimizer.slots}
-            self._average = _vector(self._trained.size) if average_decay else None
-            self._sums = _vector(
-                self._trained.size + self._statistics.size + _SUMS,
+            self._optimizer_state = OptimizerState(optimizer, self.trainable_weights, average_decay)
+            self._packing = self._optimizer_state.packing
+            self._scale = zero_variable([])
+            self._gradient_sum = zero_variable(
+                [self._packing.size],
                 synchronization=tf.VariableSynchronization.ON_READ,
                 aggregation=tf.VariableAggregation.SUM,
             )
-        shards = (batch_spec,) * replicas.local_count(self._strategy)
-        self._accumulate = compile_step(self._accumulate_step, shards, _INTEGER, _INTEGER, _FLOAT)
-        self._reduce = compile_step(self._reduce_step, _FLOAT, _FLOAT)
-        self._apply = compile_step(self._apply_step, _FLOAT, _FLOAT, _FLOAT)
+
+        self._totals: list[tuple[tf.Tensor, ...]] = []  # For each accumulated micro-batch, each local replica's.
+        self._term_names: list[str] = []
+        self._refusal: str | None = None  # Why no update may be made now.
+        self._keys_by_layer, self._assigned_scale, self._last_weight = True, 0.0, 1.0
+        self._compile()
+
+    def compute_gradients(self, batch: Any, context: Context, weights: Tensors | None = None) -> MicroBatchResult:
+        """The first stage: the forward and backward pass over one replica's micro-batch. It changes no variable.
+
+        A second call with the same context draws the same dropout masks.
+
+        Args:
+            batch: One micro-batch, which fits `batch_spec`.
+            context: The step and the shard, for the objective.
+            weights: By name, values to use in the place of those in `trainable_weights`.
+
+        Returns:
+            The losses and their gradients. The runner sums those over micro-batches in float32.
+        """
+        values = {name: variable.value for name, variable in self.trainable_weights.items()}
+        given = {name: tf.convert_to_tensor(value) for name, value in (weights or {}).items()}
+        with tf.GradientTape() as tape, context._for_layer("pass", self) as context:
+            tape.watch(given)
+            # In this scope layers only propose new statistics, and Keras's own random layers draw from our keys.
+            mapping = [(seed, tf.cast(context.next_key(), seed.dtype)) for seed in self._keras_seeds]
+            mapping += [(self.trainable_weights[name], value) for name, value in given.items()]
+            with keras.StatelessScope(mapping, initialize_variables=False) as scope:
+                output = self._objective(batch, context)
+            loss = _weighted_sum(output.loss, output.weights)
+        scale = self._scale.read_value() if self.loss_scale else None
+        with keras.StatelessScope(mapping, initialize_variables=False):  # For layers that are recomputed.
+            found = tape.gradient(loss, values | given, scale)
+        gradients = {name: _unscaled(found[name], values[name], scale) for name in values}
+        proposed = {name: scope.get_current_value(variable) for name, variable in self._statistics.variables.items()}
+        return MicroBatchResult(output, gradients, {name: new for name, new in proposed.items() if new is not None})
+
+    def reduce_gradients(self, gradients: Tensors) -> Tensors:
+        """The second stage: sums the gradients over all replicas of all hosts, once an update.
+
+        Args:
+            gradients: By trainable weight, this replica's sum over its micro-batches.
+
+        Returns:
+            The sums, which must be the same on every replica. The runner then divides them by the examples' total
+            weight, skips the update if they are not finite, and clips them.
+        """
+        return Packed(self._packing, self._all_reduce(self._packing.pack(gradients)))
+
+    def apply_gradients(self, gradients: Tensors, count: tf.Tensor, learning_rates: tf.Tensor) -> None:
+        """The third stage: runs the optimizer on this replica's copy of the weights. A skipped update omits it.
+
+        Args:
+            gradients: By trainable weight, the clipped gradient of the mean loss.
+            count: A float32 scalar: the number of this update among the applied ones, from 1.
+            learning_rates: [optimizers] float32, one for each optimizer that the rules name.
+        """
+        self._optimizer_state.apply(gradients, count, learning_rates)
 
     def update(self, batches: Sequence[Any], stop: bool = False) -> Update:
-        """Makes one update from this host's `batches`: any whole number of them for each of its replicas."""
+        """Makes one update: `accumulate(batches)`, then `finish(stop)`. Every host must call it."""
         self.accumulate(batches)
         return self.finish(stop)
 
     def accumulate(self, batches: Sequence[Any]) -> None:
-        """The first half of `update`: the forward and backward passes, with no communication."""
-        local = replicas.local_count(self._strategy)
+        """Adds the gradients of some micro-batches to the next update. It may be called several times for one.
+
+        Args:
+            batches: This host's micro-batches: any whole number of them for each of its replicas.
+
+        Raises:
+            ValueError: If they do not divide among the replicas.
+            RuntimeError: Within `averaged_weights`; or if a failed call spoilt what earlier calls had accumulated.
+        """
+        local = len(self._shard_specs)
         if not batches or len(batches) % local:
             raise ValueError(f"An update needs a multiple of {local} batches here, but got {len(batches)}.")
-        for index, start in enumerate(range(0, len(batches), local)):
-            self._accumulate(tuple(batches[start : start + local]), self.step, index, self._scale())
+        self._check_ready()
+        earlier = bool(self._totals)
+        try:
+            for start in range(0, len(batches), local):
+                shards = tuple(batches[start : start + local])
+                self._totals.append(self._accumulate(shards, self.step, len(self._totals)))
+        except BaseException:
+            self._totals = []
+            if earlier:
+                self._refusal = "A failed accumulate() spoilt this update. Call discard(), and accumulate it anew."
+            raise
 
     def finish(self, stop: bool = False) -> Update:
-        """The second half of `update`. Every host must call it; `stop` lets them agree on a last step."""
-        scale, rate = self._scale(), float(self._optimizer.learning_rate(self.step))
-        sums, norm, statistics_finite = (result.numpy() for result in self._reduce(scale, float(stop)))
-        votes, weight, loss, *terms = sums.tolist()
-        divisor = weight or math.nan  # An update of filler alone is skipped.
-        finite = math.isfinite(norm) and math.isfinite(loss) and bool(statistics_finite)
-        if finite:
-            limit = self._optimizer.clip_norm
-            clip = limit / float(norm) if limit and norm > limit else 1.0
-            self._apply(clip / (weight * scale), rate, float(self.applied + 1))
-        self.step, self.applied = self.step + 1, self.applied + finite
-        if self.loss_scale and weight:
-            self.loss_scale.adjust(finite)
-        means = {name: total / divisor for name, total in zip(self._term_names, terms, strict=False)}
-        self._last_divisor = divisor * scale
-        return Update(finite, weight, loss / divisor, means, float(norm), rate, scale, votes > 0)
+        """Reduces what has been accumulated, and applies it if it is finite. Every host must call it.
+
+        Args:
+            stop: This host's vote to stop. `Update.stop` tells all hosts whether any voted, so they end on one step.
+
+        Raises:
+            RuntimeError: If nothing has been accumulated since the last update, or as for `accumulate`.
+        """
+        self._check_ready()
+        if not self._totals:
+            raise RuntimeError("finish() has no gradients to apply. Call accumulate() first, once for each update.")
+        with uninterrupted():  # Ctrl-C must not come between the weights and the counters.
+            totals, self._totals = tuple(tf.add_n(each) for each in zip(*self._totals, strict=True)), []
+            sums, changes, norm, statistics_finite = self._reduce(totals, float(bool(stop)))
+            (votes, weight, loss, *terms), norm = sums.numpy().tolist(), float(norm)
+            finite = math.isfinite(norm) and math.isfinite(loss) and bool(statistics_finite)
+            if finite:
+                limit = self._optimizer.clip_norm
+                clip = limit / norm if limit and norm > limit else 1.0
+                rates = self._optimizer_state.learning_rates(self.step)
+                self._apply(clip / weight, changes, float(self.applied + 1), rates)
+            rate, scale = float(self._optimizer.learning_rate(self.step)), self._assigned_scale
+            self.step, self.applied = self.step + 1, self.applied + finite
+            if self.loss_scale and weight:
+                self.loss_scale.adjust(finite)
+        self._last_weight = divisor = weight or math.nan  # An update of filler alone is skipped.
+        means = {name: total / divisor for name, total in zip(self._term_names, terms, strict=True)}
+        return Update(finite, weight, loss / divisor, means, norm, rate, scale, votes > 0)
+
+    def discard(self) -> None:
+        """Forgets what has been accumulated since the last update."""
+        self._totals, self._refusal = [], None
 
     def gradients(self) -> dict[str, np.ndarray]:
-        """The last update's gradient of the mean loss, over all replicas and before clipping, by weight."""
-        reduced = self._strategy.experimental_local_results(self._sums)[0].numpy()
-        return self._trained.to_arrays(reduced[: self._trained.size] / self._last_divisor)
+        """Returns the last update's gradient of the mean loss, over all replicas and before clipping, by weight.
+
+        Raises:
+            RuntimeError: Between `accumulate` and `finish`, when it has been overwritten.
+        """
+        if self._totals:
+            raise RuntimeError("The next update is being accumulated. Call gradients() after finish().")
+        reduced = self._strategy.experimental_local_results(self._gradient_sum)[0].numpy()
+        return self._packing.to_arrays(reduced / self._last_weight)
 
     def state(self) -> dict[str, np.ndarray]:
-        """All that the next update depends on, by names that do not depend on the devices."""
+        """Returns all that the next update depends on, as arrays whose names do not depend on the devices."""
         state = {f"weights/{name}": weight.numpy() for name, weight in self._weights.items()}
-        for group, vector in self._vectors().items():
-            state |= {f"{group}/{name}": part for name, part in self._trained.to_arrays(vector.numpy()).items()}
+        state |= self._optimizer_state.state()
         state |= {"counters/step": np.array(self.step), "counters/applied": np.array(self.applied)}
+        if self._keys_by_layer:
+            state[_KEYS_BY_LAYER] = np.array(1)
         if self.loss_scale:
             state["counters/loss_scale"] = np.array([self.loss_scale.value, self.loss_scale.finite_run], np.float64)
         return state
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
-        """Takes back a `state`. A loss scale or an average that it lacks starts afresh."""
+        """Goes back to a `state`, and discards what has been accumulated.
+
+        Args:
+            state: From `state`. A loss scale or a moving average that it lacks starts afresh. One that release 0.1.0
+                stored goes on with that release's dropout masks.
+        """
+        self.discard()
         for name, weight in self._weights.items():
             weight.assign(state[f"weights/{name}"])
-        for group, vector in self._vectors().items():
-            source = "weights" if group == "average" and f"average/{self._trained.names[0]}" not in state else group
-            vector.assign(self._trained.from_arrays({name: state[f"{source}/{name}"] for name in self._trained.names}))
+        self._optimizer_state.restore(state)
         self.step, self.applied = int(state["counters/step"]), int(state["counters/applied"])
+        self._keys_by_layer = _KEYS_BY_LAYER in state
         if self.loss_scale and "counters/loss_scale" in state:
             value, finite_run = state["counters/loss_scale"].tolist()
             self.loss_scale.value, self.loss_scale.finite_run = value, int(finite_run)
 
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:
-        """Within it the model holds the moving average, if one is kept."""
-        if self._average is None or not self.applied:
-            yield
-            return
-        current = [variable.numpy() for variable in self._trained.variables]
+        """Within it the model holds the weights' moving average, if one is kept, and cannot be updated."""
+        averages = self._optimizer_state.averages() if self.applied else {}
+        current, refusal = {name: self._weights[name].numpy() for name in averages}, self._refusal
         try:
-            self._assign(list(self._trained.to_arrays(self._average.numpy()).values()))
+            if averages:
+                self._refusal = "An update within averaged_weights() would be lost on leaving it. Make it outside."
+            self._assign(averages)
             yield
         finally:
             self._assign(current)
+            self._refusal = refusal
 
-    def _assign(self, values: Sequence[np.ndarray]) -> None:
-        for variable, value in zip(self._trained.variables, values, strict=True):
-            variable.assign(value)
+    def _assign(self, values: Mapping[str, np.ndarray]) -> None:
+        for name, value in values.items():
+            self._weights[name].assign(value)
 
-    def _vectors(self) -> dict[str, tf.Variable]:
-        vectors = {f"optimizer/{name}": slot for name, slot in self._slots.items()}
-        return vectors if self._average is None else vectors | {"average": self._average}
+    def _compile(self) -> None:
+        self._compiled_for = bool(self.loss_scale), self._keys_by_layer
+        self._accumulate = compile_step(self._accumulate_step, self._shard_specs, _INTEGER, _INTEGER)
+        self._reduce = compile_step(self._reduce_step, (_VECTOR,) * len(self._shard_specs), _FLOAT)
+        self._apply = compile_step(self._apply_step, _FLOAT, tf.TensorSpec([self._statistics.size]), _FLOAT, _VECTOR)
 
-    def _scale(self) -> float:
-        return float(self.loss_scale.value) if self.loss_scale else 1.0
+    def _check_ready(self) -> None:
+        """Refuses an update that would be wrong, and brings the graphs in line with the attributes."""
+        if self._refusal:
+            raise RuntimeError(self._refusal)
+        if self._totals:
+            return
+        if self._compiled_for != (bool(self.loss_scale), self._keys_by_layer):
+            self._compile()
+        if (scale := float(self.loss_scale.value) if self.loss_scale else 1.0) != self._assigned_scale:
+            self._scale.assign(scale)
+            self._assigned_scale = scale
 
-    def _accumulate_step(self, shards: tuple, step: tf.Tensor, index: tf.Tensor, scale: tf.Tensor) -> None:
-        def on_replica(batch: Any, step: tf.Tensor, index: tf.Tensor, scale: tf.Tensor) -> None:
-            replica = tf.distribute.get_replica_context()
+    def _all_reduce(self, vector: tf.Tensor) -> tf.Tensor:
+        if self._strategy.num_replicas_in_sync == 1:
+            return vector
+        return tf.distribute.get_replica_context().all_reduce("SUM", vector)
+
+    def _accumulate_step(self, shards: tuple, step: tf.Tensor, index: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        def on_replica(batch: Any, step: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
+            replica, total = tf.distribute.get_replica_context(), self._gradient_sum
             shard = index * replica.num_replicas_in_sync + tf.cast(replica.replica_id_in_sync_group, tf.int32)
             compute = tf.function(self._pass, jit_compile=True, autograph=False) if self._jit_compile else self._pass
-            sums = compute(batch, step, shard, scale)
-            assign_locally(self._sums, tf.cond(index > 0, lambda: self._sums + sums, lambda: sums))
+            gradient, totals = compute(batch, step, shard)
+            assign_locally(total, tf.cond(index > 0, lambda: total + gradient, lambda: gradient))
+            return totals
 
         self.traces += 1
-        replicas.run(self._strategy, on_replica, step, index, scale, each=shards)
+        return replicas.run(self._strategy, on_replica, step, index, each=shards)
 
-    def _pass(self, batch: Any, step: tf.Tensor, shard: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-        """One micro-batch's share of the vector."""
-        context = Context(training=True, step=step, seed=self._seed, shard=shard)._counting_keys()
-        # In this scope layers only propose new statistics, and Keras's own random layers draw from our keys.
-        seeds = [(seed, tf.cast(context.next_key(), seed.dtype)) for seed in self._keras_seeds]
-        with tf.GradientTape() as tape, keras.StatelessScope(seeds, initialize_variables=False) as scope:
-            output = self._objective(batch, context)
-            loss = _weighted_sum(output.loss, output.weights)
-        gradients = tape.gradient(loss, [variable.value for variable in self._trained.variables], scale)
-
+    def _pass(self, batch: Any, step: tf.Tensor, shard: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """A micro-batch's packed gradient, and its totals: weight, loss, terms, and the changes of the statistics."""
+        context = Context(training=True, step=step, seed=self._seed, shard=shard)
+        output, gradients, statistics = self.compute_gradients(
+            batch, context if self._keys_by_layer else context._counting_keys()
+        )
         weight = tf.reduce_sum(tf.cast(output.weights, tf.float32))
-        proposals = [(scope.get_current_value(variable), variable) for variable in self._statistics.variables]
-        changes = [None if new is None else tf.math.multiply_no_nan(new - old.value, weight) for new, old in proposals]
+        sums = [_weighted_sum(values, output.weights) for values in (output.loss, *output.terms.values())]
+        changes = dict.fromkeys(self._statistics.variables) | {
+            name: tf.math.multiply_no_nan(new - self._weights[name].value, weight) for name, new in statistics.items()
+        }
         self._term_names = list(output.terms)
-        if len(output.terms) > _MAX_TERMS:
-            raise ValueError(f"An objective may report {_MAX_TERMS} terms, but this one has {len(output.terms)}.")
-        terms = [_weighted_sum(term, output.weights) for term in output.terms.values()]
-        report = tf.pad(tf.stack([weight, loss, *terms]), [[1, _MAX_TERMS - len(terms)]])
-        return tf.concat([*self._trained.flatten(gradients), *self._statistics.flatten(changes), report], axis=0)
+        return self._packing.pack(gradients), tf.concat([tf.stack([weight, *sums]), self._statistics.pack(changes)], 0)
 
-    def _reduce_step(self, scale: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        def on_replica(scale: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            vector = self._sums.read_value()
-            if self._strategy.num_replicas_in_sync > 1:
-                vector = tf.tensor_scatter_nd_add(vector, [[vector.shape[0] - _SUMS]], [stop])
-                vector = tf.distribute.get_replica_context().all_reduce("SUM", vector)
-                assign_locally(self._sums, vector)
-                stop = 0.0
-            sums = vector[-_SUMS:] + stop * tf.one_hot(0, _SUMS)
-            norm = tf.sqrt(2 * tf.nn.l2_loss(vector[: self._trained.size])) / (sums[1] * scale)
-            return sums, norm, tf.reduce_all(tf.math.is_finite(vector[self._trained.size : -_SUMS]))
+    def _reduce_step(self, totals: tuple[tf.Tensor, ...], stop: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        def on_replica(totals: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            sizes = [3 + len(self._term_names), self._statistics.size]
+            totals = tf.reshape(tf.concat([stop[None], totals], 0), [sum(sizes)])
+            sums, changes = tf.split(self._all_reduce(totals), sizes)
+            own = self._gradient_sum.read_value()
+            reduced = self._packing.pack(self.reduce_gradients(Packed(self._packing, own)))
+            if reduced is not own:
+                assign_locally(self._gradient_sum, reduced)
+            norm = tf.sqrt(2 * tf.nn.l2_loss(reduced)) / sums[1]
+            return sums, changes / sums[1], norm, tf.reduce_all(tf.math.is_finite(changes))
 
-        return replicas.run(self._strategy, on_replica, scale, stop)[0]
+        return replicas.run(self._strategy, on_replica, stop, each=totals)[0]
 
-    def _apply_step(self, factor: tf.Tensor, rate: tf.Tensor, count: tf.Tensor) -> None:
-        def on_replica(factor: tf.Tensor, rate: tf.Tensor, count: tf.Tensor) -> None:
-            vector = self._sums.read_value()
-            descend = tf.function(self._descend, jit_compile=True, autograph=False)  # One shape: compiled once.
-            self._trained.write(descend(self._trained.read(), vector, factor, rate, count))
-            self._statistics.write(self._statistics.read() + vector[self._trained.size : -_SUMS] / vector[1 - _SUMS])
+    def _apply_step(self, factor: tf.Tensor, changes: tf.Tensor, count: tf.Tensor, rates: tf.Tensor) -> None:
+        def on_replica(factor: tf.Tensor, changes: tf.Tensor, count: tf.Tensor, rates: tf.Tensor) -> None:
+            self.apply_gradients(Packed(self._packing, self._gradient_sum.read_value(), factor), count, rates)
+            self._statistics.write(self._statistics.read() + changes)
 
-        replicas.run(self._strategy, on_replica, factor, rate, count)
-
-    def _descend(
-        self, weights: tf.Tensor, vector: tf.Tensor, factor: tf.Tensor, rate: tf.Tensor, count: tf.Tensor
-    ) -> tf.Tensor:
-        slots = list(self._slots.values())
-        gradient = vector[: self._trained.size] * factor
-        direction, new_slots = self._optimizer.direction(gradient, [slot.read_value() for slot in slots], count)
-        for slot, value in zip(slots, new_slots, strict=True):
-            assign_locally(slot, value)
-        if self._optimizer.weight_decay:
-            decays = tf.range(self._trained.size) < self._trained.matrix_size
-            direction += tf.where(decays, self._optimizer.weight_decay * weights, 0.0)
-        weights -= rate * direction
-        if self._average is not None:
-            # Early on the average forgets faster, so that the initial weights leave no trace in it.
-            decay = tf.minimum(self._average_decay, (count - 1) / (count + 9))
-            assign_locally(self._average, weights + decay * (self._average.read_value() - weights))
-        return weights
+        replicas.run(self._strategy, on_replica, factor, changes, count, rates)
 
 
-def _frozen(model: keras.layers.Layer) -> set[int]:
-    """The ids of the weights of layers that are frozen throughout. They never change, so they need no all-reduce."""
+def _sort_variables(
+    model: keras.layers.Layer, weights: Mapping[str, keras.Variable]
+) -> tuple[dict[str, keras.Variable], dict[str, keras.Variable], list[keras.Variable]]:
+    """The trainable weights, the moving statistics of layers that are not frozen, and Keras's random seeds."""
+    trainable = {id(weight) for weight in model.trainable_weights}
+    if not trainable:
+        raise ValueError(f"{model.name} has no trainable weights. Build it first, by calling it once.")
     frozen = (layer for layer in layers_within(model) if not any(part.trainable for part in layers_within(layer)))
-    return {id(weight) for layer in frozen for weight in layer.weights}
+    others = trainable | {id(weight) for layer in frozen for weight in layer.weights}
+    named = {id(weight) for weight in weights.values()}
+    return (
+        {name: weight for name, weight in weights.items() if id(weight) in trainable},
+        {name: w for name, w in weights.items() if id(w) not in others and tf.as_dtype(w.dtype).is_floating},
+        [variable for variable in model.variables if id(variable) not in named],
+    )
 
 
-def _vector(size: int, **distribution: Any) -> tf.Variable:
-    return tf.Variable(lambda: tf.zeros([size]), trainable=False, **distribution)
+def _unscaled(gradient: tf.Tensor | tf.IndexedSlices | None, like: tf.Variable, scale: tf.Tensor | None) -> tf.Tensor:
+    if gradient is None:
+        return tf.zeros(like.shape)
+    dense = tf.cast(tf.convert_to_tensor(gradient), tf.float32)
+    return dense if scale is None else dense / scale
 
 
 def _weighted_sum(values: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:

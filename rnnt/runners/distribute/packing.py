@@ -1,7 +1,9 @@
-"""Many variables as one flat vector."""
+"""Many variables as one flat vector, so that adding, reducing and updating them each take one kernel."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import keras
 import numpy as np
@@ -9,37 +11,71 @@ import tensorflow as tf
 
 
 class Packing:
-    """An order for named variables: matrices and kernels first, then vectors, each by name."""
+    """Lays named variables end to end, in the order given.
+
+    Attributes:
+        variables: By name.
+        spans: Where each lies in the vector, by name.
+        size: The length of the vector.
+    """
 
     def __init__(self, variables: Mapping[str, keras.Variable]) -> None:
-        self.names = sorted(variables, key=lambda name: (len(variables[name].shape) < 2, name))
-        self.variables = [variables[name] for name in self.names]
-        self._sizes = [math.prod(variable.shape) for variable in self.variables]
+        self.variables = dict(variables)
+        self._sizes = [math.prod(variable.shape) for variable in variables.values()]
+        bounds = itertools.pairwise(itertools.accumulate(self._sizes, initial=0))
+        self.spans = {name: slice(*span) for name, span in zip(variables, bounds, strict=True)}
         self.size = sum(self._sizes)
-        self.matrix_size = sum(math.prod(variable.shape) for variable in self.variables if len(variable.shape) > 1)
 
-    def flatten(self, tensors: Sequence[tf.Tensor | tf.IndexedSlices | None]) -> list[tf.Tensor]:
-        """One float32 vector for each variable, to be concatenated. None stands for zeros."""
-        flat = []
-        for tensor, size in zip(tensors, self._sizes, strict=True):
+    def pack(self, tensors: Mapping[str, tf.Tensor | tf.IndexedSlices | None]) -> tf.Tensor:
+        """Returns the [size] float32 vector of one tensor for each variable. None stands for zeros."""
+        if isinstance(tensors, Packed) and tensors.packing is self:
+            return tensors.vector if tensors.factor is None else tensors.vector * tensors.factor
+        if wrong := tensors.keys() ^ self.variables.keys():
+            raise ValueError(f"Expected one tensor for each trainable weight, but {min(wrong)} is missing or unknown.")
+        parts = [tf.zeros([0])]
+        for name, size in zip(self.variables, self._sizes, strict=True):
+            tensor = tensors[name]
             dense = tf.zeros([size]) if tensor is None else tf.cast(tf.convert_to_tensor(tensor), tf.float32)
-            flat.append(dense if dense.shape == [size] else tf.reshape(dense, [size]))
-        return flat
+            parts.append(dense if dense.shape == [size] else tf.reshape(dense, [size]))
+        return tf.concat(parts, axis=0)
 
     def read(self) -> tf.Tensor:
-        return tf.concat([tf.zeros([0]), *self.flatten([variable.value for variable in self.variables])], axis=0)
+        """Returns the variables' values as a vector."""
+        return self.pack({name: variable.value for name, variable in self.variables.items()})
 
     def write(self, vector: tf.Tensor) -> None:
-        """In replica context, sets this replica's copy of each variable."""
-        for variable, part in zip(self.variables, tf.split(vector, self._sizes) if self._sizes else [], strict=True):
+        """In replica context, sets this replica's copy of each variable from a vector."""
+        parts = tf.split(vector, self._sizes) if self._sizes else []
+        for variable, part in zip(self.variables.values(), parts, strict=True):
             assign_locally(variable.value, tf.cast(tf.reshape(part, variable.shape), variable.dtype))
 
     def to_arrays(self, vector: np.ndarray) -> dict[str, np.ndarray]:
-        parts = np.split(vector, np.cumsum(self._sizes))
-        return {name: part.reshape(v.shape) for name, v, part in zip(self.names, self.variables, parts, strict=False)}
+        return {name: vector[span].reshape(self.variables[name].shape) for name, span in self.spans.items()}
 
     def from_arrays(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-        return np.concatenate([arrays[name].ravel() for name in self.names])
+        return np.concatenate([arrays[name].ravel() for name in self.variables])
+
+
+class Packed(Mapping[str, tf.Tensor]):
+    """A vector, times a factor, that reads as a tensor for each variable. Only those that are read get cut out."""
+
+    def __init__(self, packing: Packing, vector: tf.Tensor, factor: tf.Tensor | None = None) -> None:
+        self.packing, self.vector, self.factor = packing, vector, factor
+
+    def __getitem__(self, name: str) -> tf.Tensor:
+        part = tf.reshape(self.vector[self.packing.spans[name]], self.packing.variables[name].shape)
+        return part if self.factor is None else part * self.factor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.packing.variables)
+
+    def __len__(self) -> int:
+        return len(self.packing.variables)
+
+
+def zero_variable(shape: Any, **distribution: Any) -> tf.Variable:
+    """A float32 variable that training does not differentiate. Make it in the strategy's scope."""
+    return tf.Variable(lambda: tf.zeros(shape), trainable=False, **distribution)
 
 
 def assign_locally(variable: tf.Variable, value: tf.Tensor) -> None:

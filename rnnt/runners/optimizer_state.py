@@ -1,0 +1,192 @@
+"""An optimizer bound to a model's weights: its slots, the moving average, and the step that changes them."""
+
+import collections
+import itertools
+from collections.abc import Mapping, Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from rnnt.errors import UserError
+from rnnt.optimizers import Optimizer, Rule, Weight
+from rnnt.runners.distribute.packing import Packed, Packing, assign_locally, zero_variable
+
+Arrays = dict[str, np.ndarray]
+
+
+class OptimizerState:
+    """Applies each weight's rule. Make it in the strategy's scope.
+
+    Args:
+        optimizer: Its `rules` say how each weight is updated.
+        variables: The trainable weights, by name.
+        average_decay: Of the weights' exponential moving average, or None to keep none.
+
+    Attributes:
+        packing: An order of the weights in which those that are updated together lie together.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, variables: Mapping[str, keras.Variable], average_decay: float | None
+    ) -> None:
+        weights = {name: Weight(_short(name, variables), tuple(each.shape)) for name, each in variables.items()}
+        chosen = optimizer.rules(list(weights.values()))
+        if wrong := chosen.keys() ^ {weight.name for weight in weights.values()}:
+            raise UserError(f"{type(optimizer).__name__}.rules must give each weight a rule: check {min(wrong)}.")
+        rules = {name: chosen[weight.name] for name, weight in weights.items()}
+        shares: dict[int, dict[str, Rule]] = collections.defaultdict(dict)
+        for name in sorted(rules, key=lambda name: (len(weights[name].shape) < 2, *rules[name][1:], name)):
+            shares[id(rules[name].optimizer)][name] = rules[name]
+
+        self._optimizers = [next(iter(share.values())).optimizer for share in shares.values()]
+        self._groups: list[tuple[int, _Group]] = []
+        for number, (each, share) in enumerate(zip(self._optimizers, shares.values(), strict=True)):
+            if type(each).weight_direction is Optimizer.weight_direction:
+                self._groups.append((number, _Group(each, share, variables, average_decay)))
+            else:
+                self._groups += [
+                    (number, _OneWeight(weights[name], each, {name: rule}, variables, average_decay))
+                    for name, rule in share.items()
+                ]
+        self.packing = Packing({name: variables[name] for share in shares.values() for name in share})
+
+    def learning_rates(self, step: int) -> np.ndarray:
+        """Returns the learning rate of each optimizer that the rules name, for `apply`."""
+        return np.array([float(optimizer.learning_rate(step)) for optimizer in self._optimizers], np.float32)
+
+    def apply(self, gradients: Mapping[str, tf.Tensor], count: tf.Tensor, learning_rates: tf.Tensor) -> None:
+        """In replica context, updates this replica's weights, slots and average."""
+        if isinstance(gradients, Packed) and gradients.factor is not None:
+            vector, factor = gradients.vector, gradients.factor  # Multiplied inside the fused kernel.
+        else:
+            vector, factor = self.packing.pack(gradients), tf.constant(1.0)
+        parts = tf.split(vector, [group.packing.size for _, group in self._groups])
+        for (number, group), part in zip(self._groups, parts, strict=True):
+            group.apply(part, factor, learning_rates[number], count)
+
+    def averages(self) -> Arrays:
+        """Returns each weight's moving average by name; nothing if none is kept."""
+        return {name: array for _, group in self._groups for name, array in group.averages().items()}
+
+    def state(self) -> Arrays:
+        """Returns `optimizer/SLOT/WEIGHT` and `average/WEIGHT` for each weight."""
+        slots = {name: array for _, group in self._groups for name, array in group.slot_arrays().items()}
+        return slots | {f"average/{name}": array for name, array in self.averages().items()}
+
+    def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        """Takes back a `state`. An average that it lacks starts from its `weights/WEIGHT`."""
+        for _, group in self._groups:
+            group.restore_slots(state)
+            if group.average is not None:
+                arrays = {name: state.get(f"average/{name}", state[f"weights/{name}"]) for name in group.rules}
+                group.average.assign(group.packing.from_arrays(arrays))
+
+
+class _Group:
+    """The weights of one optimizer, updated as one vector by its `direction`."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        rules: Mapping[str, Rule],
+        variables: Mapping[str, keras.Variable],
+        average_decay: float | None,
+    ) -> None:
+        self.optimizer, self.rules, self._average_decay = optimizer, rules, average_decay
+        self.packing = Packing({name: variables[name] for name in rules})
+        self.slots = {name: zero_variable(shape) for name, shape in zip(optimizer.slots, self._shapes(), strict=True)}
+        self.average = zero_variable([self.packing.size]) if average_decay else None
+
+    def apply(self, gradient: tf.Tensor, factor: tf.Tensor, rate: tf.Tensor, count: tf.Tensor) -> None:
+        descend = tf.function(self._descend, jit_compile=True, autograph=False)  # One shape: compiled once.
+        self.packing.write(descend(self.packing.read(), gradient, factor, rate, count))
+
+    def averages(self) -> Arrays:
+        return {} if self.average is None else self.packing.to_arrays(self.average.numpy())
+
+    def slot_arrays(self) -> Arrays:
+        return {
+            f"optimizer/{slot}/{name}": array
+            for slot, variable in self.slots.items()
+            for name, array in self.packing.to_arrays(variable.numpy()).items()
+        }
+
+    def restore_slots(self, state: Mapping[str, np.ndarray]) -> None:
+        for slot, variable in self.slots.items():
+            vector = self.packing.from_arrays({name: state[f"optimizer/{slot}/{name}"] for name in self.rules})
+            variable.assign(vector.reshape(variable.shape))
+
+    def _shapes(self) -> Sequence[Sequence[int]]:
+        return [[self.packing.size]] * len(self.optimizer.slots)
+
+    def _direction(
+        self, weights: tf.Tensor, gradient: tf.Tensor, slots: list[tf.Tensor], count: tf.Tensor
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        return self.optimizer.direction(gradient, slots, count)
+
+    def _descend(
+        self, weights: tf.Tensor, gradient: tf.Tensor, factor: tf.Tensor, rate: tf.Tensor, count: tf.Tensor
+    ) -> tf.Tensor:
+        before = [slot.read_value() for slot in self.slots.values()]
+        direction, after = self._direction(weights, gradient * factor, before, count)
+        for slot, value in zip(self.slots.values(), after, strict=True):
+            assign_locally(slot, tf.ensure_shape(value, slot.shape))
+        if any(rule.weight_decay for rule in self.rules.values()):
+            direction += self._for_each_number("weight_decay") * weights
+        weights -= rate * self._for_each_number("rate_factor") * direction
+        if self.average is not None:
+            # Early on the average forgets faster, so that the initial weights leave no trace in it.
+            decay = tf.minimum(self._average_decay, (count - 1) / (count + 9))
+            assign_locally(self.average, weights + decay * (self.average.read_value() - weights))
+        return weights
+
+    def _for_each_number(self, field: str) -> tf.Tensor:
+        """A field of the rules along the vector, as a function of the index: a table would be as large as the model."""
+        runs = itertools.groupby(self.rules, key=lambda name: float(getattr(self.rules[name], field)))
+        (_, first), *later = [(self.packing.spans[next(names)].start, value) for value, names in runs]
+        values = tf.constant(first)
+        for start, value in later:
+            values = tf.where(tf.range(self.packing.size) < start, values, value)
+        return values
+
+
+class _OneWeight(_Group):
+    """One weight, updated in its own shape by its optimizer's `weight_direction`."""
+
+    def __init__(
+        self,
+        weight: Weight,
+        optimizer: Optimizer,
+        rules: Mapping[str, Rule],
+        variables: Mapping[str, keras.Variable],
+        average_decay: float | None,
+    ) -> None:
+        self._weight = weight
+        super().__init__(optimizer, rules, variables, average_decay)
+
+    def apply(self, gradient: tf.Tensor, factor: tf.Tensor, rate: tf.Tensor, count: tf.Tensor) -> None:
+        # Not under XLA, which would compile once for each of hundreds of weights.
+        self.packing.write(self._descend(self.packing.read(), gradient, factor, rate, count))
+
+    def slot_arrays(self) -> Arrays:
+        (name,) = self.rules
+        return {f"optimizer/{slot}/{name}": np.asarray(variable.numpy()) for slot, variable in self.slots.items()}
+
+    def _shapes(self) -> Sequence[Sequence[int]]:
+        return self.optimizer.slot_shapes(self._weight)
+
+    def _direction(
+        self, weights: tf.Tensor, gradient: tf.Tensor, slots: list[tf.Tensor], count: tf.Tensor
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        shape = self._weight.shape
+        direction, slots = self.optimizer.weight_direction(
+            self._weight, tf.reshape(weights, shape), tf.reshape(gradient, shape), slots, count
+        )
+        return tf.reshape(tf.ensure_shape(direction, shape), [-1]), slots
+
+
+def _short(name: str, taken: Mapping[str, object]) -> str:
+    """A weight's name as `FineTuning` spells parts, without the objective's `model/`."""
+    short = name.removeprefix("model/")
+    return name if short in taken else short
