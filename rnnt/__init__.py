@@ -7,12 +7,17 @@ from rnnt.system import environment
 
 if TYPE_CHECKING:
     from rnnt.inference.recognizer import Recognizer
+    from rnnt.pretrained.trained_model import load_model
     from rnnt.runners.runner import Runner
 
 __version__ = "0.1.0"
-__all__ = ["Recognizer", "Runner", "__version__"]
+__all__ = ["Recognizer", "Runner", "__version__", "load_model"]
 
-_HOMES = {"Recognizer": "rnnt.inference.recognizer", "Runner": "rnnt.runners.runner"}
+_HOMES = {
+    "Recognizer": "rnnt.inference.recognizer",
+    "Runner": "rnnt.runners.runner",
+    "load_model": "rnnt.pretrained.trained_model",
+}
 
 
 def __getattr__(name: str) -> Any:

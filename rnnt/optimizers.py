@@ -1,7 +1,7 @@
 """Optimizers and learning-rate schedules.
 
 An optimizer holds no variables and never communicates: it is a pure function from a gradient and its slots to a
-direction. `TrainRunner` keeps the slots, and hands it the gradient already summed over replicas, normalised and clipped.
+direction. `TrainRunner` keeps the slots, and hands it the gradient already reduced, normalised and clipped.
 """
 
 import dataclasses
@@ -312,7 +312,9 @@ def check_optimizer(optimizer: object) -> Optimizer:
         return optimizer
     kind = optimizer if isinstance(optimizer, type) else type(optimizer)
     if issubclass(kind, Optimizer):
-        raise UserError(f"The optimizer is the class {kind.__name__}, not an instance. In gin write @{kind.__name__}().")
+        raise UserError(
+            f"The optimizer is the class {kind.__name__}, not an instance. In gin write @{kind.__name__}()."
+        )
     keras = any(base.__module__.startswith(("keras.", "tf_keras.")) for base in kind.__mro__)
     cause = "a Keras optimizer, which would sum and clip each replica's gradient again" if keras else "no optimizer"
     raise UserError(

@@ -25,12 +25,13 @@ from rnnt.fine_tuning import FineTuning
 from rnnt.losses import ExactLoss, Loss
 from rnnt.models import Transducer
 from rnnt.module import Module, building, layers_within
-from rnnt.optimizers import Optimizer
+from rnnt.optimizers import Optimizer, check_optimizer
 from rnnt.structs import Context
 
 __all__ = ["ModelRecipe", "Recipe"]
 
 _PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
+_METRICS = ("wer", "cer", "loss")
 
 
 @gin.register
@@ -39,6 +40,11 @@ class ModelRecipe:
     """All that evaluation and inference need of a config.
 
     Attributes:
+        normalizer: Rewrites each transcript before it is tokenized.
+        tokenizer: Between text and token ids.
+        model: Builds the `Transducer` from its `vocabulary`.
+        precision: "float32", "mixed_float16" or "mixed_bfloat16".
+        search: Finds the tokens in evaluation and inference, unless a flag asks for another.
         eval_loss: The loss that evaluation reports, whatever training minimises.
         batch_seconds: The most padded audio that one replica evaluates or transcribes at a time.
         static_shapes: `@StaticShapes()` pads batches to a few shapes, in training too. XLA and TPUs need it.
@@ -58,7 +64,7 @@ class ModelRecipe:
             raise UserError(f"PRECISION is {self.precision!r}; choose one of {', '.join(_PRECISIONS)}.")
 
     def encode(self, text: str) -> list[int]:
-        """From a transcript as given to token ids."""
+        """Returns the token ids of a transcript as the corpus has it: normalised, then tokenized."""
         return self.tokenizer.encode(self.normalizer(text))
 
     def building(self, seed: int = 0) -> contextlib.AbstractContextManager[None]:
@@ -66,7 +72,7 @@ class ModelRecipe:
         return building(self.precision, seed)
 
     def build_model(self) -> Transducer:
-        """Call it within `building`, once the tokenizer is ready."""
+        """Returns the model with initial weights. Call it within `building`, once the tokenizer is ready."""
         model = self.model(vocabulary=self.tokenizer.size)
         if has_unbuilt_layers(model):
             encoded = model.encode(pad([np.zeros(model.frontend.sample_rate)], np.float32), Context())
@@ -84,27 +90,46 @@ def has_unbuilt_layers(layer: keras.layers.Layer) -> bool:
 @gin.register
 @dataclasses.dataclass
 class Recipe:
-    """How a model is trained. The shipped configs bind the commonest of these to macros.
+    """How a model is trained. The shipped configs bind the commonest of these settings to macros.
 
     Attributes:
         train_data: A corpus, a list of them, or a list of (corpus, sampling weight) pairs.
-        eval_data: A corpus, or a dict of named ones, of which the first picks the best checkpoint; or None.
+        train_steps: The number of updates.
+        batch_plan: Groups utterances into updates.
+        objective: Builds the layer that training minimises, from `model`. If it takes `classes`, it also gets the
+            values of each of `extra_columns` that holds text.
+        optimizer: With its learning rate.
+        eval_data: A corpus, a dict of named ones, or None.
+        seed: Of the initial weights, the order of the data, augmentation and dropout.
+        accumulation_steps: The micro-batches into which each replica divides its share of an update.
+        fine_tuning: Which weights come from another model, and which are frozen.
         splicing: `@Splicing()` adds new utterances made of the corpus's words: for a few hours of speech or less.
+        waveform_augmentations: Applied in order to each training utterance's samples.
+        log_every: The updates between two rows of training metrics.
+        eval_every: The updates between two evaluations. Each saves a checkpoint.
+        checkpoint_every: The updates between two checkpoints.
         checkpoint_minutes: Also saves when this much time has passed.
-        keep_last: Checkpoints kept by step.
-        keep_best: Checkpoints kept by WER.
+        keep_last: The number of newest checkpoints that are kept.
+        keep_best: The number of best checkpoints that are kept.
         average_decay: Keeps a moving average of the weights, which evaluation and inference then use.
         loss_scale: Where the dynamic loss scale of mixed_float16 starts.
-        loss_scale_interval: Finite updates in a row after which it doubles.
+        loss_scale_interval: The finite updates in a row after which it doubles.
         max_skips: Training stops after this many skipped updates in a row that a lower loss scale cannot cure.
         jit_compile: Compiles the forward and backward pass with XLA.
         all_reduce: "auto", "nccl" or "ring"; on one host also "hierarchical" or "one_device".
         stall_seconds: How long an update may take before the watchdog ends the process; None turns it off.
         startup_seconds: Added to that for start-up, tracing and compiling.
-        data_threads: That decode audio; by default one for each core, up to 16.
-        examples: Evaluation utterances whose transcript, audio and alignment go to TensorBoard.
+        data_threads: The threads that decode audio; by default one for each core, up to 16.
+        examples: The number of evaluation utterances whose transcript, audio and alignment go to TensorBoard.
         profile_steps: Writes a TensorBoard profile of this many updates, after a few to warm up.
-        hooks: Each is called with the `Runner` and the `Update` after every update.
+        hooks: Instances of `Hook`, such as `@EarlyStopping()`, or functions `(runner, update)` to call after updates.
+        extra_columns: Columns of the training corpus, such as "speaker", that the objective gets in `Batch.extras`.
+        best_metric: The score that picks the best checkpoint: "wer", "cer" or "loss".
+        best_set: The name of the evaluation set on which it is measured; by default the first.
+        train_runner: A subclass of `TrainRunner` to make the updates, as `@Name`.
+
+    Raises:
+        UserError: If there is no training corpus, or a setting is out of range.
     """
 
     train_data: Any
@@ -137,10 +162,14 @@ class Recipe:
     profile_steps: int = 0
     hooks: Sequence[Callable] = ()
     extra_columns: Sequence[str] = ()
+    best_metric: str = "wer"
+    best_set: str | None = None
+    train_runner: Callable | None = None
 
     def __post_init__(self) -> None:
         if not self.train_data:
-            raise UserError("The config names no corpus. Pass --gin.TRAIN_DATA=PATH.")
+            raise UserError("The config names no corpus. Pass --gin.TRAIN_DATA=PATH, or in Python train_data=.")
+        self.extra_columns = [self.extra_columns] if isinstance(self.extra_columns, str) else self.extra_columns
         counts = ("train_steps", "accumulation_steps", "log_every", "eval_every", "checkpoint_every", "keep_last")
         for name, least in (
             dict.fromkeys(counts, 1) | {"seed": 0, "keep_best": 0, "examples": 0, "max_skips": 1}
@@ -151,8 +180,28 @@ class Recipe:
             setattr(self, name, int(value))
         if self.average_decay is not None and not 0 < self.average_decay < 1:
             raise UserError(f"Recipe.average_decay is {self.average_decay}; it must lie between 0 and 1, or be None.")
+        check_optimizer(self.optimizer)
+        check_metric("Recipe.best_metric", self.best_metric)
+        if self.best_set is not None:
+            choose_set("Recipe.best_set", self.best_set, self.eval_data)
 
 
 def named_sets(data: Any) -> dict[str, Any]:
     """`EVAL_DATA` as a dict, however it was given."""
     return dict(data) if isinstance(data, Mapping) else {"eval": data} if data else {}
+
+
+def choose_set(setting: str, name: str | None, eval_data: Any) -> str:
+    """Returns `name`, or for None that of the first evaluation set. Raises a `UserError` if there is no such set."""
+    names = list(named_sets(eval_data))
+    if not names:
+        raise UserError(f"{setting} needs an evaluation set, and the run has none. Set EVAL_DATA.")
+    if name is not None and name not in names:
+        raise UserError(f"{setting} is {name!r}, but the evaluation sets are {', '.join(names)}. Name one of them.")
+    return names[0] if name is None else name
+
+
+def check_metric(setting: str, metric: str) -> None:
+    """Raises a `UserError` unless `metric` is a score that evaluation gives."""
+    if metric not in _METRICS:
+        raise UserError(f"{setting} is {metric!r}; choose one of {', '.join(_METRICS)}.")

@@ -29,16 +29,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _train(flags: argparse.Namespace) -> None:
     from rnnt.runners import Runner
+    from rnnt.runners.assembly import assemble
     from rnnt.runners.dry_run import dry_run
-    from rnnt.runners.experiment import Experiment
     from rnnt.runs import resuming
 
     config, folder = resuming.locate(flags.gin_file, flags.gin_param, flags.model_dir, flags.gin_search_path)
-    experiment = Experiment(config, folder, flags.devices, flags.audio_root, flags.skip_bad)
+    parts = assemble(config, folder, flags.devices, flags.audio_root, flags.skip_bad)
     if flags.dry_run:
-        print(dry_run(experiment))
+        print(dry_run(parts))
     else:
-        Runner(experiment).train()
+        Runner(parts).train()
 
 
 if __name__ == "__main__":

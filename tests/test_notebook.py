@@ -32,13 +32,13 @@ def test_the_quickstart_runs_and_its_cells_can_run_again(tmp_path):
 
 def test_an_interrupted_runner_goes_on_as_if_it_had_not_been_and_is_freed(tiny, trained, tmp_path):
     runner = Runner.from_gin([tiny], model_dir=tmp_path, devices="cpu")
-    runner._recipe.hooks = [lambda runner, _: runner.step == 3 and signal.raise_signal(signal.SIGINT)]
+    runner.hooks = [lambda runner, _: runner.step == 3 and signal.raise_signal(signal.SIGINT)]
     with pytest.raises(Interrupted, match="step 4"):
         runner.train()
     runner.train()
     support.assert_identical(support.last_state(tmp_path), support.last_state(trained.model_dir))
 
-    trainer = runner._trainer
+    trainer = runner.trainer
     graph = trainer._accumulate.get_concrete_function().graph
     remains = [weakref.ref(each) for each in (runner.model, trainer, graph)]
     del runner, trainer, graph

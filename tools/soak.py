@@ -19,12 +19,12 @@ SMALL = ("BATCH_SECONDS=8", "ConformerEncoder.blocks=1")
 def updates(steps: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         runner = rnnt.Runner.from_gin(["demo.gin"], [*SMALL, f"TRAIN_STEPS={steps}", "EVAL_EVERY=100"], folder, "cpu:2")
-        experiment, resident = runner._experiment, list[float]()
-        experiment.recipe.hooks = [lambda *_: resident.append(memory_mb("VmRSS"))]
+        resident = list[float]()
+        runner.hooks = [lambda *_: resident.append(memory_mb("VmRSS"))]
         runner.train()
-    epoch, trainer = len(experiment.data.epoch(0)), experiment.trainer
+    epoch, trainer = len(runner._stepper.data.epoch(0)), runner.trainer
     functions = {"accumulate": trainer._accumulate, "reduce": trainer._reduce, "apply": trainer._apply}
-    evaluator = experiment.evaluator.runner
+    evaluator = runner._validation.evaluator.runner
     functions |= {"decode": evaluator._compiled, "eval_loss": evaluator._compiled_loss}
     return {
         "updates": runner.step,

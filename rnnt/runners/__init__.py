@@ -1,10 +1,23 @@
-"""The compiled steps, and the loop around them."""
+"""The compiled steps, the loop around them, and its hooks."""
 
 from rnnt.runners.distribute.devices import make_strategy
+from rnnt.runners.early_stopping import EarlyStopping
 from rnnt.runners.eval_runner import EvalRunner
 from rnnt.runners.evaluation.inspection import Lattice
+from rnnt.runners.hooks import Hook
 from rnnt.runners.loss_scale import LossScale
 from rnnt.runners.runner import Runner
-from rnnt.runners.train_runner import TrainRunner, Update
+from rnnt.runners.train_runner import MicroBatchResult, TrainRunner, Update
 
-__all__ = ["EvalRunner", "Lattice", "LossScale", "Runner", "TrainRunner", "Update", "make_strategy"]
+__all__ = [
+    "EarlyStopping",
+    "EvalRunner",
+    "Hook",
+    "Lattice",
+    "LossScale",
+    "MicroBatchResult",
+    "Runner",
+    "TrainRunner",
+    "Update",
+    "make_strategy",
+]

@@ -29,6 +29,8 @@ class DamagedCheckpoint(UserError):
 
 
 class Checkpoints:
+    """Saves, ranks, prunes and reads the checkpoints in `folder`."""
+
     def __init__(self, folder: str) -> None:
         self.folder = folder
 
@@ -37,6 +39,7 @@ class Checkpoints:
         return sorted(step for step, suffix, _ in self._files() if suffix == "json")
 
     def save(self, step: int, arrays: Mapping[str, np.ndarray]) -> None:
+        """Writes a checkpoint of named arrays. If that fails it raises a `Failure`, and leaves none for this step."""
         prefix = self._prefix(step)
         try:
             files.make_dirs(self.folder)
@@ -58,7 +61,7 @@ class Checkpoints:
             ) from error
 
     def annotate(self, step: int, score: Mapping[str, Any]) -> None:
-        """Records a checkpoint's `wer` and `loss`, and the fingerprint of the `data` that they were measured on."""
+        """Records a checkpoint's scores, the fingerprint of the `data` behind them, and the `metric` that ranks it."""
         files.write(f"{self._prefix(step)}.json", json.dumps({"step": step, **score}))
 
     def marker(self, step: int) -> dict[str, Any]:
@@ -68,11 +71,16 @@ class Checkpoints:
         except (FileNotFoundError, ValueError):
             return {}
 
+    def is_scored(self, step: int) -> bool:
+        return "wer" in self.marker(step)
+
     def ranking(self) -> list[int]:
-        """The evaluated checkpoints, best first. Scores on other data than the newest one's do not compete."""
+        """The evaluated checkpoints, best first by the newest one's metric. Only scores on its data compete."""
         scored = {step: marker for step in self.steps() if "wer" in (marker := self.marker(step))}
-        rivals = [step for step, marker in scored.items() if marker["data"] == scored[max(scored)]["data"]]
-        return sorted(rivals, key=lambda step: (scored[step]["wer"], scored[step]["loss"], -step))
+        newest = scored[max(scored)] if scored else {}
+        rivals = [step for step, marker in scored.items() if marker["data"] == newest["data"]]
+        metrics = newest.get("metric", "wer"), "loss"
+        return sorted(rivals, key=lambda step: (*np.nan_to_num([scored[step][m] for m in metrics], nan=np.inf), -step))
 
     def prune(self, current: int, keep_last: int, keep_best: int) -> None:
         """Removes older checkpoints than `current`, and what a save that was cut off left behind."""
@@ -81,6 +89,7 @@ class Checkpoints:
             self._remove(step)
 
     def read(self, step: int, wanted: Callable[[str], bool] = lambda name: True) -> Arrays:
+        """Returns the arrays of a step whose names are `wanted`, or raises `DamagedCheckpoint`."""
         prefix = self._prefix(step)
         try:
             # tf.train.load_checkpoint would take the prefix for a folder on ram://.

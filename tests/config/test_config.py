@@ -4,7 +4,7 @@ from rnnt.config.bindings import Config, shipped_configs
 from rnnt.config.registry import build
 from rnnt.errors import UserError
 from rnnt.recipe import ModelRecipe, Recipe
-from rnnt.runners.experiment import count_parameters
+from rnnt.runners.assembly import count_parameters
 
 RECIPES = sorted(name for name in shipped_configs() if "/" not in name and name != "base.gin")
 

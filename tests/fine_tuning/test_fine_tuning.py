@@ -36,7 +36,7 @@ def test_by_default_every_weight_and_the_tokenizer_come_from_the_source(start, t
     assert runner.step == 0
     best = trained._checkpoints.ranking()[0]
     expected = next(row for row in support.metrics(trained.model_dir, "eval") if row["step"] == best)
-    assert runner.evaluate(trained._recipe.eval_data)["loss"] == pytest.approx(expected["loss"], rel=1e-5)
+    assert runner.evaluate(trained.recipe.eval_data)["loss"] == pytest.approx(expected["loss"], rel=1e-5)
 
 
 def test_a_new_vocabulary_keeps_the_encoder_and_reports_the_rest(start, trained, caplog, monkeypatch):

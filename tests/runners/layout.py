@@ -26,7 +26,7 @@ OVERRIDES = [
 def train(config, folder, devices, *overrides):
     """Three updates without a loss scale, then three with one, of which the second is poisoned."""
     runner = Runner.from_gin([config], [*OVERRIDES, *overrides], folder, devices)
-    trainer, found = runner._trainer, {}
+    trainer, found = runner.trainer, {}
     for until in (3, 6):
         runner.train(until)
         found |= {f"{until}/gradient/{name}": value for name, value in trainer.gradients().items()}

@@ -40,7 +40,7 @@ def test_a_run_killed_in_mid_epoch_ends_bit_identical_while_a_watcher_scores_it(
 def test_signals_finish_the_update_and_save_and_a_second_trainer_is_refused(tiny, trained, tmp_path):
     runner = Runner.from_gin([tiny], model_dir=tmp_path)
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
-        runner._recipe.hooks, before = [lambda *_, number=number: os.kill(os.getpid(), number)], runner.step
+        runner.hooks, before = [lambda *_, number=number: os.kill(os.getpid(), number)], runner.step
         with pytest.raises(Interrupted, match=number.name):
             runner.train()
         assert support.last_state(tmp_path)["counters/step"] == runner.step == before + 2
@@ -50,7 +50,7 @@ def test_signals_finish_the_update_and_save_and_a_second_trainer_is_refused(tiny
         with pytest.raises(UserError, match=f"Another trainer .process {os.getpid()}"):
             rival.train()
 
-    runner._recipe.hooks = [try_to_train]
+    runner.hooks = [try_to_train]
     runner.train()
     support.assert_identical(support.last_state(tmp_path), support.last_state(trained.model_dir))
     assert [row["step"] for row in support.metrics(tmp_path, "eval")] == [6, 12]

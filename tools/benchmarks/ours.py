@@ -14,7 +14,7 @@ from rnnt.losses import ExactLoss, PrunedLoss
 from rnnt.models import AdditiveJoiner
 from rnnt.recipe import ModelRecipe, Recipe
 from rnnt.runners import TrainRunner, make_strategy
-from rnnt.runners.experiment import count_parameters
+from rnnt.runners.assembly import count_parameters
 from rnnt.structs import Batch, Context, Padded
 from tools.benchmarks import workloads
 from tools.benchmarks.occupancy import count_cells

@@ -22,7 +22,18 @@ _BETWEEN_HOSTS = ("auto", "nccl", "ring")
 
 
 def make_strategy(devices: str = "auto", all_reduce: str = "auto") -> tf.distribute.Strategy:
-    """The strategy for `auto`, `cpu`, `cpu:N`, `gpu`, `gpu:I,J`, `tpu:NAME` or `slurm`."""
+    """Makes the distribution strategy for some devices. If TF_CONFIG is set, it joins that cluster.
+
+    Args:
+        devices: `auto`, `cpu`, `cpu:N`, `gpu`, `gpu:I,J`, `tpu:NAME` or `slurm`.
+        all_reduce: `auto`, `nccl` or `ring`; on one host also `hierarchical` or `one_device`.
+
+    Returns:
+        A strategy in whose scope to build a model for `TrainRunner`.
+
+    Raises:
+        UserError: If a device is absent, or needs set-up that must come before TensorFlow starts.
+    """
     if devices.startswith("tpu:"):
         return _tpu(devices.removeprefix("tpu:"))
     if not re.fullmatch(r"auto|slurm|cpu(:[1-9]\d*)?|gpu(:\d+(,\d+)*)?", devices):

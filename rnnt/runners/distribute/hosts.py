@@ -2,13 +2,14 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from rnnt.errors import PeerLost
+from rnnt.ops.compiling import compile_step
 from rnnt.runners.distribute import replicas
 from rnnt.runners.faults.watchdog import Watchdog
 
@@ -37,7 +38,7 @@ class Hosts:
         self.count = strategy.num_replicas_in_sync // self.local_replicas
         ids = strategy.experimental_distribute_values_from_function(lambda context: context.replica_id_in_sync_group)
         self.index = int(strategy.experimental_local_results(ids)[0]) // self.local_replicas
-        self._sum = tf.function(self._sum_step, input_signature=[tf.TensorSpec([self.count, _PACKET])], autograph=False)
+        self._sums: dict[tuple[int, ...], Callable] = {}
 
     @property
     def is_chief(self) -> bool:
@@ -53,10 +54,18 @@ class Hosts:
             unsent = unsent[_PACKET:]
         return [json.loads(text) for text in received]
 
+    def any(self, flags: Sequence[bool]) -> list[bool]:
+        """Returns for each flag whether any host has it set, once all have called it. It is cheaper than `exchange`."""
+        return list(flags) if self.count == 1 else (self._sum(np.array(flags, np.float32)) > 0).tolist()
+
     @contextlib.contextmanager
     def together(self, slow: bool = False) -> Iterator[None]:
-        """Around work that needs every host."""
-        activity = "waiting for a peer" if self.count > 1 else "computing"
+        """Puts work that needs every host under the watchdog, and turns a broken connection into `PeerLost`.
+
+        Args:
+            slow: Whether the work may include tracing or compiling, and so gets the watchdog's allowance.
+        """
+        activity = "computing, or waiting for a peer" if self.count > 1 else "computing"
         try:
             with self.watchdog.watching(activity, slow):
                 yield
@@ -72,9 +81,14 @@ class Hosts:
         """Every host's packet, through the one collective that all backends have: a float32 sum of a fixed shape."""
         table = np.zeros((self.count, _PACKET), np.float32)
         table[self.index] = np.frombuffer(packet.ljust(_PACKET), np.uint8)
+        return [row.astype(np.uint8).tobytes() for row in self._sum(table) // self.local_replicas]
+
+    def _sum(self, table: np.ndarray) -> np.ndarray:
+        """Over all replicas. A collective needs a fixed shape, so each shape has its own graph."""
+        if table.shape not in self._sums:
+            self._sums[table.shape] = compile_step(self._sum_step, tf.TensorSpec(table.shape))
         with self.together(slow=True):
-            summed = self._sum(table).numpy()
-        return [row.astype(np.uint8).tobytes() for row in summed // self.local_replicas]
+            return self._sums[table.shape](table).numpy()
 
     def _sum_step(self, table: tf.Tensor) -> tf.Tensor:
         def on_replica(table: tf.Tensor) -> tf.Tensor:

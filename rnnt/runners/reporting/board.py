@@ -48,14 +48,16 @@ class Board:
 
     def alignment(self, step: int, lattice: Lattice, with_audio: bool) -> None:
         """The features over the lattice, in which time runs to the right and the tokens upwards."""
-        name, said = lattice.utterance.id, _literal(" ".join(lattice.tokens))
+        name, tokens = lattice.utterance.id, _literal(" ".join(lattice.tokens))
         low, high = np.percentile(lattice.features, [1, 99])
-        heard = _enlarged((lattice.features - low) / max(high - low, 1e-6), _PICTURE_SIZE[0] // 2)
-        picture = np.concatenate([heard, _enlarged(1 - lattice.occupancy, _PICTURE_SIZE[0])])
+        features = _enlarged((lattice.features - low) / max(high - low, 1e-6), _PICTURE_SIZE[0] // 2)
+        picture = np.concatenate([features, _enlarged(1 - lattice.occupancy, _PICTURE_SIZE[0])])
         with self._writing(step):
-            tf.summary.image(f"alignment/{name}", np.clip(picture, 0, 1)[None, :, :, None], description=said)
+            tf.summary.image(f"alignment/{name}", np.clip(picture, 0, 1)[None, :, :, None], description=tokens)
             if with_audio:
-                tf.summary.audio(f"audio/{name}", lattice.samples[None, :, None], lattice.sample_rate, description=said)
+                tf.summary.audio(
+                    f"audio/{name}", lattice.samples[None, :, None], lattice.sample_rate, description=tokens
+                )
 
     @contextlib.contextmanager
     def _writing(self, step: int) -> Iterator[None]:

@@ -15,7 +15,7 @@ _MAX_SECONDS = 20  # A longer one would make a poor picture.
 class Examples:
     def __init__(self, board: Board, inspector: Inspector, count: int) -> None:
         self._board, self._inspector, self._count = board, inspector, count
-        self._heard: set[str] = set()
+        self._with_audio: set[str] = set()
 
     def show(self, step: int, name: str, corpus: Corpus, results: Sequence[Scored]) -> None:
         """`results` are those of `corpus`, less any that were skipped."""
@@ -28,5 +28,7 @@ class Examples:
         if utterances:
             self._board.transcripts(step, name, [scored[utterance.id] for utterance in utterances])
         for utterance in utterances:
-            self._board.alignment(step, self._inspector.lattice(utterance), with_audio=utterance.id not in self._heard)
-            self._heard.add(utterance.id)
+            self._board.alignment(
+                step, self._inspector.lattice(utterance), with_audio=utterance.id not in self._with_audio
+            )
+            self._with_audio.add(utterance.id)

@@ -1,32 +1,40 @@
-"""Profiles some updates for TensorBoard."""
+"""The hook that profiles some updates for TensorBoard."""
 
 import logging
+from typing import TYPE_CHECKING
 
 import tensorflow as tf
+
+from rnnt.runners.hooks import Hook
+from rnnt.runners.train_runner import Update
+
+if TYPE_CHECKING:
+    from rnnt.runners.runner import Runner
 
 _log = logging.getLogger(__name__)
 
 _WARM_UP = 3
 
 
-class Profiler:
-    """Writes a profile of `steps` updates into `folder`, once this process has made a few."""
+class Profiler(Hook):
+    """Writes a profile of `steps` updates into the run folder, once this process has made a few."""
 
-    def __init__(self, folder: str, steps: int) -> None:
-        self._folder, self._steps = folder, steps
-        self._updates = 0
-        self._running = False
+    def __init__(self, steps: int) -> None:
+        self._steps, self._updates, self._running = steps, 0, False
 
-    def advance(self) -> None:
+    def on_update(self, runner: "Runner", update: Update) -> None:
         self._updates += 1
-        if self._steps and self._updates == _WARM_UP:
-            tf.profiler.experimental.start(self._folder)
+        if self._steps and self._updates == _WARM_UP and runner.is_chief:
+            tf.profiler.experimental.start(runner.model_dir)
             self._running = True
         elif self._updates == _WARM_UP + self._steps:
-            self.close()
+            self.on_end(runner)
 
-    def close(self) -> None:
+    def on_end(self, runner: "Runner") -> None:
         if self._running:
             self._running = False
             tf.profiler.experimental.stop()
-            _log.info("Wrote a profile to %s/plugins/profile.", self._folder)
+            _log.info("Wrote a profile to %s/plugins/profile.", runner.model_dir)
+
+    def on_error(self, runner: "Runner", error: BaseException) -> None:
+        self.on_end(runner)

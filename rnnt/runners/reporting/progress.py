@@ -1,9 +1,7 @@
-"""Where a run's numbers go: metrics.jsonl, TensorBoard and the terminal."""
+"""Writers for a run's numbers: to metrics.jsonl and TensorBoard, and to the terminal."""
 
-import collections
 import contextlib
 import logging
-import math
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,7 +10,6 @@ from tqdm import tqdm
 
 from rnnt.metrics import Row, append_metrics
 from rnnt.runners.reporting.board import Board
-from rnnt.runners.train_runner import Update
 
 _log = logging.getLogger(__name__)
 
@@ -26,35 +23,6 @@ class MetricsLog:
     def write(self, row: Row) -> None:
         append_metrics(self._folder, row)
         self.board.scalars(row)
-
-
-class Interval:
-    """Sums over the updates between two log lines."""
-
-    def __init__(self) -> None:
-        self._sums: dict[str, float] = collections.defaultdict(float)
-        self._weight = self._norms = self._audio = self._seconds = self._waited = 0.0
-        self._applied = 0
-
-    def add(self, update: Update, audio_seconds: float, seconds: float, waited: float) -> None:
-        self._audio += audio_seconds
-        self._seconds += seconds
-        self._waited += waited
-        for name, value in {"loss": update.loss, **update.terms}.items():
-            self._sums[name] += value * update.weight if update.applied else 0.0
-        if update.applied:
-            self._weight += update.weight
-            self._norms += update.grad_norm
-            self._applied += 1
-
-    def means(self) -> Row:
-        """Of the applied updates; NaN if there was none."""
-        return {
-            **{name: total / (self._weight or math.nan) for name, total in self._sums.items()},
-            "grad_norm": self._norms / (self._applied or math.nan),
-            "audio_per_second": self._audio / self._seconds,
-            "data_wait": self._waited / self._seconds,
-        }
 
 
 class Progress:
@@ -87,6 +55,7 @@ class Progress:
 
 
 def describe_scores(scores: Mapping[str, float]) -> str:
+    """Returns one line on what `summarize` gave."""
     return (
         f"WER {scores['wer']:.2%}, CER {scores['cer']:.2%}, loss {scores['loss']:.3f} "
         f"({scores['utterances']:,} utterances, {scores['words']:,} words)"
