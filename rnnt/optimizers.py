@@ -324,7 +324,7 @@ def check_optimizer(optimizer: object) -> Optimizer:
 
 def _by_weight(setting: str, by_part: Mapping, weights: Sequence[Weight]) -> dict:
     """For each weight that lies in one of the parts, the value of the longest such part."""
-    values = {}
+    values: dict = {}
     for part in sorted(by_part, key=len):
         if not (names := [weight.name for weight in weights if weight.within(part)]):
             parts = dict.fromkeys("/".join(weight.name.split("/")[: part.count("/") + 1]) for weight in weights)

@@ -23,12 +23,20 @@ OVERRIDES = [
 ]
 
 
+def from_the_last_host(runner, update):
+    """With several hosts, the chief has to be told."""
+    runner.log({"host": runner._hosts.index})
+    if runner._hosts.index == runner._hosts.count - 1 and runner.step in (2, 3):
+        runner.save() if runner.step == 2 else runner.stop()
+
+
 def train(config, folder, devices, *overrides):
     """Three updates without a loss scale, then three with one, of which the second is poisoned."""
-    runner = Runner.from_gin([config], [*OVERRIDES, *overrides], folder, devices)
+    runner = Runner.from_gin([config], [*OVERRIDES, *overrides], folder, devices, hooks=[from_the_last_host])
     trainer, found = runner.trainer, {}
     for until in (3, 6):
-        runner.train(until)
+        runner.train(6)
+        assert runner.step == until
         found |= {f"{until}/gradient/{name}": value for name, value in trainer.gradients().items()}
         found |= {f"{until}/{name}": value for name, value in trainer.state().items()}
         trainer.loss_scale = LossScale(1024.0)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from rnnt import Runner
+from rnnt.runs.checkpoints import Checkpoints
 from tests import support
 from tests.runners import layout
 
@@ -19,6 +20,8 @@ def alone(tiny, tmp_path_factory):
 def assert_same_training(folder, found, alone):
     reference, expected, _ = alone
     assert found.keys() == expected.keys()
+    assert Checkpoints(f"{folder}/checkpoints").steps() == [2, 3, 6]
+    assert [row["host"] for row in support.metrics(folder, "custom")] == [0] * 6
     for name, value in expected.items():
         np.testing.assert_allclose(
             found[name], value, rtol=1e-4, atol=1e-4 if "gradient" in name else 2e-6, err_msg=name

@@ -12,31 +12,7 @@ from rnnt.optimizers import Adam, AdamW, Sgd
 from rnnt.runners import LossScale, TrainRunner, make_strategy
 from rnnt.structs import LossOutput
 from tests import support
-
-SPEC = tf.TensorSpec([None, 3]), tf.TensorSpec([None])
-RNG = np.random.default_rng(0)
-X, Y = RNG.normal(size=(10, 3)).astype("f"), RNG.normal(size=10).astype("f")
-
-
-def cut(parts, x=X):
-    return list(zip(np.array_split(x, parts), np.array_split(Y, parts), strict=True))
-
-
-def regression(optimizer, devices="cpu", layers=lambda: [], **options):
-    strategy = make_strategy(devices)
-    keras.utils.set_random_seed(0)
-    with strategy.scope():
-        model = keras.Sequential([keras.Input([3]), *layers(), keras.layers.Dense(1, bias_initializer="ones")])
-
-    def objective(batch, context):
-        error = model(batch[0], training=True)[:, 0] - batch[1]
-        return LossOutput(tf.square(error), tf.ones_like(error), {"error": error})
-
-    return model, TrainRunner(objective, model, optimizer, SPEC, strategy, **options)
-
-
-def flat(model):
-    return np.concatenate([weight.numpy().ravel() for weight in model.trainable_weights]).astype(np.float64)
+from tests.runners.regression import SPEC, X, Y, cut, flat, regression
 
 
 @pytest.mark.parametrize(("devices", "parts", "clip", "scale"), [("cpu", 1, None, None), ("cpu:2", 6, 0.5, 512.0)])

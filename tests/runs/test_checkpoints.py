@@ -44,6 +44,14 @@ def test_pruning_keeps_the_last_and_the_best(tmp_path, remote):
     assert checkpoints.steps() == [2, 4, 5]
 
 
+def test_the_newest_checkpoints_metric_ranks_them_all(tmp_path):
+    checkpoints = fill(tmp_path)
+    checkpoints.annotate(1, {"wer": 0.9, "loss": float("nan"), "data": "dev"})
+    checkpoints.annotate(3, {"wer": 0.5, "loss": 0.5, "data": "dev"})
+    checkpoints.annotate(5, {"wer": 0.6, "loss": 2.0, "data": "dev", "metric": "loss"})
+    assert checkpoints.ranking() == [3, 4, 2, 5, 1]
+
+
 def test_scores_on_other_data_do_not_compete(tmp_path):
     checkpoints = fill(tmp_path)
     checkpoints.annotate(5, {"wer": 0.6, "loss": 1.0, "data": "harder"})
