@@ -1,10 +1,10 @@
 """The interface of a loss."""
 
-import inspect
 from collections.abc import Callable
 
 import tensorflow as tf
 
+from rnnt.config.supplying import build_with
 from rnnt.models.base import Joiner
 from rnnt.module import Module
 from rnnt.structs import Context, Padded
@@ -47,6 +47,4 @@ def build_loss(loss: Callable[..., Loss], encoder_width: int, predictor_width: i
         predictor_width: The last dimension of the predictor's output.
         vocabulary: The number of tokens, with the blank.
     """
-    sizes = {"encoder_width": encoder_width, "predictor_width": predictor_width, "vocabulary": vocabulary}
-    wanted = inspect.signature(loss.__init__ if isinstance(loss, type) else loss).parameters  # type: ignore[misc]
-    return loss(**{name: size for name, size in sizes.items() if name in wanted})
+    return build_with(loss, encoder_width=encoder_width, predictor_width=predictor_width, vocabulary=vocabulary)

@@ -1,9 +1,10 @@
 """What training minimises: a model and its losses, from a batch to a loss per utterance."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 import gin
 
+from rnnt.config.supplying import build_with
 from rnnt.losses.base import Loss, build_loss
 from rnnt.losses.ctc import CtcLoss
 from rnnt.losses.exact import ExactLoss
@@ -25,6 +26,10 @@ class TransducerObjective(Module):
         ctc_weight: The weight of an auxiliary `CtcLoss` on the encoder. At 0 there is no CTC head.
         augmentation: A layer from [B, T, D] features and their [B] keys to features, such as `@SpecAugment()`. It acts
             in training only.
+        auxiliary_losses: Classes of further losses on the encoder, such as an adversary or a teacher. Each is a
+            `Module` that is built with `model` and `classes`, if it takes them. Its `call(batch, encoded, context)`
+            returns a [B] float32 loss to add, and named [B] terms to log.
+        classes: For each of `Recipe.extra_columns` that holds text, its values. The runner fills it in.
     """
 
     def __init__(
@@ -33,6 +38,8 @@ class TransducerObjective(Module):
         loss: Callable[..., Loss] = ExactLoss,
         ctc_weight: float = 0.0,
         augmentation: Module | None = None,
+        auxiliary_losses: Sequence[Callable[..., Module]] = (),
+        classes: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         super().__init__("objective")
         self.model = model
@@ -41,6 +48,7 @@ class TransducerObjective(Module):
         self.ctc = build_loss(CtcLoss, *sizes) if ctc_weight else None
         self.ctc_weight = ctc_weight
         self.augmentation = augmentation
+        self.auxiliary_losses = [build_with(make, model=model, classes=classes or {}) for make in auxiliary_losses]
 
     def call(self, batch: Batch, context: Context) -> LossOutput:
         """Runs the model on a batch and computes its losses.
@@ -61,4 +69,7 @@ class TransducerObjective(Module):
         if self.ctc is not None:
             ctc, ctc_terms = self.ctc(*inputs)
             loss, terms = loss + self.ctc_weight * ctc, terms | ctc_terms
+        for auxiliary in self.auxiliary_losses:
+            more, more_terms = auxiliary(batch, encoded, context)
+            loss, terms = loss + more, terms | more_terms
         return LossOutput(loss, batch.weights, terms)

@@ -1,7 +1,6 @@
 """From a config to the parts of a `Runner`, each built in the strategy's scope. Building writes no file."""
 
 import functools
-import inspect
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -14,6 +13,7 @@ import tensorflow as tf
 
 from rnnt.config.bindings import Config
 from rnnt.config.registry import build
+from rnnt.config.supplying import build_with
 from rnnt.data.corpus import Corpus
 from rnnt.data.plan import Draws
 from rnnt.data.reports.audit import audit_training_data
@@ -171,9 +171,9 @@ def _prepare_tokenizer(
 
 
 def _build_objective(recipe: Recipe, model: Transducer, data: TrainingData) -> Module:
-    make = recipe.objective
-    takes = inspect.signature(make.__init__ if isinstance(make, type) else make).parameters  # type: ignore[misc]
-    objective = make(model=model, **({"classes": data.classes} if data.classes and "classes" in takes else {}))
+    objective = build_with(
+        recipe.objective, always={"model": model}, **({"classes": data.classes} if data.classes else {})
+    )
     if has_unbuilt_layers(objective):
         batch = data.loader.batches(Draws.plain(np.zeros(1, int)))[0]
         objective(tf.nest.map_structure(tf.constant, batch), Context())

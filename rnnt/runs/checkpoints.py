@@ -67,7 +67,7 @@ class Checkpoints:
     def marker(self, step: int) -> dict[str, Any]:
         """What `annotate` recorded; nothing if that cannot be read."""
         try:
-            return json.loads(files.read_bytes(f"{self._prefix(step)}.json"))
+            return files.read_json(f"{self._prefix(step)}.json")
         except (FileNotFoundError, ValueError):
             return {}
 
