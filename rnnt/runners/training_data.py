@@ -40,10 +40,6 @@ class Loaded(NamedTuple):
     batches: list[Batch]
     next_position: Position
 
-    @property
-    def following(self) -> Position:
-        return self.next_position
-
 
 class TrainingData:
     """Plans updates, and loads this host's share of them.

@@ -116,6 +116,8 @@ def test_what_python_gave_is_not_stored_and_the_run_goes_on_exactly_once_it_is_g
     resumed.save()
     np.testing.assert_array_equal(support.last_state(resumed.model_dir)["weights/model/joiner/to_logits/bias"], bias)
     resumed.hooks = [hook := Recorder(), lambda *_: 1 / 0]
+    resumed.train(20)
+    assert hook.calls == [("start", 12), ("evaluation", 12), ("end", 12)]  # The changed weights had no score.
     with pytest.raises(ZeroDivisionError):
         resumed.train(20)
     assert hook.calls[-2:] == [("update", 13), ("ZeroDivisionError", 13)]
