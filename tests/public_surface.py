@@ -1,6 +1,7 @@
 """All that programs and stored runs can depend on, a line each. `python -m tests.public_surface` prints it."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 import io
@@ -10,7 +11,7 @@ import re
 import rnnt
 from rnnt.config import registry
 from rnnt.config.bindings import Config, shipped_configs
-from rnnt.module import named_weights
+from rnnt.module import Module, named_weights
 from rnnt.recipe import ModelRecipe, Recipe
 from tests import support
 from tests.inference import runs
@@ -26,7 +27,8 @@ def _call(function):
 def _members(name, cls):
     if hasattr(cls, "_fields"):
         yield f"{name}{_call(cls)}"
-    for member, value in vars(cls).items():
+    ours = [base for base in reversed(cls.__mro__) if base.__module__.startswith("rnnt.") and base is not Module]
+    for member, value in {key: x for base in [*ours, cls] for key, x in vars(base).items()}.items():
         if member in ("__init__", "__call__") or not member.startswith("_"):
             if isinstance(value, property):
                 yield f"{name}.{member}"
@@ -65,6 +67,7 @@ def weights():
         yield from (f"{family}: {name} {list(weight.shape)}" for name, weight in named_weights(objective).items())
 
 
+@functools.cache
 def lines():
     return [line for part in (python_names, flags, gin_names, weights) for line in sorted(set(part()))]
 

@@ -1,9 +1,27 @@
+import re
+
 from tests import public_surface, support
 
+FIXTURES = support.ROOT / "tests/fixtures"
+# These constructors take internal objects, so no program could call them: `from_gin`, `load` and `stream` do.
+INTERNAL = ("rnnt.Runner.__init__", "rnnt.Recognizer.__init__", "rnnt.inference.Stream.__init__")
 
-def test_nothing_public_is_lost_changed_or_added_by_accident():
-    promised = set((support.ROOT / "tests/fixtures/public_surface.txt").read_text().splitlines())
+
+def still_offered(line, offered):
+    """As it was, or with further arguments at the end that have defaults."""
+    longer = re.escape(line.removesuffix(")")) + r"(, )?(\*, )?\w+=.*\)"
+    return line in offered or (line.endswith(")") and any(re.fullmatch(longer, other) for other in offered))
+
+
+def test_all_that_a_release_offered_is_still_offered():
+    released = (FIXTURES / "v1/public_surface.txt").read_text().splitlines()
     offered = set(public_surface.lines())
     # A default counts too: a stored config.gin holds only what was bound.
-    assert not promised - offered, "Programs and stored runs rely on these. Only a new last argument may change one."
-    assert not offered - promised, "These would be public for good. Make them private, or add them to the file."
+    lost = [line for line in released if not line.startswith(INTERNAL) and not still_offered(line, offered)]
+    assert not lost, "Programs and stored runs rely on these. Only a new last argument may change one."
+    assert not still_offered("rnnt.Runner.train()", {"rnnt.Runner.train(until)"})
+
+
+def test_nothing_becomes_public_by_accident():
+    listed = set((FIXTURES / "public_surface.txt").read_text().splitlines())
+    assert set(public_surface.lines()) == listed, "What is added is public for good. If that is meant, renew the file."

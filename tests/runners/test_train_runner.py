@@ -127,7 +127,7 @@ def test_batches_that_do_not_divide_among_the_replicas_are_refused():
 
 
 def test_the_manuals_example_learns():
-    example = re.search(r"```python\n(.*?)```", (support.ROOT / "docs/scaling.md").read_text(), re.S)[1]
+    example = re.findall(r"```python\n(.*?)```", (support.ROOT / "docs/training-loop.md").read_text(), re.S)[-1]
     exec(example, names := {})
     assert names["update"].loss < 0.01 and names["strategy"].num_replicas_in_sync == 2
 
