@@ -30,7 +30,7 @@ def _list(flags: argparse.Namespace) -> None:
         for name in names:
             print(f"{name:{max(map(len, names))}}  {search_path.shipped_summary(name)}")
         return
-    import rnnt.recipe  # noqa: F401
+    import rnnt.runners  # noqa: F401
 
     every = flags.what == "components"
     for name in sorted(registry.registered_names()) if every else [flags.what]:

@@ -22,7 +22,7 @@ from tests.inference import runs
 
 PAGES = [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/*.md"))]
 # The tests of extending, of exports and of TrainRunner run these pages' code.
-COVERED = {"python": {"extending.md", "deploy.md", "scaling.md"}, "sh": {"extending.md"}, "gin": {"extending.md"}}
+COVERED = {"python": {"extending.md", "deploy.md", "training-loop.md"}, "sh": {"extending.md"}, "gin": {"extending.md"}}
 SMALL = """
 TRAIN_STEPS = 1
 BATCH_SECONDS = 8
@@ -125,14 +125,14 @@ def test_a_pages_python_runs(page, sandbox, capsys):
 
 @pytest.mark.parametrize("code", [pytest.param(code, id=page) for page, code in blocks("gin")])
 def test_gin_names_exist(code, tmp_path):
-    importlib.import_module("rnnt.recipe")
+    importlib.import_module("rnnt.runners")
     (tmp_path / "shown.gin").write_text(code)
     with Config(["base.gin", tmp_path / "shown.gin"]).active():
         pass
 
 
 def test_our_names_for_other_toolkits_exist():
-    importlib.import_module("rnnt.recipe")
+    importlib.import_module("rnnt.runners")
     rows = re.findall(r"^\|.*?\|(.*?)\|", (support.ROOT / "docs/other-toolkits.md").read_text(), re.M)
     ours = "\n".join(rows)
     settings = set(re.findall(r"`([A-Z]\w+)\.(\w+)", ours)) - {("Recognizer", "transcribe"), ("Recognizer", "stream")}
