@@ -114,7 +114,7 @@ def run(
     """Parses the flags, sets up logging and the process's defaults, and runs a command.
 
     Args:
-        flags: From `parser`.
+        flags: From `parser`, or a tool's plain `argparse` one.
         command: Does the work, given the parsed flags. A `Failure` or `OSError` that it raises becomes one message
             on standard error.
         argv: The words after the command's name; None for those of this process.
@@ -128,7 +128,7 @@ def run(
     try:
         arguments = flags.parse_args(_spell_out_overrides(_read_flag_files(sys.argv[1:] if argv is None else argv)))
         environment.set_defaults()
-        _log_to_stderr(arguments.verbosity)
+        _log_to_stderr(getattr(arguments, "verbosity", absl_logging.INFO))
         with _logging_the_traceback():
             command(arguments)
     except BrokenPipeError:
