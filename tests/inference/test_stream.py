@@ -7,6 +7,7 @@ import soxr
 import tensorflow as tf
 from hypothesis import strategies
 
+from rnnt import Recognizer
 from rnnt.errors import UserError
 from tests.inference.runs import RATE, SPEECH, assert_same
 
@@ -62,7 +63,7 @@ def test_a_long_recording_is_not_cut_and_the_state_does_not_grow(recognizer_of):
     for _ in range(5):
         stream.feed(block)
         sizes.add(len(pickle.dumps([x.numpy() for x in tf.nest.flatten(stream._state)] + [stream._waiting])))
-    whole = recognizer_of("streaming", chunk_ms=120, segment_seconds=60).transcribe(np.tile(block, 5), RATE)
+    whole = Recognizer(recognizer._engine, segment_seconds=60).transcribe(np.tile(block, 5), RATE)
     assert len(sizes) == 1
     assert_same(stream.finish(), whole)
     assert_same(recognizer.transcribe(np.tile(block, 5), RATE), whole)
