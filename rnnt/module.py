@@ -2,11 +2,14 @@
 
 import contextlib
 import contextvars
+import math
+import mmap
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from rnnt.structs import Context
@@ -14,6 +17,7 @@ from rnnt.structs import Context
 __all__ = ["Module", "named_weights"]
 
 _INITIALIZING = contextvars.ContextVar("initializing", default=True)
+_LARGE = 1 << 16  # Numbers in a weight.
 
 
 class Module(keras.layers.Layer):
@@ -45,7 +49,7 @@ class Module(keras.layers.Layer):
             initializer: A Keras initializer, or the name of one.
             trainable: False for statistics, which no optimizer updates.
         """
-        initializer = initializer if _INITIALIZING.get() else _unwritten
+        initializer = initializer if _INITIALIZING.get() else _lazy_zeros
         return self.add_weight(
             name=name, shape=tuple(shape), initializer=initializer, trainable=trainable, autocast=False
         )
@@ -70,7 +74,7 @@ def building(precision: str, seed: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def uninitialized() -> Iterator[None]:
-    """A `Module` made within it gets weights that hold anything, and cost no time or memory until they are assigned."""
+    """A `Module` made within it gets weights of zeros, which cost no time or memory until they are assigned."""
     token = _INITIALIZING.set(False)
     try:
         yield
@@ -78,8 +82,30 @@ def uninitialized() -> Iterator[None]:
         _INITIALIZING.reset(token)
 
 
-def _unwritten(shape: Sequence[int], dtype: str) -> tf.Tensor:
-    return tf.raw_ops.Empty(shape=tf.constant(shape, tf.int32), dtype=dtype, init=False)
+def assign_large(weight: keras.Variable, array: np.ndarray) -> None:
+    """Does what `weight.assign(array)` does, but with one copy, which then is the weight's memory.
+
+    glibc cannot reuse the aligned blocks that TensorFlow's own copies leave, so a model would take twice its size.
+    """
+    if array.size < _LARGE or array.dtype != np.float32:
+        weight.assign(array)
+        return
+    pages = _own_pages(array.shape)
+    columns = array.shape[-1] if array.flags.c_contiguous else 8  # A transposition in strips stays in the cache.
+    for first in range(0, array.shape[-1], columns):
+        pages[..., first : first + columns] = array[..., first : first + columns]
+    weight.assign(tf.experimental.dlpack.from_dlpack(pages.__dlpack__()))
+
+
+def _lazy_zeros(shape: Sequence[int], dtype: str) -> tf.Tensor:
+    if math.prod(shape) < _LARGE or dtype != "float32":
+        return tf.zeros(shape, dtype)
+    return tf.experimental.dlpack.from_dlpack(_own_pages(shape).__dlpack__())
+
+
+def _own_pages(shape: Sequence[int]) -> np.ndarray:
+    """float32 zeros outside the heap. They take memory once they are written, and give it back when they are freed."""
+    return np.frombuffer(mmap.mmap(-1, 4 * math.prod(shape), access=mmap.ACCESS_COPY), np.float32).reshape(shape)
 
 
 def layers_within(layer: keras.layers.Layer) -> list[keras.layers.Layer]:

@@ -2,7 +2,7 @@ import keras
 import numpy as np
 
 from rnnt.models import Linear
-from rnnt.module import Module, named_weights
+from rnnt.module import Module, assign_large, named_weights, uninitialized
 from rnnt.ops.randomness import keyed_uniform
 
 
@@ -18,6 +18,19 @@ class Nested(Module):
 def test_weights_are_named_by_attribute_whatever_was_built_before():
     for _ in range(2):
         assert set(named_weights(Nested())) == {"stack/0/kernel", "stack/1/inner/kernel", "stack/1/inner/bias", "loose"}
+
+
+def test_a_large_weight_starts_empty_and_takes_a_copy_of_any_array():
+    with uninitialized():
+        kernel = Linear("large", 300, 301).kernel
+    assert not kernel.numpy().any() and Linear("usual", 2, 2).kernel.numpy().all()
+    values = np.random.default_rng(0).normal(size=(301, 300)).astype("f")
+    for array in (values.T, values.reshape(300, 301)):
+        expected = array.copy()
+        assign_large(kernel, array)
+        values += 1
+        kernel.assign_add(expected)
+        np.testing.assert_array_equal(kernel.numpy(), 2 * expected)
 
 
 def test_keyed_numbers_are_uniform_and_unrelated_between_keys_columns_and_streams():

@@ -6,6 +6,7 @@ cases:
   input         from FLAC files to augmented features, and the padding of an epoch; needs --corpus
   accumulation  four micro-batches in one update, against the same four as updates of their own
   decode        greedy search against a frame-by-frame loop and beam 4, at batch 32; one stream on one thread
+  pretrained    Parakeet beside transformers, and from the command to the text of one clip; needs --speech
 
 Each contestant runs in a process of its own, in turn with the others. A peer takes part if --peers has a folder of
 its name with a virtual environment in it; `make peers` makes them. Memory is read from Linux's /proc.
@@ -23,9 +24,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rnnt.data.sources import load_corpus
 from rnnt.system import environment
 
 ROOT = Path(__file__).resolve().parent.parent
+MODEL = "hf://nvidia/parakeet-tdt-0.6b-v3"
+BATCH_SIZE = 8  # As in benchmarks/clips.py, which this script cannot import.
+ONEDNN = (("TF_ENABLE_ONEDNN_OPTS", "1"),)
 Results = dict[str, dict[str, Any]]
 
 
@@ -37,6 +42,8 @@ class Contestant(NamedTuple):
     """Whether its loss and gradients must agree with our exact ones."""
     once: bool = False
     """Too slow to repeat in every round."""
+    variables: tuple[tuple[str, str], ...] = ()
+    """Of the environment, beyond the defaults."""
 
 
 CASES = {
@@ -58,6 +65,12 @@ CASES = {
     "input": {"pipeline": Contestant("input_pipeline", ())},
     "accumulation": {"conformer_s": Contestant("ours", ("accumulation", "pruned"), once=True)},
     "decode": {name: Contestant("decode", (name,), once=True) for name in ("batch", "stream")},
+    "pretrained": {
+        "parakeet": Contestant("pretrained", ("time", MODEL), once=True),
+        "parakeet_onednn": Contestant("pretrained", ("time", MODEL), once=True, variables=ONEDNN),
+        "transformers": Contestant("peer_transformers", ("time", MODEL), "transformers", once=True),
+        "one_clip": Contestant("pretrained", ("command", MODEL)),
+    },
 }
 
 
@@ -66,7 +79,7 @@ def run_once(contestant: Contestant, python: Path, results: Path, *extra: str) -
     env = (
         dict(os.environ) if contestant.peer else environment.DEFAULTS | dict(os.environ)
     )  # Each with its own defaults.
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=env)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=env | dict(contestant.variables))
     if done.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-4000:]}")
     return json.loads(done.stdout.splitlines()[-1])
@@ -78,11 +91,21 @@ def disagreement(ours: Path, theirs: Path) -> list[float]:
     return [float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in pairs]
 
 
+def case_arguments(case: str, flags: argparse.Namespace, folder: Path) -> list[str]:
+    """What every contestant of a case is given."""
+    if case == "input":
+        return [str(Path(path).resolve()) for path in (flags.corpus, flags.lengths or flags.corpus)]
+    if case != "pretrained":
+        return []
+    utterances = sorted(load_corpus(os.path.abspath(flags.speech)), key=lambda utterance: utterance.duration)
+    batches = [utterances[first : first + BATCH_SIZE] for first in range(0, len(utterances), BATCH_SIZE * flags.every)]
+    (folder / "clips.txt").write_text("".join(f"{each.audio_filepath}\n" for batch in batches for each in batch))
+    return [str(folder / "clips.txt")]
+
+
 def run_case(case: str, flags: argparse.Namespace, folder: Path) -> Results:
     runs: dict[str, list[dict[str, Any]]] = {}
-    extra = (
-        [str(Path(path).resolve()) for path in (flags.corpus, flags.lengths or flags.corpus)] if case == "input" else []
-    )
+    extra = case_arguments(case, flags, folder)
     for number in range(flags.rounds):
         for name, contestant in CASES[case].items():
             python = (
@@ -111,8 +134,9 @@ def add_ratios(results: Results, matmul_rate: float) -> None:
             result["matmul_share"] = result.pop("flops") / result["seconds"] / matmul_rate
         if "audio_seconds" in result:
             result["audio_per_second"] = result.pop("audio_seconds") / result["seconds"]
-        if name in ("exact", "pruned"):
-            peers = (peer for peer in ("tensorflowasr", "torchaudio", "k2", "k2_pruned") if peer in results)
+        if name in ("exact", "pruned", "parakeet", "parakeet_onednn"):
+            names = ("tensorflowasr", "torchaudio", "k2", "k2_pruned", "transformers")
+            peers = (peer for peer in names if peer in results)
             result |= {f"speedup_over_{peer}": results[peer]["seconds"] / result["seconds"] for peer in peers}
 
 
@@ -125,7 +149,11 @@ def main() -> None:
     parser.add_argument("--only", action="append", metavar="CONTESTANT", help="repeatable")
     parser.add_argument("--corpus", default=os.environ.get("RNNT_BENCH_CORPUS"), help="such as a LibriSpeech split")
     parser.add_argument("--lengths", help="JSON Lines with durations and texts, for the padding (default: the corpus)")
+    parser.add_argument("--speech", help="a corpus of short clips, mono at 16 kHz, for the pretrained case")
+    parser.add_argument("--every", type=int, default=4, metavar="N", help="time every Nth of its batches (default: 4)")
     flags = parser.parse_args()
+    if "pretrained" in flags.cases and not flags.speech:
+        parser.error("the pretrained case transcribes real audio: give a corpus with --speech")
     if "input" in flags.cases and not flags.corpus:
         parser.error("the input case reads real audio: give a corpus, such as a LibriSpeech split, with --corpus")
     with tempfile.TemporaryDirectory() as folder:

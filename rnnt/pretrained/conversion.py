@@ -58,7 +58,7 @@ class ConvertedWeights(Mapping[str, np.ndarray]):
 
     def __getitem__(self, name: str) -> np.ndarray:
         rule = self._rules[name]
-        return np.ascontiguousarray(rule.convert(*map(self._tensors.read, rule.sources)), np.float32)
+        return np.asarray(rule.convert(*map(self._tensors.read, rule.sources)), np.float32)
 
     def __contains__(self, name: object) -> bool:
         return name in self._rules

@@ -13,7 +13,7 @@ from rnnt.config.bindings import Config
 from rnnt.config.registry import build
 from rnnt.errors import UserError
 from rnnt.models import Transducer
-from rnnt.module import named_weights, uninitialized
+from rnnt.module import assign_large, named_weights, uninitialized
 from rnnt.recipe import ModelRecipe
 from rnnt.runs.checkpoints import Checkpoints
 from rnnt.system import files
@@ -95,7 +95,7 @@ class ModelFolder(abc.ABC):
         for name in sorted(stored | weights.keys()):
             array = {name: take(MODEL_PREFIX + name)} if name in stored else {}
             check_fit(self.name, array, {name: tuple(weights[name].shape)} if name in weights else {})
-            weights[name].assign(array[name])
+            assign_large(weights[name], array[name])
         _log.info("Loaded %s from %s.", description, self.name)
         return description
 

@@ -6,8 +6,9 @@ import pytest
 import sentencepiece
 
 from rnnt.data import tokenizers
-from rnnt.data.tokenizers import CharacterTokenizer, SentencePieceTokenizer
+from rnnt.data.tokenizers import CharacterTokenizer, HuggingFaceTokenizer, SentencePieceTokenizer
 from rnnt.errors import UserError
+from tests.support import ROOT
 
 TEXTS = ["the cat sat on the mat", "l'été ﬁn", "привет мир", "नमस्ते दुनिया", "你好世界", "Then THE Cat", ""]
 KINDS = [
@@ -92,3 +93,17 @@ def test_an_existing_model_is_adopted_whatever_its_id_0_means(layout, tmp_path):
         assert 0 not in tokenizer.encode(probe)
         assert [tokenizer.pieces[i] for i in tokenizer.encode(probe)] == theirs.id_to_piece(theirs.encode(probe))
     assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_a_tokenizer_json_is_adopted_with_the_blank_moved_to_the_front(tmp_path):
+    with pytest.raises(UserError, match="learns no vocabulary"):
+        trained(HuggingFaceTokenizer)
+    path = ROOT / "tests/fixtures/pretrained/tdt/tokenizer.json"
+    trained(functools.partial(HuggingFaceTokenizer, str(path))).save(str(tmp_path))
+    tokenizer = HuggingFaceTokenizer()
+    tokenizer.load(str(tmp_path))
+    assert (tokenizer.pieces[:2], tokenizer.pieces[-1]) == (["<blank>", "<unk>"], ".")
+    ids = tokenizer.encode("to A☃.")
+    assert [tokenizer.pieces[token] for token in ids] == ["▁t", "o", "▁", "A", "<unk>", "."]
+    assert tokenizer.decode(np.array([0, *ids, 0])) == "to A."
+    assert all(0 < token < tokenizer.size for token in tokenizer.encode("<blank>"))

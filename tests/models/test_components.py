@@ -28,10 +28,12 @@ def conformer(input_width, **options):
     )
 
 
-def small_model(predictor=StatelessPredictor, vocabulary=6, encoder=conformer, joiner=AdditiveJoiner, **options):
+def small_model(
+    predictor=StatelessPredictor, vocabulary=6, encoder=conformer, joiner=AdditiveJoiner, frontend=None, **options
+):
     return Transducer(
         vocabulary,
-        frontend=lambda: LogMel(bins=10),
+        frontend=frontend or (lambda: LogMel(bins=10)),
         encoder=lambda input_width: encoder(input_width, **options),
         predictor=lambda vocabulary: predictor(vocabulary, 8, 2, dropout=0),
         joiner=lambda **sizes: joiner(**sizes, width=8),

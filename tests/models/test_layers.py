@@ -4,6 +4,7 @@ import tensorflow as tf
 from keras import layers
 
 from rnnt.models import LayerNorm, dropout
+from rnnt.models.layers import attention
 from rnnt.models.layers.attention import SelfAttention
 from rnnt.models.layers.basic import MaskedBatchNorm
 from rnnt.models.layers.depthwise import DepthwiseConv
@@ -93,8 +94,9 @@ def test_the_projected_lstm_with_layer_norm_equals_its_definition():
         np.testing.assert_allclose(actual, output, atol=1e-5)
 
 
-@pytest.mark.parametrize("positions", ["relative", "rotary"])
-def test_attention_equals_its_definition(positions):
+@pytest.mark.parametrize(("positions", "shift_from"), [("relative", 8), ("relative", 9), ("rotary", 8)])
+def test_attention_equals_its_definition(positions, shift_from, monkeypatch):
+    monkeypatch.setattr(attention, "_SHIFT_FROM_WIDTH", shift_from)
     layer, distance = SelfAttention("attention", 8, 2, positions), np.subtract.outer(range(5), range(5))
     for weight in layer.weights:
         weight.assign(0.5 * normal(*weight.shape))

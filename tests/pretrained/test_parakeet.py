@@ -1,5 +1,6 @@
 import functools
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import tensorflow as tf
 from rnnt import Recognizer
 from rnnt.config.registry import build
 from rnnt.losses import ExactLoss
+from rnnt.models.layers import attention
 from rnnt.module import named_weights
 from rnnt.pretrained.layout import Tensors
 from rnnt.pretrained.opening import open_model
@@ -15,13 +17,15 @@ from rnnt.pretrained.parakeet.architecture import read_architecture
 from rnnt.pretrained.parakeet.weights import conversion_rules
 from rnnt.recipe import ModelRecipe
 from rnnt.structs import Context, Padded
+from rnnt.testing.harness import noise, with_nan_padding
 from tests.pretrained.models import FIXTURES, INPUTS, assert_frames_agree, batch, clips, expected
 
 
 @functools.cache
 def load(kind):
+    """With the attention of the published models, which are wide."""
     folder = open_model(FIXTURES / kind)
-    with folder.config().active():
+    with folder.config().active(), mock.patch.object(attention, "_SHIFT_FROM_WIDTH", 16):
         if kind == "ctc":
             model, fine_tuning = build(ModelRecipe).model(vocabulary=5), build("FineTuning")
             assert {name.split("/")[0] for name in fine_tuning.load(model, folder.weights()[0]).new} == {
@@ -42,6 +46,14 @@ def test_features_and_encoder_frames_equal_transformers_for_every_remainder(kind
     assert sorted(theirs["feature_lengths"] % 8) == list(range(8))
     assert_frames_agree(undelayed, theirs["features"], theirs["feature_lengths"])
     assert_frames_agree(model.encoder(features, Context()), theirs["encoded"], theirs["encoded_lengths"])
+
+
+@pytest.mark.parametrize("kind", ["tdt", "streaming"])
+def test_subsampling_in_pieces_changes_nothing(kind):
+    subsampling = load(kind).encoder.subsampling
+    features = noise([127, 128, 129, 250, 300, 0], 300, load(kind).frontend.width)
+    whole, pieces = (subsampling(with_nan_padding(features), in_pieces=each).zeroed() for each in (False, True))
+    np.testing.assert_allclose(pieces, whole, atol=1e-4, equal_nan=False)
 
 
 @pytest.mark.parametrize("kind", ["tdt", "rnnt", "streaming"])

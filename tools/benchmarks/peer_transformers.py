@@ -1,52 +1,58 @@
-"""A pretrained model in `transformers`, in float32, in an environment of its own.
+"""A Parakeet TDT model in `transformers`, in float32. It runs in an environment of its own.
 
-python -m tools.benchmarks.peer_transformers transcribe MODEL CLIPS OUTPUT
+Each command takes the model's name, a file with one audio path on each line, and a file to write:
+
+  time        the benchmark's contestant
+  transcribe  appends {"path": ..., "text": ...} for each clip that the file lacks
+  encode      stores features and encoder frames of the first clip, cut to each remainder
 """
 
 from __future__ import annotations
 
-import json
 import sys
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import soundfile
 import torch
 import transformers
 
-BATCH_SIZE = 8
+from tools.benchmarks import clips
 
 
-def read(path: str) -> np.ndarray:
-    samples, rate = soundfile.read(path, dtype="float32")
-    if rate != 16000 or samples.ndim != 1:
-        sys.exit(f"{path} is not mono at 16 kHz, so the two sides would not be given the same samples.")
-    return samples
+class Model:
+    def __init__(self, name: str) -> None:
+        name, _, revision = name.removeprefix("hf://").partition("@")
+        self._processor = transformers.AutoProcessor.from_pretrained(name, revision=revision or "main")
+        self._model = transformers.ParakeetForTDT.from_pretrained(
+            name, revision=revision or "main", dtype=torch.float32
+        ).eval()
+
+    def transcribe(self, samples: Sequence[np.ndarray]) -> list[str]:
+        found = self._model.generate(**self._processor(list(samples), sampling_rate=clips.SAMPLE_RATE))
+        return self._processor.batch_decode(found.sequences, skip_special_tokens=True)
+
+    def encode(self, samples: Sequence[np.ndarray]) -> dict[str, Any]:
+        inputs = self._processor(list(samples), sampling_rate=clips.SAMPLE_RATE)
+        encoded = self._model.encoder(**inputs)
+        return {
+            "features": inputs["input_features"],
+            "features_lengths": inputs["attention_mask"].sum(1),
+            "encoded": encoded.last_hidden_state,
+            "encoded_lengths": encoded.attention_mask.sum(1),
+        }
 
 
-def load(name: str) -> Callable[[Sequence[np.ndarray]], list[str]]:
-    processor = transformers.AutoProcessor.from_pretrained(name)
-    model = transformers.ParakeetForTDT.from_pretrained(name, dtype=torch.float32).eval()
-
-    def transcribe(clips: Sequence[np.ndarray]) -> list[str]:
-        with torch.inference_mode():
-            found = model.generate(**processor(list(clips), sampling_rate=16000))
-        return processor.batch_decode(found.sequences, skip_special_tokens=True)
-
-    return transcribe
-
-
-def main(name: str, clips: str, output: str) -> None:
-    done = {json.loads(line)["path"] for line in Path(output).read_text().splitlines()}
-    paths = [path for path in Path(clips).read_text().splitlines() if path not in done]
-    transcribe = load(name)
-    for start in range(0, len(paths), BATCH_SIZE):
-        batch = paths[start : start + BATCH_SIZE]
-        rows = zip(batch, transcribe([read(path) for path in batch]), strict=True)
-        with open(output, "a") as file:
-            file.writelines(json.dumps({"path": path, "text": text}) + "\n" for path, text in rows)
+def main(command: str, name: str, listing: str, output: str) -> None:
+    paths = clips.read_listing(listing)
+    with torch.inference_mode():
+        if command == "time":
+            clips.measure(lambda: Model(name).transcribe, paths)
+        elif command == "transcribe":
+            clips.transcribe_missing(lambda: Model(name).transcribe, paths, output)
+        else:
+            np.savez(output, **Model(name).encode(clips.every_remainder(paths[0])))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[2:])
+    main(*sys.argv[1:])

@@ -9,7 +9,7 @@ import tensorflow as tf
 from rnnt.errors import UserError
 from rnnt.models.base import Encoder, StreamingEncoder
 from rnnt.models.encoders.conformer_block import BlockSizes, BlockState, ConformerBlock, Layout
-from rnnt.models.encoders.subsampling import ConvSubsampling
+from rnnt.models.encoders.subsampling import ConvSubsampling, DepthwiseSubsampling
 from rnnt.models.layers.basic import check_rate, dropout, latest
 from rnnt.module import Module
 from rnnt.ops.randomness import keyed_uniform
@@ -83,6 +83,8 @@ class ConformerEncoder(_Conformer):
         super().__init__(subsampling(input_width=input_width, width=width), blocks, sizes)
 
     def call(self, features: Padded, context: Context) -> Padded:
+        if isinstance(self.subsampling, DepthwiseSubsampling) and self.subsampling.masked:
+            return self._encode(self.subsampling(features, in_pieces=not context.training), context)
         return self._encode(self.subsampling(features), context)
 
 

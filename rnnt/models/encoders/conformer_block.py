@@ -116,7 +116,7 @@ class _Convolution(Module):
         self.mix = Linear("mix", width, width, sizes.biases, gain)
 
     def call(self, x: tf.Tensor, layout: Layout, context: Context) -> tf.Tensor:
-        return self._mixed(self.depthwise(self._gated(x), layout.convolution), layout.valid, context)
+        return self._mixed(self.depthwise(self._gated(x), layout.convolution, context.training), layout.valid, context)
 
     def step(self, x: tf.Tensor, past: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         filtered, past = self.depthwise.step(self._gated(x), past)

@@ -10,6 +10,8 @@ from rnnt.models.layers.basic import Linear, scaled_uniform
 from rnnt.module import Module
 from rnnt.structs import Padded
 
+_PIECE_FRAMES = 16
+
 
 def stack_frames(x: Padded, factor: int) -> Padded:
     """Lowers the frame rate by putting neighbouring frames side by side.
@@ -51,28 +53,52 @@ class _Subsampling(Module):
         if stride < 2 or stride & (stride - 1):
             raise UserError(f"{type(self).__name__}.stride is {stride}; choose 2, 4, 8 or a higher power of two.")
         self.stride, self.masked, self.delay = stride, masked or causal, stride - 1 if causal else 0
+        self._loops = self.masked
         padding = ((0, 0), (1, 0), (2 if causal else 1, 1), (0, 0))
         self.convolutions = [_StridedConv("convolution_0", channels, padding, inputs=1)] + [
             later(f"convolution_{i}", channels, padding) for i in range(1, stride.bit_length() - 1)
         ]
         self.projection = Linear("projection", -(-(input_width + self.delay) // stride) * channels, width)
 
-    def call(self, features: Padded, starts: tf.Tensor | None = None) -> Padded:
+    def call(self, features: Padded, starts: tf.Tensor | None = None, in_pieces: bool = False) -> Padded:
         """Turns [B, T, input_width] features into [B, ceil(T / stride), width] frames.
 
         Args:
             features: The padding may hold anything.
             starts: [B] the first frame of each row that is no padding, if there is a `delay`. By default that delay.
+            in_pieces: If it is `masked`, works through about a second at a time. The first stage's output is the
+                largest tensor of a whole pass, and then never exists at once. It suits inference, not gradients.
         """
         stacked = stack_frames(Padded(self.cast(features.values), features.lengths), self.stride)
-        batch = tf.shape(stacked.values)[0]
-        x = tf.reshape(stacked.values, [batch, -1, features.values.shape[-1], 1])
-        ends = features.lengths
-        starts = tf.zeros_like(ends) + self.delay if starts is None else starts
+        x = tf.reshape(stacked.values, [tf.shape(stacked.values)[0], -1, features.values.shape[-1], 1])
+        starts = tf.zeros_like(features.lengths) + self.delay if starts is None else starts
+        x = (self._convolved_in_pieces if in_pieces and self._loops else self._convolved)(x, starts, features.lengths)
+        return Padded(self.projection(x), stacked.lengths)
+
+    def prepare_for_export(self) -> None:
+        """Gives up working in pieces, since the converters do not take that loop."""
+        self._loops = False
+
+    def _convolved(self, x: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
+        """[B, T * stride, input_width, 1] to [B, T, bands * channels]."""
         for convolution in self.convolutions:
             x = convolution(_zeroed_outside(x, starts, ends) if self.masked else x)
             starts, ends = starts // 2, (ends + 1) // 2
-        return Padded(self.projection(tf.reshape(x, [batch, -1, x.shape[2] * x.shape[3]])), stacked.lengths)
+        return tf.reshape(x, [tf.shape(x)[0], -1, x.shape[2] * x.shape[3]])
+
+    def _convolved_in_pieces(self, x: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
+        """What `_convolved` gives. Each piece starts one output frame early, for its context."""
+        batch, length, size = tf.shape(x)[0], tf.shape(x)[1], _PIECE_FRAMES * self.stride
+        count = (length + size - 1) // size
+        x = tf.pad(x, [[0, 0], [self.stride, count * size - length], [0, 0], [0, 0]])
+
+        def convolve(index: tf.Tensor) -> tf.Tensor:
+            row, first = index // count, index % count * size
+            piece = tf.slice(x, [row, first, 0, 0], [1, size + self.stride, x.shape[2], 1])
+            return self._convolved(piece, *(edge[row, None] + self.stride - first for edge in (starts, ends)))[0, 1:]
+
+        pieces = tf.map_fn(convolve, tf.range(batch * count), parallel_iterations=2, fn_output_signature=x.dtype)
+        return tf.reshape(pieces, [batch, -1, self.projection.kernel.shape[0]])[:, : length // self.stride]
 
 
 def _zeroed_outside(x: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:

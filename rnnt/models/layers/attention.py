@@ -11,10 +11,11 @@ from rnnt.module import Module
 
 _POSITIONS = ("relative", "rotary")
 _HIDDEN = -1e4  # Fits float16, and leaves a row that sees nothing finite.
+_SHIFT_FROM_WIDTH = 512
 
 
 class View(NamedTuple):
-    """What all attention layers of one pass share. T frames ask, of the S that end with them."""
+    """What all attention layers of one pass share. T queries attend to the S keys that end with them."""
 
     shape: tf.Tensor
     """(B, T, heads, head width)"""
@@ -27,7 +28,7 @@ class View(NamedTuple):
     key_turn: tuple[tf.Tensor, tf.Tensor]
     """[S, D] each, likewise"""
     codes: tf.Tensor
-    """[S, D] the sines, then the cosines, of each position"""
+    """[S, D] the sines, then the cosines, of each position; in a wide layer [S + T, D], of distances S - 1 to -T"""
 
 
 class Memory(NamedTuple):
@@ -60,6 +61,7 @@ class SelfAttention(Module):
         self.key = Linear("key", width, width, bias=False)
         self.value = Linear("value", width, width, biases)
         self.merge = Linear("merge", width, width, biases, output_gain)
+        self._shifts = positions == "relative" and width >= _SHIFT_FROM_WIDTH
         if positions == "relative":
             self.distance = Linear("distance", width, width, bias=False)
             # The query's own bias serves as Transformer-XL's content bias.
@@ -71,20 +73,19 @@ class SelfAttention(Module):
         Args:
             visible: [T, S] true where a frame may attend to another; by default everywhere.
         """
-        batch, heard = tf.shape(mask)[0], tf.shape(mask)[1]
+        batch, keys = tf.shape(mask)[0], tf.shape(mask)[1]
         allowed = mask[:, None] if visible is None else mask[:, None] & visible
         width = self.width if self.positions == "relative" else self.head_width
         speeds = (10000.0 ** (-np.arange(0, width, 2) / width)).astype(np.float32)
-        angles = tf.cast(tf.range(heard), tf.float32)[:, None] * speeds
+        places = keys - 1 - tf.range(2 * keys - history) if self._shifts else tf.range(keys)
+        angles = tf.cast(places, tf.float32)[:, None] * speeds
         cos, sin = self.cast(tf.cos(angles)), self.cast(tf.sin(angles))
         signed = ([-cos, cos], [sin, sin]) if self.positions == "relative" else ([cos, cos], [-sin, sin])
         turn = tf.concat(signed[0], axis=1), tf.concat(signed[1], axis=1)
         return View(
-            shape=tf.stack([batch, heard - history, self.heads, self.head_width]),
-            key_shape=tf.stack([batch, heard, self.heads, self.head_width]),
-            bias=tf.broadcast_to(
-                self.cast(tf.where(allowed, 0.0, _HIDDEN)), [self.heads, batch, heard - history, heard]
-            ),
+            shape=tf.stack([batch, keys - history, self.heads, self.head_width]),
+            key_shape=tf.stack([batch, keys, self.heads, self.head_width]),
+            bias=tf.broadcast_to(self.cast(tf.where(allowed, 0.0, _HIDDEN)), [self.heads, batch, keys - history, keys]),
             query_turn=(turn[0][history:], turn[1][history:]),
             key_turn=turn,
             codes=tf.concat([sin, cos], axis=1),
@@ -111,21 +112,35 @@ class SelfAttention(Module):
             query = query * view.query_turn[0] + _swap_halves(query) * view.query_turn[1]
             key = key * view.key_turn[0] + _swap_halves(key) * view.key_turn[1]
         else:
-            terms.append(self._distance_scores(query, view))
+            biased = tf.reshape(query, [self.heads, -1, self.head_width])
+            biased += self.cast(tf.reshape(self.distance_bias, [self.heads, 1, -1]))
+            terms.append(self._shifted_scores(biased, view) if self._shifts else self._factored_scores(biased, view))
         attended = tf.nn.softmax(tf.add_n([tf.matmul(query, key, transpose_b=True), *terms])) @ value
         return self.merge(tf.reshape(tf.transpose(attended, [1, 2, 0, 3]), [-1, self.width]))
 
-    def _distance_scores(self, query: tf.Tensor, view: View) -> tf.Tensor:
-        """[heads, B, T, S] the product of query i with the projected sinusoids of i - j.
+    def _shifted_scores(self, query: tf.Tensor, view: View) -> tf.Tensor:
+        """[heads, B, T, S] the product of query i with the projected sinusoids of i - j, from [heads, B * T, head width].
+
+        Each query is scored against a table of all distances. Rows that are read one shorter than they were written
+        then each start one distance further.
+        """
+        frames, keys = view.shape[1], view.key_shape[1]
+        with tf.control_dependencies([query]):  # Or every layer's table would be made at once, and wait in memory.
+            codes = tf.identity(view.codes)
+        table = tf.transpose(tf.reshape(self.distance(codes), [-1, self.heads, self.head_width]), [1, 0, 2])
+        scores = tf.reshape(tf.matmul(query, table, transpose_b=True), [-1, frames * (keys + frames)])
+        scores = tf.reshape(scores[:, frames - 1 : -1], [-1, keys + frames - 1])
+        return tf.reshape(scores[:, :keys], tf.shape(view.bias))
+
+    def _factored_scores(self, query: tf.Tensor, view: View) -> tf.Tensor:
+        """What `_shifted_scores` gives, in fewer passes over memory but in `heads` / 2 times the multiplications.
 
         The angle-difference identities split that into a factor for i and a constant one for j. One matrix product
         then takes the place of the usual table of all distances, which is twice as large and has to be shifted.
         """
-        asking = tf.reshape(query, [self.heads, -1, self.head_width])
-        asking += self.cast(tf.reshape(self.distance_bias, [self.heads, 1, -1]))
         kernel = tf.reshape(self.cast(tf.transpose(self.distance.kernel)), [self.heads, self.head_width, self.width])
         by_frame = tf.stack([-1, view.shape[1], self.width])
-        straight, swapped = (tf.reshape(asking @ each, by_frame) for each in (kernel, _swap_halves(kernel)))
+        straight, swapped = (tf.reshape(query @ each, by_frame) for each in (kernel, _swap_halves(kernel)))
         # (a, b) . (sin(i - j), cos(i - j)) = (b sin i - a cos i, a sin i + b cos i) . (sin j, cos j)
         factors = straight * view.query_turn[0] + swapped * view.query_turn[1]
         scores = tf.matmul(tf.reshape(factors, [-1, self.width]), view.codes, transpose_b=True)

@@ -27,11 +27,14 @@ class Tiling(NamedTuple):
 
 
 class DepthwiseConv(Module):
-    """One filter per channel, computed as products with banded matrices, a tile of frames at a time.
+    """One filter per channel. In training it is computed as products with banded matrices, a tile of frames at a time.
 
-    TensorFlow's own op takes many times longer on the CPU, mostly for its gradient.
+    The gradient of TensorFlow's own op, which serves outside training, takes many times longer on the CPU.
 
     Args:
+        name: The layer's name.
+        width: The number of channels.
+        kernel_size: In frames.
         before: How many frames into the past the filter reaches; by default it is centred.
     """
 
@@ -43,11 +46,6 @@ class DepthwiseConv(Module):
         self._tile = 16 * max(-(-(kernel_size - 1) // 16), 1)
         taps = np.arange(2 * self._tile)[:, None] - np.arange(self._tile)
         self._bands = (np.arange(kernel_size)[:, None] == taps.ravel()).astype(np.float32)
-        self._native = False
-
-    def prepare_for_export(self) -> None:
-        """Switches to TensorFlow's own op. A converter would store the banded matrices, at many times the size."""
-        self._native = True
 
     def tiling(self, mask: tf.Tensor) -> Tiling:
         """For a batch whose valid frames are marked in [B, T] `mask`. All layers of one pass can share it."""
@@ -64,11 +62,12 @@ class DepthwiseConv(Module):
 
         return Tiling(route(self._before, length), _Route(*route(0, length - self._tile)[::-1]), mask)
 
-    def call(self, x: tf.Tensor, tiling: Tiling) -> tf.Tensor:
+    def call(self, x: tf.Tensor, tiling: Tiling, training: bool = True) -> tf.Tensor:
         """Filters the utterances whose frames are the rows of [B * T, D] `x`. The padding counts as zeros."""
         (width, size), tile = self.kernel.shape, self._tile
-        if self._native:
-            x = tf.where(tiling.mask[..., None], tf.reshape(x, [tf.shape(tiling.mask)[0], -1, width]), 0.0)
+        if not training:
+            rows = tf.reshape(x, [tf.shape(tiling.mask)[0], -1, width])
+            x = tf.where(tiling.mask[..., None], rows, tf.zeros((), x.dtype))
             return self._filter(tf.pad(x, [[0, 0], [self._before, size - 1 - self._before], [0, 0]]))
         tiles = tf.reshape(tf.transpose(_reorder(x, tiling.onto)), [width, -1, tile])
         bands = tf.reshape(self.cast(tf.matmul(self.kernel, self._bands)), [width, 2 * tile, tile])
@@ -77,8 +76,8 @@ class DepthwiseConv(Module):
     def step(self, x: tf.Tensor, past: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """A causal filter on [B * T, D] `x`, which follows the [B, kernel size - 1, D] frames `past`."""
         width, size = self.kernel.shape
-        heard = tf.concat([past, tf.reshape(x, [tf.shape(past)[0], -1, width])], axis=1)
-        return self._filter(heard), latest(heard, size - 1)
+        joined = tf.concat([past, tf.reshape(x, [tf.shape(past)[0], -1, width])], axis=1)
+        return self._filter(joined), latest(joined, size - 1)
 
     def _filter(self, x: tf.Tensor) -> tf.Tensor:
         """[B, T + kernel size - 1, D] to [B * T, D]."""

@@ -21,6 +21,7 @@ class _Schema(NamedTuple):
     """The names of those that change no output"""
 
 
+_MAY_BE_ZERO = ("blank_token_id", "default_num_lookahead_tokens")
 _BOOKKEEPING = "_name_or_path architectures dtype torch_dtype transformers_version initializer_range model_type"
 _ENCODER = _Schema(
     defaults={
@@ -126,7 +127,7 @@ def read_architecture(folder: str, name: str) -> Architecture:
     architecture = Architecture(
         kind,
         _read(config, _Schema(_MODELS[kind], {}, _MODEL_IGNORED), name, ""),
-        _read(config.get("encoder_config") or {}, encoder, name, "encoder_config."),
+        _read(config.get("encoder_config", {}), encoder, name, "encoder_config."),
         _read(processor["feature_extractor"], features, name, "feature_extractor."),
     )
     if streams:
@@ -139,11 +140,14 @@ def read_architecture(folder: str, name: str) -> Architecture:
     return architecture
 
 
-def _read(given: Mapping[str, Any], schema: _Schema, name: str, prefix: str) -> dict[str, Any]:
+def _read(given: Any, schema: _Schema, name: str, prefix: str) -> dict[str, Any]:
+    if not isinstance(given, dict):
+        raise UserError(f"{name} cannot be loaded: its {prefix.rstrip('.')} is no JSON object.")
     for key, value in given.items():
         if key in schema.defaults:
             usual = schema.defaults[key]
-            if not isinstance(value, (float | int | None) if isinstance(usual, float) else type(usual)):
+            fits = isinstance(value, (float | int | None) if isinstance(usual, float) else type(usual))
+            if not fits or (type(usual) is int and value < (key not in _MAY_BE_ZERO)):
                 raise UserError(f"{name} sets {prefix}{key} to {value!r}, where a value like {usual!r} belongs.")
         elif key in schema.fixed:
             if value != schema.fixed[key]:
@@ -163,7 +167,7 @@ def _rules(architecture: Architecture) -> dict[str, tuple[bool, str]]:
         "feature_size": (features["feature_size"] == encoder["num_mel_bins"], "equal to num_mel_bins"),
         "n_fft": (features["n_fft"] == 1 << (features["win_length"] - 1).bit_length(), "win_length's next power of 2"),
         "intermediate_size": (
-            encoder["intermediate_size"] % max(encoder["hidden_size"], 1) == 0,
+            encoder["intermediate_size"] % encoder["hidden_size"] == 0,
             "a multiple of hidden_size",
         ),
         "num_key_value_heads": (
@@ -171,6 +175,10 @@ def _rules(architecture: Architecture) -> dict[str, tuple[bool, str]]:
             "equal to num_attention_heads",
         ),
     }
+    if architecture.kind != STREAMING:
+        rules["conv_kernel_size"] = encoder["conv_kernel_size"] % 2 == 1, "odd"
+    if architecture.kind == TDT:  # The search of transformers takes a duration's position for the duration.
+        rules["durations"] = model["durations"] == list(range(len(model["durations"]))), "0, 1, 2 and so on"
     if architecture.kind != CTC:
         rules["blank_token_id"] = model["blank_token_id"] == model["vocab_size"] - 1, "the last id"
         rules["hidden_act"] = model["hidden_act"] in ("relu", "tanh"), "relu or tanh"

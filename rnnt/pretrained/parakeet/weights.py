@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable
 
 import numpy as np
-import tensorflow as tf
 
 from rnnt.pretrained.conversion import Rule
 from rnnt.pretrained.parakeet.architecture import CTC, STREAMING, Architecture
@@ -64,7 +63,7 @@ def _subsampling(architecture: Architecture) -> Rules:
     scale = width**0.5 if encoder["scale_input"] else 1.0
     rules["projection/kernel"] = Rule(  # Theirs reads channel by band, ours band by channel.
         {f"{theirs}.linear.weight": (width, channels * bands)},
-        lambda x: scale * _kernel(x).reshape(channels, bands, width).swapaxes(0, 1).reshape(-1, width),
+        lambda x: scale * x.reshape(width, channels, bands).swapaxes(1, 2).reshape(width, -1).T,
     )
     rules["projection/bias"] = Rule({f"{theirs}.linear.bias": (width,)}, lambda x: scale * x)
     return rules
@@ -98,7 +97,7 @@ def _attention(architecture: Architecture, theirs: str) -> Rules:
         **_under("merge", linear(f"{theirs}.o_proj", square)),
         "distance/kernel": Rule(  # Their sines and cosines alternate; ours are all the sines, then all the cosines.
             {f"{theirs}.relative_k_proj.weight": square},
-            lambda x: _kernel(x).reshape(-1, 2, width).swapaxes(0, 1).reshape(square),
+            lambda x: np.concatenate([x[:, 0::2], x[:, 1::2]], axis=1).T,
         ),
         "distance_bias": Rule(  # Ours is added to a query that has the content bias, and has been scaled.
             {f"{theirs}.bias_u": by_head, f"{theirs}.bias_v": by_head}, lambda u, v: (v - u).ravel() / by_head[1] ** 0.5
@@ -182,9 +181,8 @@ def _constant(size: int, value: float) -> Rule:
 
 
 def _kernel(weight: np.ndarray) -> np.ndarray:
-    """[outputs, inputs, 1...] to [inputs, outputs]. NumPy takes several times as long to transpose a large matrix."""
-    with tf.device("CPU"):
-        return np.asarray(memoryview(tf.transpose(weight.reshape(weight.shape[:2]))))
+    """[outputs, inputs, 1...] to [inputs, outputs]."""
+    return weight.reshape(weight.shape[:2]).T
 
 
 def _blank_first(vocabulary: int) -> Callable[[np.ndarray], np.ndarray]:

@@ -1,0 +1,98 @@
+import json
+import pickle
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from rnnt import Recognizer
+from rnnt.errors import UserError
+from rnnt.pretrained.opening import open_model
+from tests.pretrained.models import FIXTURES, copy_of
+
+
+def set_json(path, keys, value):
+    content = inner = json.loads(path.read_text())
+    *parents, last = keys.split(".")
+    for key in parents:
+        inner = inner[key]
+    inner[last] = value
+    path.write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys", "value", "message"),
+    [
+        ("tdt", "model_type", "whisper", "type whisper.*parakeet_tdt"),
+        ("tdt", "auto_map", {"AutoModel": "code.Model"}, "unknown setting auto_map"),
+        ("rnnt", "durations", [0, 1], "unknown setting durations"),
+        ("tdt", "encoder_config.sliding_window", 9, "unknown setting encoder_config.sliding_window"),
+        ("tdt", "encoder_config.hidden_act", "gelu", "encoder_config.hidden_act to 'gelu', but only 'silu'"),
+        ("tdt", "encoder_config.hidden_size", "16\nimport os", "hidden_size to .* a value like 1024"),
+        ("tdt", "encoder_config.num_attention_heads", 0, "num_attention_heads to 0"),
+        ("tdt", "encoder_config", [], "encoder_config is no JSON object"),
+        ("tdt", "encoder_config.intermediate_size", 40, "intermediate_size must be a multiple"),
+        ("tdt", "encoder_config.num_key_value_heads", 1, "num_key_value_heads must be"),
+        ("tdt", "encoder_config.conv_kernel_size", 4, "conv_kernel_size must be odd"),
+        ("tdt", "hidden_act", "@Anything()", "hidden_act must be relu or tanh"),
+        ("tdt", "blank_token_id", 0, "blank_token_id must be the last"),
+        ("tdt", "durations", [0, 1, "x"], "durations must be"),
+        ("streaming", "encoder_config.sliding_window", 7, "sliding_window must be"),
+        ("tdt", "feature_extractor.n_fft", 1024, "n_fft must be"),
+        ("tdt", "feature_extractor.feature_size", 80, "feature_size must be"),
+        ("tdt", "feature_extractor.dither", 1e-5, "unknown setting feature_extractor.dither"),
+        ("tdt", "feature_extractor.feature_extractor_type", "WhisperFeatureExtractor", "WhisperFeatureExtractor"),
+    ],
+)
+def test_a_setting_is_refused_by_name(tmp_path, kind, keys, value, message):
+    folder = copy_of(kind, tmp_path)
+    set_json(folder / ("processor_config.json" if keys.startswith("feature") else "config.json"), keys, value)
+    with pytest.raises(UserError, match=message):
+        open_model(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("joint.head.bias", None, "joint.head.bias is missing"),
+        ("encoder.layers.2.norm_out.bias", np.zeros(16, "f"), "encoder.layers.2.norm_out.bias is left over"),
+        ("encoder_projector.bias", np.zeros(1, "f"), r"encoder_projector.bias has the shape \(1,\), not \(8,\)"),
+    ],
+)
+def test_a_weight_is_refused_by_name(tmp_path, name, value, message):
+    path = copy_of("tdt", tmp_path) / "model.safetensors"
+    tensors = safetensors.numpy.load(path.read_bytes()) | {name: value}
+    safetensors.numpy.save_file({key: each for key, each in tensors.items() if each is not None}, path)
+    with pytest.raises(UserError, match=message):
+        open_model(path.parent).weights()
+
+
+@pytest.mark.parametrize("name", ["config.json", "processor_config.json", "tokenizer.json", "model.safetensors"])
+def test_a_file_that_is_cut_short_is_named(tmp_path, name):
+    path = copy_of("tdt", tmp_path) / name
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(UserError, match=name):
+        open_model(path.parent).weights()
+
+
+def test_a_pickle_is_not_read(tmp_path):
+    folder = copy_of("tdt", tmp_path)
+    (folder / "model.safetensors").unlink()
+    (folder / "pytorch_model.bin").write_bytes(pickle.dumps({}))
+    with pytest.raises(UserError, match="safetensors files only"):
+        open_model(folder).weights()
+
+
+def test_another_models_tokenizer_is_refused(tmp_path):
+    folder = copy_of("tdt", tmp_path)
+    set_json(folder / "config.json", "vocab_size", 41)
+    set_json(folder / "config.json", "blank_token_id", 40)
+    with pytest.raises(UserError, match="34 tokens with the blank, but its vocab_size is 41"):
+        open_model(folder)
+
+
+def test_a_ctc_model_cannot_transcribe_and_there_is_one_checkpoint():
+    with pytest.raises(UserError, match=r"CTC model.*INIT_FROM"):
+        Recognizer.load(FIXTURES / "ctc")
+    with pytest.raises(UserError, match="Leave out --checkpoint"):
+        open_model(FIXTURES / "tdt").weights("average:2")
