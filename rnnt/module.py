@@ -24,6 +24,10 @@ class Module(keras.layers.Layer):
     """A layer that is told its sizes, makes its weights when constructed, and casts by itself.
 
     Keras casts only inside `call`, which would leave every other method in the wrong precision.
+    A subclass implements `call`.
+
+    Args:
+        name: Of the layer in graphs, and in the keys of its dropout. Checkpoints go by attributes instead.
     """
 
     def __init__(self, name: str) -> None:
@@ -55,7 +59,7 @@ class Module(keras.layers.Layer):
         )
 
     def cast(self, value: tf.Tensor | keras.Variable) -> tf.Tensor:
-        """To the precision that this layer computes in."""
+        """Returns a tensor or a weight in the precision that this layer computes in."""
         return tf.cast(tf.convert_to_tensor(value), self.compute_dtype)
 
 
@@ -117,6 +121,12 @@ def named_weights(layer: keras.layers.Layer) -> dict[str, keras.Variable]:
     """Every weight once, under the attributes that lead to it, as in `encoder/blocks/3/norm/scale`.
 
     `tf.train.Checkpoint` leaves out layers held in lists, and Keras's own names depend on what was built before.
+
+    Args:
+        layer: Its sublayers may lie in attributes, lists, tuples and dicts.
+
+    Raises:
+        ValueError: If two weights that no attribute holds have the same name.
     """
     found: dict[int, tuple[str, keras.Variable]] = {}
     for name, weight in _walk(layer, "", set()):

@@ -57,7 +57,7 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def load(self, folder: str) -> None:
-        """Takes the vocabulary that `save` wrote."""
+        """Takes the vocabulary that `save` wrote into `folder`. Raises a `UserError` if it is missing or damaged."""
 
 
 @gin.register
@@ -118,6 +118,9 @@ class SentencePieceTokenizer(Tokenizer):
         vocab_size: The most ids to learn, with the blank. A small corpus may give fewer.
         model_type: "bpe" or "unigram".
         model_file: An existing SentencePiece model, which `train` adopts whole instead of learning one.
+
+    Raises:
+        UserError: If `model_type` is unknown; from `train`, if `vocab_size` cannot hold the text's characters.
     """
 
     _FILE = "sentencepiece.model"
@@ -210,6 +213,9 @@ class HuggingFaceTokenizer(Tokenizer):
 
     Args:
         model_file: A `tokenizer.json`, which `train` adopts whole. A run that starts from INIT_FROM needs none.
+
+    Raises:
+        UserError: From `train`, if there is no `model_file`; from it and `load`, if the file is missing or damaged.
     """
 
     _FILE = "tokenizer.json"

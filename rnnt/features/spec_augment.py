@@ -13,7 +13,9 @@ class SpecAugment(Module):
     """Sets bands and spans of the features to zero, which is their mean.
 
     Args:
+        frequency_masks: How many bands each utterance loses.
         frequency_width: The widest frequency mask, in bins.
+        time_masks: How many spans of frames it loses.
         time_fraction: The longest time mask, as a share of the utterance.
         warp: Stretches the frequency axis by a factor within 1 ± warp, like another vocal tract would.
     """
@@ -34,7 +36,15 @@ class SpecAugment(Module):
         self.warp = warp
 
     def call(self, features: Padded, keys: tf.Tensor) -> Padded:
-        """Masks [B, T, D] features. A row's masks follow from its [B] key and its length alone."""
+        """Masks a batch.
+
+        Args:
+            features: [B, T, D] normalised features.
+            keys: [B] int32 seeds. A row's masks follow from its key and its length alone.
+
+        Returns:
+            [B, T, D] features of the same lengths.
+        """
         values = self._warped(features.values, keys) if self.warp else features.values
         bins = values.shape[-1]
         frames = tf.cast(features.lengths, tf.float32)[:, None]

@@ -49,6 +49,9 @@ class FineTuning:
         parts: To load. By default every weight that both runs have; with a new vocabulary, the front end and encoder.
         new_vocabulary: Trains a tokenizer on the new corpus, rather than keep the source's.
         frozen: Parts that training leaves alone, their batch statistics included.
+
+    Raises:
+        UserError: If there are settings for loading, but no `source`.
     """
 
     source: str | None = None

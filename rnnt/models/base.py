@@ -9,7 +9,10 @@ from rnnt.structs import BLANK, Context, Padded, State
 class Encoder(Module):
     """Features to encoder frames. A subclass's constructor takes `input_width`, which the model supplies.
 
-    Attributes:
+    `rnnt.testing.check_encoder` checks it against this contract.
+
+    Args:
+        name: The layer's name.
         width: The width of an output frame.
         stride: Input frames per output frame. An input of T frames gives ceil(T / stride).
     """
@@ -20,7 +23,15 @@ class Encoder(Module):
         self.stride = stride
 
     def call(self, features: Padded, context: Context) -> Padded:
-        """[B, T, input_width] to [B, ceil(T / stride), width]."""
+        """Encodes whole utterances.
+
+        Args:
+            features: [B, T, input_width] frames. The padding may hold anything, NaN included.
+            context: Says whether this is training, and gives random keys and a streaming encoder's chunk.
+
+        Returns:
+            [B, ceil(T / stride), width] frames, which do not depend on the padding.
+        """
         raise NotImplementedError
 
 
@@ -36,26 +47,51 @@ class StreamingEncoder(Encoder):
     default_chunk = 1
 
     def initial_state(self, batch_size: tf.Tensor | int) -> State:
-        """Its shapes never change, and do not depend on the chunk."""
+        """Returns the state at the start of a stream: [B, ...] tensors whose shapes no chunk changes."""
         raise NotImplementedError
 
     def step(self, features: Padded, state: State) -> tuple[Padded, State]:
-        """[B, chunk * stride, input_width] to [B, chunk, width]. A row shorter than that has come to its end."""
+        """Encodes the next chunk of each stream, outside training.
+
+        Args:
+            features: [B, chunk * stride, input_width] frames. A row that is shorter has come to its end.
+            state: From `initial_state`, or from the step before.
+
+        Returns:
+            [B, chunk, width] frames, and the state after them.
+        """
         raise NotImplementedError
 
 
 class Predictor(Module):
-    """Tokens so far to a summary of them. A subclass's constructor takes `vocabulary`, which the model supplies."""
+    """Tokens so far to a summary of them. A subclass's constructor takes `vocabulary`, which the model supplies.
+
+    `rnnt.testing.check_predictor` checks it against this contract.
+
+    Args:
+        name: The layer's name.
+        width: Of an output.
+    """
 
     def __init__(self, name: str, width: int) -> None:
         super().__init__(name)
         self.width = width
 
     def initial_state(self, batch_size: tf.Tensor | int) -> State:
+        """Returns the state before any token: a nest of [B, ...] tensors whose shapes never change."""
         raise NotImplementedError
 
     def call(self, tokens: tf.Tensor, state: State, context: Context) -> tuple[tf.Tensor, State]:
-        """[B, U] tokens to [B, U, width] outputs and the state after them. Search calls it with U = 1."""
+        """Reads the next tokens of each utterance.
+
+        Args:
+            tokens: [B, U] int32 ids. The blank stands for the start of the text. Search calls it with U = 1.
+            state: From `initial_state`, or from the call before.
+            context: Says whether this is training, and gives random keys.
+
+        Returns:
+            [B, U, width] outputs, none of which depends on a later token, and the state after the last.
+        """
         raise NotImplementedError
 
 
@@ -63,6 +99,10 @@ class Joiner(Module):
     """Scores what may follow a frame and a token history. It says what its logits mean, for losses and search alike.
 
     A subclass's constructor takes `encoder_width`, `predictor_width` and `vocabulary`, which the model supplies.
+
+    Args:
+        name: The layer's name.
+        vocabulary: V, the number of tokens with the blank.
 
     Attributes:
         moves: For each kind of arc in the lattice, how many (frames, labels) it advances.
@@ -88,10 +128,16 @@ class Joiner(Module):
         raise NotImplementedError
 
     def call(self, frames: tf.Tensor, histories: tf.Tensor, keys: tf.Tensor | None = None) -> tf.Tensor:
-        """Two projections that broadcast against each other, to float32 logits.
+        """Scores pairs of a frame and a token history.
 
-        In training the inputs are [N, J] and come with [N] `keys`. Dropout must follow from those alone,
-        because the fused losses compute a cell twice.
+        Args:
+            frames: [..., J] from `project_encoder`.
+            histories: [..., J] from `project_predictor`. The two broadcast against each other.
+            keys: In training, where the inputs are [N, J], the [N] int32 seeds of their dropout. It must follow from
+                those alone, because the fused losses compute a cell twice.
+
+        Returns:
+            [..., logits] float32, which `log_probs` and `arc_scores` interpret.
         """
         raise NotImplementedError
 

@@ -15,8 +15,16 @@ class LstmPredictor(Predictor):
     """LSTM layers over an embedding, which is as wide as their output by default.
 
     Args:
+        vocabulary: V, the number of tokens with the blank. The model supplies it.
+        units: Of each layer's cell.
+        layers: How many there are.
+        embedding_width: By default the output's width.
+        dropout: The rate, on each layer's input and on the output.
         projection: The width to which each layer's output is projected, or None.
         layer_norm: Normalises each gate's input.
+
+    Raises:
+        UserError: If the rate is out of range.
     """
 
     def __init__(
@@ -51,7 +59,17 @@ class LstmPredictor(Predictor):
 
 @gin.register
 class StatelessPredictor(Predictor):
-    """Sees only the last `history` tokens (Ghodsi et al. 2020), so it cannot learn a small corpus by heart."""
+    """Sees only the last `history` tokens (Ghodsi et al. 2020), so it cannot learn a small corpus by heart.
+
+    Args:
+        vocabulary: V, the number of tokens with the blank. The model supplies it.
+        width: Of the embedding and of the output.
+        history: How many tokens it sees.
+        dropout: The rate, on the output.
+
+    Raises:
+        UserError: If `history` is below 1, or the rate is out of range.
+    """
 
     def __init__(self, vocabulary: int, width: int = 256, history: int = 2, dropout: float = 0.1) -> None:
         super().__init__("stateless_predictor", width)

@@ -14,7 +14,15 @@ from rnnt.structs import BLANK, Context, Padded, State
 
 @gin.register
 class Transducer(Module):
-    """Builds its parts from factories such as `@ConformerEncoder`, and hands each the sizes that follow from others."""
+    """Builds its parts from factories such as `@ConformerEncoder`, and hands each the sizes that follow from others.
+
+    Args:
+        vocabulary: V, the number of tokens with the blank.
+        frontend: Builds a `Frontend`, or another `Module` with its attributes and methods, from no arguments.
+        encoder: Builds an `Encoder` from `input_width`.
+        predictor: Builds a `Predictor` from `vocabulary`.
+        joiner: Builds a `Joiner` from `encoder_width`, `predictor_width` and `vocabulary`.
+    """
 
     def __init__(
         self,
@@ -50,13 +58,17 @@ class Transducer(Module):
         """Raises a `UserError` that says why, unless the model can stream."""
         if not isinstance(self.encoder, StreamingEncoder):
             raise UserError(
-                f"This model cannot stream or work in chunks: its {type(self.encoder).__name__} hears the whole "
+                f"This model cannot stream or work in chunks: its {type(self.encoder).__name__} needs the whole "
                 "utterance. Train one with a StreamingConformerEncoder or an LstmEncoder."
             )
         self.frontend.check_streams()
 
     def chunk_frames(self, chunk_ms: float | None) -> int | None:
-        """A chunk in milliseconds as encoder frames; None, for offline, stays None."""
+        """Returns a chunk in milliseconds as encoder frames; None, for offline, stays None.
+
+        Raises:
+            UserError: If the model cannot stream, or the chunk is no whole number of frames.
+        """
         if chunk_ms is None:
             return None
         self.check_streams()
@@ -74,15 +86,21 @@ class Transducer(Module):
         return chunk * self.encoder.stride * self.frontend.hop
 
     def initial_state(self, batch_size: tf.Tensor | int) -> State:
-        """For `encode_chunk`."""
+        """Returns the first state for `encode_chunk`. Raises a `UserError` if the model cannot stream."""
         self.check_streams()
         return self.frontend.initial_state(batch_size), self.encoder.initial_state(batch_size)
 
     def encode_chunk(self, audio: Padded, state: State) -> tuple[Padded, State]:
-        """[B, chunk_samples + frontend.lookahead] samples to [B, chunk, D] encoder frames.
+        """Encodes the next window of each stream.
 
-        Each window of samples starts `chunk_samples` after the one before. At the end of the audio the windows
-        have shorter lengths, and go on until no sample is left.
+        Args:
+            audio: [B, chunk_samples + frontend.lookahead] samples, which start `chunk_samples` after the window
+                before. At the end of the audio the windows have shorter lengths, down to 0: they go on as long as
+                they start less than `frontend.delay` samples after it.
+            state: From `initial_state`, or from the window before.
+
+        Returns:
+            [B, chunk, D] encoder frames, and the state after them.
         """
         features, frontend_state = self.frontend.step(audio, state[0])
         encoded, encoder_state = self.encoder.step(features, state[1])

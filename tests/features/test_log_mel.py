@@ -1,27 +1,19 @@
-import librosa
 import numpy as np
 import pytest
-import scipy.signal
 import tensorflow as tf
 
 from rnnt.data.loader import pad
 from rnnt.features import LogMel
 from rnnt.structs import Padded
+from tests.support import ROOT
 
 
-@pytest.mark.parametrize(("rate", "size", "bins"), [(16000, 512, 80), (8000, 256, 40)])
-def test_equals_librosa(rate, size, bins):
-    samples = np.random.default_rng(0).normal(0, 0.1, rate + 37).astype("f")
-    ours = LogMel(rate, bins)(pad([samples], np.float32))
-    window, hop = rate // 40, rate // 100
-    # librosa centres its window in the FFT's span.
-    emphasised = np.pad(scipy.signal.lfilter([1, -0.97], [1], samples), ((size - window) // 2, size))
-    theirs = librosa.feature.melspectrogram(
-        y=emphasised, sr=rate, n_fft=size, win_length=window, hop_length=hop, center=False,
-        n_mels=bins, fmin=20, htk=True, norm=None,
-    )  # fmt: skip
-    assert ours.lengths.tolist() == [101]
-    np.testing.assert_allclose(ours.values[0], np.log(theirs.T[:101] + 1e-7), atol=2e-3)
+@pytest.mark.parametrize(("rate", "bins"), [(16000, 80), (8000, 40)])
+def test_equals_librosa(rate, bins):
+    stored = np.load(ROOT / "tests/fixtures/librosa_log_mel.npz")  # From tools/make_log_mel_fixture.py.
+    ours = LogMel(rate, bins)(pad([stored[f"samples_{rate}"]], np.float32))
+    assert ours.lengths.tolist() == [26]
+    np.testing.assert_allclose(ours.values[0], np.log(stored[f"energies_{rate}"][:26] + 1e-7), atol=2e-3)
 
 
 @pytest.mark.parametrize("normalization", ["global", "utterance"])

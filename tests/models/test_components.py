@@ -51,14 +51,14 @@ def test_stacking_frames_is_right_for_every_length(factor):
         )
 
 
-def test_a_chunked_frame_hears_its_chunk_and_its_history_only():
+def test_a_chunked_frame_sees_its_chunk_and_its_history_only():
     encoder = StreamingConformerEncoder(10, width=8, blocks=1, heads=2, kernel_size=1, history=3)
     values = tf.random.stateless_normal([1, 64, 10], [0, 0])
     with tf.GradientTape() as tape:
         tape.watch(values)
         frame = encoder(Padded(values, tf.constant([64])), Context(chunk=4)).values[0, 9, 0]
-    heard = np.flatnonzero(tape.gradient(frame, values).numpy().any(axis=2))
-    assert heard.tolist() == list(range(5 * 4 - 3, 12 * 4))  # Frames 5 to 11, and the subsampling's reach.
+    seen = np.flatnonzero(tape.gradient(frame, values).numpy().any(axis=2))
+    assert seen.tolist() == list(range(5 * 4 - 3, 12 * 4))  # Frames 5 to 11, and the subsampling's reach.
 
 
 def test_each_update_draws_one_of_the_training_chunks_on_all_its_shards():
@@ -90,7 +90,7 @@ def test_windows_of_samples_give_what_the_whole_audio_gives(samples):
 
 
 def test_a_model_says_why_it_cannot_use_a_chunk():
-    with pytest.raises(UserError, match="ConformerEncoder hears the whole"):
+    with pytest.raises(UserError, match="ConformerEncoder needs the whole"):
         small_model().chunk_frames(320)
     model = small_model(encoder=lambda input_width: LstmEncoder(input_width, 8, None, 3))
     assert (model.chunk_frames(180), model.chunk_frames(None)) == (3, None)

@@ -1,4 +1,4 @@
-"""The ContextNet encoder (Han et al. 2020): convolutions that hear the whole utterance through its mean."""
+"""The ContextNet encoder (Han et al. 2020): convolutions that see the whole utterance through its mean."""
 
 import math
 from collections.abc import Sequence
@@ -21,10 +21,16 @@ class ContextNetEncoder(Encoder):
     """Residual blocks of separable convolutions with squeeze-and-excitation, between two blocks of one layer.
 
     Args:
+        input_width: Of a frame of features. The model supplies it.
         alpha: Scales every number of channels.
         stages: The (channels, blocks, stride of the first block) of each run of residual blocks.
         layers: Convolutions in a residual block.
         channels: Of the last block.
+        kernel_size: Of each depthwise convolution, in frames.
+        dropout: The rate, on each block's output.
+
+    Raises:
+        UserError: If a size is below 1, or the rate is out of range.
     """
 
     def __init__(
@@ -89,7 +95,7 @@ class _Separable(Module):
         self.pointwise = _Pointwise("pointwise", inputs, outputs)
 
     def call(self, x: Padded, tiling: Tiling, stride: int, context: Context) -> Padded:
-        filtered = self.depthwise(tf.reshape(x.values, [-1, x.values.shape[-1]]), tiling)
+        filtered = self.depthwise(tf.reshape(x.values, [-1, x.values.shape[-1]]), tiling, context.training)
         x = _every(stride, Padded(_like(filtered, x), x.lengths))
         return Padded(swish(self.pointwise(x, context)), x.lengths)
 

@@ -16,10 +16,18 @@ class LstmEncoder(StreamingEncoder):
     """Forward LSTM layers on stacked frames. The size of a stream's chunk never changes its output.
 
     Args:
+        input_width: Of a frame of features. The model supplies it.
+        units: Of each layer's cell.
         projection: The width to which each layer's output is projected, or None.
+        layers: How many there are.
         layer_norm: Normalises each gate's input.
         stack: Feature frames that are joined into one input.
         reduction: Frames that are joined into one again, after the first `reduce_after` layers.
+        reduce_after: How many layers run at the higher frame rate.
+        dropout: The rate, on each layer's output.
+
+    Raises:
+        UserError: If a count is below 1, no layer follows the reduction, or the rate is out of range.
     """
 
     def __init__(

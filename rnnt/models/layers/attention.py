@@ -119,7 +119,7 @@ class SelfAttention(Module):
         return self.merge(tf.reshape(tf.transpose(attended, [1, 2, 0, 3]), [-1, self.width]))
 
     def _shifted_scores(self, query: tf.Tensor, view: View) -> tf.Tensor:
-        """[heads, B, T, S] the product of query i with the projected sinusoids of i - j, from [heads, B * T, head width].
+        """[heads, B, T, S] the product of each of [heads, B * T, head width] queries i with the code of i - j.
 
         Each query is scored against a table of all distances. Rows that are read one shorter than they were written
         then each start one distance further.

@@ -19,7 +19,15 @@ def scaled_uniform(fan_in: int, gain: float = 1.0) -> keras.initializers.Initial
 
 
 class Linear(Module):
-    """A dense layer on the last axis, as one two-dimensional matrix product."""
+    """A dense layer on the last axis, as one two-dimensional matrix product: [..., inputs] to [..., outputs].
+
+    Args:
+        name: The layer's name.
+        inputs: The width of its input.
+        outputs: The width of its output.
+        bias: Whether it has one.
+        gain: The standard deviation that its outputs start with, for inputs of unit variance.
+    """
 
     def __init__(self, name: str, inputs: int, outputs: int, bias: bool = True, gain: float = 1.0) -> None:
         super().__init__(name)
@@ -52,6 +60,8 @@ class TokenLogits(Linear):
 
 
 class Embedding(Module):
+    """A table of vectors: [...] token ids to [..., width]."""
+
     def __init__(self, name: str, vocabulary: int, width: int) -> None:
         super().__init__(name)
         self.table = self.parameter("table", [vocabulary, width], scaled_uniform(1))
@@ -61,7 +71,12 @@ class Embedding(Module):
 
 
 class LayerNorm(Module):
-    """Normalises the last axis, in float32."""
+    """Normalises the last axis, in float32. It takes and returns [..., width].
+
+    Args:
+        name: The layer's name.
+        width: Of the last axis.
+    """
 
     def __init__(self, name: str, width: int) -> None:
         super().__init__(name)
@@ -133,6 +148,7 @@ def latest(x: tf.Tensor, count: int) -> tf.Tensor:
 
 
 def check_rate(setting: str, rate: float) -> float:
+    """Returns a dropout rate, or raises a `UserError` that names its `setting`."""
     if not 0 <= rate < 1:
         raise UserError(f"{setting} is {rate}, but a dropout rate must be at least 0 and below 1.")
     return rate
@@ -143,14 +159,23 @@ def dropout(x: tf.Tensor, rate: float, context: Context, gain: float = 1.0) -> t
 
     Random bits would be the costly part, so an element takes the product of its row's and its column's odd random
     numbers, modulo 2**32. Within any row, and any column, those products are independent and uniform.
+
+    Args:
+        x: [..., D] values, of a known D.
+        rate: The share of them that becomes zero, at least 0 and below 1.
+        context: Of the calling layer. Outside training nothing is dropped.
+        gain: A factor for the result, which costs nothing extra here.
+
+    Returns:
+        A tensor like `x`, whose expected value is `gain * x`.
     """
     if not context.training or rate == 0:
         return x if gain == 1 else gain * x
     width = x.shape[-1]
     numbers = tf.random.stateless_uniform([width + tf.size(x) // width], context.next_key(), None, None, tf.uint32)
     columns, rows = tf.split(tf.bitwise.bitwise_or(numbers, 1), [width, -1])
-    keep = tf.reshape(rows, [-1, 1]) * columns >= tf.constant(int(rate * 2**32), tf.uint32)
-    mask = tf.cast(keep, x.dtype) * (gain / (1 - rate))
+    retained = tf.reshape(rows, [-1, 1]) * columns >= tf.constant(int(rate * 2**32), tf.uint32)
+    mask = tf.cast(retained, x.dtype) * (gain / (1 - rate))
     return _masked(x, mask if x.shape.rank == 2 else tf.reshape(mask, tf.shape(x)))
 
 

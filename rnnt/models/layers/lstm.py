@@ -15,6 +15,9 @@ class Lstm(Module):
     """One layer.
 
     Args:
+        name: The layer's name.
+        inputs: The width of an input.
+        units: Of the cell. Its forget gate has a fixed bias of 1, beside the learnt one.
         projection: The width to which the output is projected, before it is fed back (Sak et al. 2014).
         layer_norm: Normalises each gate's input (Ba et al. 2016).
 
@@ -49,10 +52,12 @@ class Lstm(Module):
             state = step(self.from_input(x[:, 0]), state)
             return state[0][:, None], state
         steps = tf.shape(x)[1]
-        drives = tf.TensorArray(self.compute_dtype, steps).unstack(self.from_input(tf.transpose(x, [1, 0, 2])))
+        projected_inputs = tf.TensorArray(self.compute_dtype, steps).unstack(
+            self.from_input(tf.transpose(x, [1, 0, 2]))
+        )
 
         def body(t: tf.Tensor, state: LstmState, outputs: tf.TensorArray) -> tuple:
-            state = step(drives.read(t), state)
+            state = step(projected_inputs.read(t), state)
             return t + 1, state, outputs.write(t, state[0])
 
         start = (0, tuple(state), tf.TensorArray(self.compute_dtype, steps))
@@ -66,14 +71,14 @@ class Lstm(Module):
         projection = None if self.projection is None else self.cast(self.projection.kernel)
         norm = [tf.convert_to_tensor(weight) for weight in (self.gate_scale, self.gate_offset) if weight is not None]
 
-        def step(drive: tf.Tensor, state: LstmState) -> LstmState:
+        def step(projected_input: tf.Tensor, state: LstmState) -> LstmState:
             output, cell = state
-            gates = tf.cast(drive + output @ kernel, tf.float32)
+            gates = tf.cast(projected_input + output @ kernel, tf.float32)
             if norm:
                 gates = _each_gate_normalized(gates, self.units) * norm[0] + norm[1]
-            admit, keep, candidate, show = tf.split(gates, 4, axis=-1)
-            new_cell = tf.sigmoid(keep + 1.0) * cell + tf.sigmoid(admit) * tf.tanh(candidate)
-            new_output = tf.cast(tf.sigmoid(show) * tf.tanh(new_cell), output.dtype)
+            input_gate, forget_gate, candidate, output_gate = tf.split(gates, 4, axis=-1)
+            new_cell = tf.sigmoid(forget_gate + 1.0) * cell + tf.sigmoid(input_gate) * tf.tanh(candidate)
+            new_output = tf.cast(tf.sigmoid(output_gate) * tf.tanh(new_cell), output.dtype)
             if projection is not None:
                 new_output @= projection
             return tf.ensure_shape(new_output, output.shape), tf.ensure_shape(new_cell, cell.shape)
