@@ -79,9 +79,10 @@ class _Subsampling(Module):
         """Gives up working in pieces, since the converters do not take that loop."""
         self._loops = False
 
-    def _convolved(self, x: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
+    def _convolved(self, x: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor, is_piece: bool = False) -> tf.Tensor:
         """[B, T * stride, input_width, 1] to [B, T, bands * channels]."""
-        for convolution in self.convolutions:
+        first, *later = self.convolutions
+        for convolution in (first.as_product if is_piece else first, *later):
             x = convolution(_zeroed_outside(x, starts, ends) if self.masked else x)
             starts, ends = starts // 2, (ends + 1) // 2
         return tf.reshape(x, [tf.shape(x)[0], -1, x.shape[2] * x.shape[3]])
@@ -95,7 +96,8 @@ class _Subsampling(Module):
         def convolve(index: tf.Tensor) -> tf.Tensor:
             row, first = index // count, index % count * size
             piece = tf.slice(x, [row, first, 0, 0], [1, size + self.stride, x.shape[2], 1])
-            return self._convolved(piece, *(edge[row, None] + self.stride - first for edge in (starts, ends)))[0, 1:]
+            start, end = (edge[row, None] + self.stride - first for edge in (starts, ends))
+            return self._convolved(piece, start, end, is_piece=True)[0, 1:]
 
         pieces = tf.map_fn(convolve, tf.range(batch * count), parallel_iterations=2, fn_output_signature=x.dtype)
         return tf.reshape(pieces, [batch, -1, self.projection.kernel.shape[0]])[:, : length // self.stride]
@@ -168,6 +170,13 @@ class _StridedConv(Module):
     def call(self, x: tf.Tensor) -> tf.Tensor:
         y = tf.nn.conv2d(x, self.cast(self.kernel), strides=2, padding=list(map(list, self._padding)))
         return tf.nn.relu(tf.nn.bias_add(y, self.cast(self.bias)))
+
+    def as_product(self, x: tf.Tensor) -> tf.Tensor:
+        """What `call` gives. For one channel of a known shape, oneDNN would pick a kernel 100 times slower."""
+        patches = tf.image.extract_patches(tf.pad(x, self._padding), [1, 3, 3, 1], [1, 2, 2, 1], [1] * 4, "VALID")
+        kernel = tf.reshape(self.cast(self.kernel), [patches.shape[3], -1])
+        y = tf.nn.relu(tf.nn.bias_add(tf.reshape(patches, [-1, patches.shape[3]]) @ kernel, self.cast(self.bias)))
+        return tf.reshape(y, [*patches.shape[:3], self.bias.shape[0]])
 
 
 class _SeparableConv(Module):
