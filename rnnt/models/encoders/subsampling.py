@@ -82,7 +82,8 @@ class _Subsampling(Module):
     def _convolved(self, x: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor, is_piece: bool = False) -> tf.Tensor:
         """[B, T * stride, input_width, 1] to [B, T, bands * channels]."""
         first, *later = self.convolutions
-        for convolution in (first.as_product if is_piece else first, *later):
+        stages: list[Callable[[tf.Tensor], tf.Tensor]] = [first.as_product if is_piece else first, *later]
+        for convolution in stages:
             x = convolution(_zeroed_outside(x, starts, ends) if self.masked else x)
             starts, ends = starts // 2, (ends + 1) // 2
         return tf.reshape(x, [tf.shape(x)[0], -1, x.shape[2] * x.shape[3]])
