@@ -101,7 +101,9 @@ def _inputs(flags: argparse.Namespace) -> "tuple[Iterable[Input], int]":
     if not flags.data:
         return (inputs := from_paths(flags.files)), len(inputs)
     columns = None if flags.format == "manifest" else ()
-    corpus = load_corpus(flags.data, audio_root=flags.audio_root, skip_bad=flags.skip_bad, columns=columns)
+    corpus = load_corpus(
+        flags.data, audio_root=flags.audio_root, skip_bad=flags.skip_bad, columns=columns, require_text=False
+    )
     if flags.format == "manifest" and any(utterance.record for utterance in corpus):
         raise UserError("A manifest cannot point into shards. Give --data the corpus that they were made from.")
     return from_corpus(corpus), len(corpus)

@@ -73,7 +73,9 @@ def add_devices_flag(flags: argparse.ArgumentParser) -> None:
 
 def add_model_flags(flags: argparse.ArgumentParser) -> None:
     """Adds `--model_dir` and `--checkpoint`, for a command that loads a trained model."""
-    flags.add_argument("--model_dir", required=True, metavar="DIR", help="a run folder")
+    flags.add_argument(
+        "--model_dir", required=True, metavar="MODEL", help="a run folder, hf://OWNER/NAME, or a transformers folder"
+    )
     flags.add_argument(
         "--checkpoint",
         metavar="WHICH",

@@ -15,7 +15,6 @@ from rnnt.data.plan import Draws
 from rnnt.data.shapes import Shape
 from rnnt.errors import UserError
 from rnnt.structs import Batch, Padded
-from rnnt.system.parallel import prefetch as prefetch
 
 _log = logging.getLogger(__name__)
 

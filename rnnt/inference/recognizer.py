@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from rnnt.data.loader import prefetch
 from rnnt.data.text import is_pretrained
 from rnnt.decoding import SearchOptions
 from rnnt.decoding.transcript import Transcript
@@ -18,6 +17,7 @@ from rnnt.inference.recording import Audio, Recording
 from rnnt.inference.run_engine import RunEngine
 from rnnt.inference.stream import Stream
 from rnnt.inference.transcribing import Recognition, recognize
+from rnnt.system.parallel import prefetch
 
 
 class Recognizer:

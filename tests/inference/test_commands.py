@@ -117,7 +117,7 @@ def test_a_corpus_is_transcribed_by_its_rows(call, tone_folder, tmp_path):
         {"id": "gone", "audio_filepath": "gone.wav"},
         {"id": "whole", "audio_filepath": "b.wav", "speaker": "ann", "accent": "none"},
     ]
-    data = support.write_rows(tmp_path / "rows.jsonl", [row | {"text": "wrong"} for row in rows])
+    data = support.write_rows(tmp_path / "rows.jsonl", [rows[0] | {"text": "wrong"}, *rows[1:]])
     flags = "--model_dir=any", "--data", data, "--audio_root=audio"
     assert "--skip_bad" in call(transcribe, *flags, code=2)[1]
     records = map(json.loads, call(transcribe, *flags, "--skip_bad", "--format=json")[0].splitlines())

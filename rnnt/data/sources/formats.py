@@ -15,12 +15,12 @@ _MANIFEST_EXTENSIONS = (".jsonl", ".json", ".tsv", ".csv")
 _METADATA = ("metadata.csv", "metadata.jsonl")
 
 
-def read_rows(path: str) -> Rows:
+def read_rows(path: str, require_text: bool = True) -> Rows:
     """The rows of a corpus, and a problem for each that cannot be read. Raises `UserError` if none can."""
-    return _read_folder(path) if files.is_dir(path) else _read_file(path)
+    return (_read_folder if files.is_dir(path) else _read_file)(path, require_text)
 
 
-def _read_file(path: str) -> Rows:
+def _read_file(path: str, require_text: bool) -> Rows:
     files.stat(path)  # A pipe could not be read a second time.
     folder, name = os.path.split(absolute(path))
     if listing.is_audio(name):
@@ -30,26 +30,26 @@ def _read_file(path: str) -> Rows:
     if shard_index.SHARD_EXTENSION in name:
         raise UserError(f"{path} is a single shard. Give the folder that `rnnt prepare --shards` wrote.")
     if kaldi.is_kaldi_file(path):
-        return kaldi.read_kaldi(os.path.dirname(path))
+        return kaldi.read_kaldi(os.path.dirname(path), require_text)
     if librispeech.is_chapter_transcript(name):
         return librispeech.read_chapter(folder, listing.visible_names(folder))
-    return _read_by_content(path)
+    return _read_by_content(path, require_text)
 
 
-def _read_by_content(path: str) -> Rows:
+def _read_by_content(path: str, require_text: bool) -> Rows:
     if not lines.first_character(path):
         return iter(())
     if is_json(path):
         kind = lhotse.lhotse_kind(path)
-        return lhotse.read_lhotse(path, kind) if kind else read_manifest(path)
-    if layout := table.find_layout(path):
-        return table.read_table(path, layout)
+        return lhotse.read_lhotse(path, kind) if kind else read_manifest(path, require_text)
+    if layout := table.find_layout(path, require_text):
+        return table.read_table(path, layout, require_text)
     if mls.is_mls(path):
         return mls.read_mls(path)
     if ljspeech.is_ljspeech(path):
         return ljspeech.read_ljspeech(path)
     if path.removesuffix(".gz").endswith((".json", ".jsonl")):
-        return read_manifest(path)  # Its first line is bad, which the reader will say.
+        return read_manifest(path, require_text)  # Its first line is bad, which the reader will say.
     number, line = next(lines.stripped_lines(path))
     raise UserError(
         f"{lines.origin(path, number)}: {line!r:.80} does not begin any known format. "
@@ -57,18 +57,18 @@ def _read_by_content(path: str) -> Rows:
     )
 
 
-def _read_folder(folder: str) -> Rows:
+def _read_folder(folder: str, require_text: bool) -> Rows:
     if _has_shards(folder):
         return shard_index.read_shard_index(absolute(folder))
     if lines.find_file(folder, "wav.scp"):
-        return kaldi.read_kaldi(folder)
+        return kaldi.read_kaldi(folder, require_text)
     if (path := lines.find_file(folder, "transcripts.txt")) and mls.is_mls(path):
         return mls.read_mls(path)
     manifests = _manifests(folder)
     if len(manifests) > 1:  # Most likely training and test sets, which must not be merged.
         names = ", ".join(map(os.path.basename, manifests))
         raise UserError(f"{folder} holds several manifests ({names:.300}). Give the path of the one to read.")
-    return _read_file(manifests[0]) if manifests else _read_tree(absolute(folder))
+    return _read_file(manifests[0], require_text) if manifests else _read_tree(absolute(folder))
 
 
 def _has_shards(folder: str) -> bool:

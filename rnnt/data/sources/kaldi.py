@@ -20,20 +20,23 @@ def is_kaldi_file(path: str) -> bool:
     return name.removesuffix(".gz") in _FILES and lines.find_file(folder, "wav.scp") is not None
 
 
-def read_kaldi(folder: str) -> Rows:
+def read_kaldi(folder: str, require_text: bool) -> Rows:
     """Joins the files by id, in the order of `text`."""
-    if lines.find_file(folder, "text") is None:
+    if lines.find_file(folder, "text") is None and require_text:
         raise UserError(f"{folder} has a wav.scp but no file named text. Add it, with a line `ID TEXT` for each clip.")
     tables: dict[str, _Table] = {}
     for name in _FILES:
         if path := lines.find_file(folder, name):
             tables[name] = yield from _read_table(path)
+    clips = tables.get("segments", tables["wav.scp"])
+    if not require_text:
+        tables["text"] = {key: (origin, "") for key, (origin, _) in clips.items()} | tables.get("text", {})
     for key, (origin, text) in tables["text"].items():
         try:
             yield _row(tables, Row(origin, "", text, key))
         except BadRow as bad:
             yield bad.at(bad.problem.origin or origin)
-    for key, (origin, _) in tables.get("segments", tables["wav.scp"]).items():
+    for key, (origin, _) in clips.items():
         if key not in tables["text"]:
             yield Problem(origin, "missing text", f"{key} has no line in {os.path.join(folder, 'text')}.")
 

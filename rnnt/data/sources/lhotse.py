@@ -113,7 +113,7 @@ def _row(
     duration = rows.seconds(supervision.get("duration"), "duration")
     whole = not offset and duration == recording.get("duration")
     name, speaker = rows.label(supervision.get("id"), "id"), rows.label(supervision.get("speaker"), "speaker")
-    text = rows.transcript(supervision.get("text"))
+    text = rows.transcript(supervision.get("text"), required=True)
     own = {key: value for key, value in supervision.items() if key not in _STRUCTURE}
     columns = cut_custom | _custom(supervision) | own
     return Row(origin, path, text, name, duration, None if whole else offset, channel, speaker, columns=columns)

@@ -27,7 +27,12 @@ Source: TypeAlias = Path | Dataset | Corpus | Sequence[Path | Dataset] | Sequenc
 
 
 def load_corpus(
-    source: Source, *, audio_root: Path | None = None, skip_bad: bool = False, columns: Sequence[str] | None = ()
+    source: Source,
+    *,
+    audio_root: Path | None = None,
+    skip_bad: bool = False,
+    columns: Sequence[str] | None = (),
+    require_text: bool = True,
 ) -> Corpus:
     """Reads a corpus in any known format, and runs the checks that decode no audio file.
 
@@ -44,6 +49,7 @@ def load_corpus(
         skip_bad: Whether to log, count and leave out bad rows, rather than raise.
         columns: The columns that go into each utterance's `extras`. A row without one of them is a bad row.
             None takes whichever further columns each row has.
+        require_text: If false, a row of a manifest, a table, a Kaldi folder or Python may lack its transcript.
 
     Returns:
         The good rows, in order.
@@ -51,14 +57,14 @@ def load_corpus(
     Raises:
         UserError: If the source cannot be read, has bad rows, or has no good ones.
     """
-    corpus, problems = scan_corpus(source, audio_root, columns)
+    corpus, problems = scan_corpus(source, audio_root, columns, require_text)
     refuse_or_skip(problems, skip_bad)
     require_utterances(corpus, source)
     return corpus
 
 
 def scan_corpus(
-    source: Source, audio_root: Path | None = None, columns: Sequence[str] | None = ()
+    source: Source, audio_root: Path | None = None, columns: Sequence[str] | None = (), require_text: bool = True
 ) -> tuple[Corpus, list[Problem]]:
     """Returns the good rows of a source, and what is wrong with each of the others. See `load_corpus`."""
     check_names(columns)
@@ -70,7 +76,7 @@ def scan_corpus(
         raise UserError(f"--audio_root is {root}, which is not a folder.")
     groups = [_expand(part) if isinstance(part, str) else [part] for part in parts]
     problems: list[Problem] = []
-    utterances = parallel.progress(_utterances(parts, groups, root, columns, problems), "Reading", "rows")
+    utterances = parallel.progress(_utterances(parts, groups, root, columns, require_text, problems), "Reading", "rows")
     corpus, file_numbers = distinct_corpus(utterances, problems)
     if weights:
         source_of_file = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
@@ -153,6 +159,7 @@ def _utterances(
     groups: Sequence[Sequence[str | Dataset]],
     audio_root: str | None,
     columns: Sequence[str] | None,
+    require_text: bool,
     problems: list[Problem],
 ) -> Iterator[tuple[int, Utterance]]:
     """Each good row with the number of its file or dataset. Bad rows go to `problems`."""
@@ -162,7 +169,7 @@ def _utterances(
         with Cache("durations", absolute(part) if isinstance(part, str) else os.getcwd()) as durations:
             for member, file_number in zip(group, file_numbers, strict=False):
                 checker = RowChecker(_folder(member), audio_root, durations, columns)
-                for result in _check(member, checker, prefix):
+                for result in _check(member, checker, prefix, require_text):
                     if isinstance(result, Problem):
                         problems.append(result)
                     else:
@@ -175,9 +182,16 @@ def _folder(member: str | Dataset) -> str:
     return member if files.is_dir(member) else os.path.dirname(member)
 
 
-def _check(member: str | Dataset, checker: RowChecker, prefix: str) -> Iterator[Utterance | Problem]:
+def _check(
+    member: str | Dataset, checker: RowChecker, prefix: str, require_text: bool
+) -> Iterator[Utterance | Problem]:
     try:
-        results = checker.check(read_rows(member) if isinstance(member, str) else read_python_rows(member, prefix))
+        rows = (
+            read_rows(member, require_text)
+            if isinstance(member, str)
+            else read_python_rows(member, prefix, require_text)
+        )
+        results = checker.check(rows)
         first = next(results, None)
         if first is None:
             raise UserError(f"{_name(member)} lists no utterances. Fill it, or leave it out.")

@@ -5,10 +5,10 @@ from rnnt.data.sources.json_rows import json_rows
 from rnnt.data.sources.rows import Rows, find_fields, row_from_fields
 
 
-def read_manifest(path: str) -> Rows:
+def read_manifest(path: str, require_text: bool) -> Rows:
     for entry in json_rows(path):
         if isinstance(entry, Problem):
             yield entry
         else:
             origin, values = entry
-            yield row_from_fields(origin, find_fields(tuple(values)), list(values.values()), values)
+            yield row_from_fields(origin, find_fields(tuple(values)), list(values.values()), values, require_text)

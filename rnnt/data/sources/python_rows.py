@@ -15,22 +15,23 @@ from rnnt.data.row_audio import Dataset, RowAudio
 from rnnt.data.sources.rows import Row, Rows, find_fields, names_of_field, row_from_fields
 
 
-def read_python_rows(dataset: Dataset, prefix: str = "") -> Rows:
+def read_python_rows(dataset: Dataset, prefix: str = "", require_text: bool = True) -> Rows:
     """Visits each row once, to measure and hash its audio, and keeps only a reference to that audio.
 
     Args:
         dataset: Mappings with the fields of a manifest.
         prefix: Goes before "row 12" in each origin, to tell several datasets apart.
+        require_text: Whether a row without a transcript is a problem.
     """
     for index in range(len(dataset)):
         origin = f"{prefix}row {index}"
         try:
-            yield _row(dataset, index, origin)
+            yield _row(dataset, index, origin, require_text)
         except BadRow as bad:
             yield bad.at(origin)
 
 
-def _row(dataset: Dataset, index: int, origin: str) -> Row | Problem:
+def _row(dataset: Dataset, index: int, origin: str, require_text: bool) -> Row | Problem:
     cells = row_audio.fetch_row(dataset, index)
     names = [name for name in cells if isinstance(name, str)]
     column = _best_audio_column(cells, names_of_field("audio", names))
@@ -38,7 +39,7 @@ def _row(dataset: Dataset, index: int, origin: str) -> Row | Problem:
     path = content if isinstance(content, str) else f"row-{index}"
     others = (name for name in names if name not in (column, "audio_filepath"))
     values = {"audio_filepath": path} | {name: _scalar(cells[name]) for name in others}
-    row = row_from_fields(origin, find_fields(tuple(values)), list(values.values()), values)
+    row = row_from_fields(origin, find_fields(tuple(values)), list(values.values()), values, require_text)
     if isinstance(row, Problem) or isinstance(content, str):
         return row
     reference = RowAudio(dataset, index, column, row_audio.digest(content), audio.content_seconds(content))

@@ -76,12 +76,12 @@ def names_of_field(field: str, names: Sequence[str]) -> list[str]:
 
 
 def row_from_fields(
-    origin: str, fields: dict[str, int], values: Sequence[Any], columns: Mapping[str, Any]
+    origin: str, fields: dict[str, int], values: Sequence[Any], columns: Mapping[str, Any], require_text: bool
 ) -> Row | Problem:
     """Makes a row of the `values` at the positions that `find_fields` gave. `columns` goes into it as it is."""
     get = {field: values[position] for field, position in fields.items()}.get
     try:
-        audio, text = audio_path(get("audio")), transcript(get("text"))
+        audio, text = audio_path(get("audio")), transcript(get("text"), require_text)
         offset, duration = seconds(get("offset"), "offset"), seconds(get("duration"), "duration")
         if (end := seconds(get("end"), "end")) is not None:
             offset = offset or 0.0
@@ -93,7 +93,9 @@ def row_from_fields(
         return bad.at(origin)
 
 
-def transcript(value: object) -> str:
+def transcript(value: object, required: bool) -> str:
+    if value is None and not required:
+        return ""
     if value is None:
         raise BadRow("missing text", 'the row has no "text". A clip without words needs "text": "".')
     if not isinstance(value, str):

@@ -37,7 +37,7 @@ class Layout(NamedTuple):
     header: str
 
 
-def find_layout(path: str) -> Layout | None:
+def find_layout(path: str, require_text: bool) -> Layout | None:
     """Looks for the header below any title, or for a first row that needs none. None if this is no such table."""
     half_header = None
     for index, (number, line) in enumerate(itertools.islice(lines.stripped_lines(path), _TITLE_LINES)):
@@ -46,16 +46,19 @@ def find_layout(path: str) -> Layout | None:
             found = {"audio", "text"} & set(find_fields(tuple(names)))
             if len(found) == 2:
                 return _checked(path, Layout(number + 1, delimiter, names, line))
-            if found and len(names) > 1 and (index == 0 or delimiter != ","):
-                half_header = half_header or (number, names, "text" if "audio" in found else "audio")
+            if found and (len(names) > 1 or not require_text) and (index == 0 or delimiter != ","):
+                layout = Layout(number + 1, delimiter, names, line)
+                half_header = half_header or (layout, "text" if "audio" in found else "audio")
         if (match := cells.AUDIO_CELL.search(line)) and not line.startswith("#"):
+            if half_header and half_header[1] == "text" and not require_text:
+                return _checked(path, half_header[0])
             if half_header:
                 raise _missing_column(path, *half_header)
             return _without_header(path, number, line, match["delimiter"], titled=index > 0)
     return None
 
 
-def read_table(path: str, layout: Layout) -> Rows:
+def read_table(path: str, layout: Layout, require_text: bool) -> Rows:
     fields = find_fields(tuple(layout.names))
     clips = _Clips(path, layout)
     positions = {name: layout.names.index(name) for name in layout.names if name}
@@ -65,7 +68,8 @@ def read_table(path: str, layout: Layout) -> Rows:
         origin, width = lines.origin(path, number), width or len(values)
         padded = values + [""] * (len(layout.names) - len(values))
         columns = _TypedCells(positions, padded, numeric)
-        row = _misshapen(origin, values, layout, fields, width) or row_from_fields(origin, fields, padded, columns)
+        problem = _misshapen(origin, values, layout, fields, width, require_text)
+        row = problem or row_from_fields(origin, fields, padded, columns, require_text)
         yield clips.complete(row) if isinstance(row, Row) else row
 
 
@@ -111,7 +115,8 @@ def _checked(path: str, layout: Layout) -> Layout:
     return layout
 
 
-def _missing_column(path: str, number: int, names: list[str], field: str) -> UserError:
+def _missing_column(path: str, layout: Layout, field: str) -> UserError:
+    number, names = layout.first_line - 1, layout.names
     choices = ", ".join(FIELD_NAMES[field].split()[:4])
     return UserError(
         f"{lines.origin(path, number)}: none of the columns ({', '.join(names):.200}) is known to hold the {field}. "
@@ -155,12 +160,14 @@ def _records(path: str, layout: Layout) -> Iterator[tuple[int, list[str]]]:
             yield number, values
 
 
-def _misshapen(origin: str, values: list[str], layout: Layout, fields: dict[str, int], width: int) -> Problem | None:
+def _misshapen(
+    origin: str, values: list[str], layout: Layout, fields: dict[str, int], width: int, require_text: bool
+) -> Problem | None:
     """What is wrong with a row's cells, if anything. `width` is that of the first row."""
     named = len(layout.names)
     while not layout.names[named - 1]:
         named -= 1
-    shifted = len(values) > max(width, len(layout.names)) and fields["text"] < named - 1
+    shifted = len(values) > max(width, len(layout.names)) and fields.get("text", 0) < named - 1
     if shifted or any(values[named:]):
         fix = "Put text that holds one in quotes." if layout.delimiter in ",;" else "Remove it from the text."
         counts = f"{len(values)} cells for {named} columns"
@@ -168,7 +175,7 @@ def _misshapen(origin: str, values: list[str], layout: Layout, fields: dict[str,
     filled = {field for field, position in fields.items() if position < len(values) and values[position]}
     if "audio" not in filled:
         return Problem(origin, "missing audio", f"the {layout.names[fields['audio']]!r} cell is empty.")
-    if "text" not in filled:
+    if "text" not in filled and require_text:
         advice = 'A clip without words needs a JSON manifest with "text": "".'
         return Problem(origin, "missing text", f"the {layout.names[fields['text']]!r} cell is empty. {advice}")
     # A duration is checked against its file, but nothing would expose a start that is 1,000 times off.

@@ -46,7 +46,7 @@ class ExportFolder:
     def settings(self) -> Settings:
         path = self.file(_SETTINGS)
         try:
-            record = json.loads(files.read_bytes(path))
+            record = files.read_json(path)
             version = record["format_version"]
             if version <= FORMAT_VERSION:
                 record.setdefault("zero_duration_blank", False)

@@ -2,7 +2,7 @@
 
 from rnnt.data.audio import read_utterance
 from rnnt.data.corpus import Corpus, Utterance
-from rnnt.data.loader import Loader, prefetch
+from rnnt.data.loader import Loader
 from rnnt.data.plan import Draws
 from rnnt.data.text import is_pretrained
 from rnnt.decoding.batching import batches_by_length
@@ -15,6 +15,7 @@ from rnnt.runners.eval_runner import Decoded, EvalRunner
 from rnnt.runners.faults.memory import naming_the_batch
 from rnnt.scoring.error_rates import Alternative, Scored
 from rnnt.scoring.normalization import Normalizer, default_normalization, scoring_normalizer
+from rnnt.system.parallel import prefetch
 
 _LESS_MEMORY = "Lower ModelRecipe.batch_seconds, or cut the longest recordings into segments."
 
