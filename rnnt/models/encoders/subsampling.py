@@ -100,7 +100,8 @@ class _Subsampling(Module):
             start, end = (edge[row, None] + self.stride - first for edge in (starts, ends))
             return self._convolved(piece, start, end, is_piece=True)[0, 1:]
 
-        pieces = tf.map_fn(convolve, tf.range(batch * count), parallel_iterations=2, fn_output_signature=x.dtype)
+        at_once = 1 if tf.executing_eagerly() else 2
+        pieces = tf.map_fn(convolve, tf.range(batch * count), parallel_iterations=at_once, fn_output_signature=x.dtype)
         return tf.reshape(pieces, [batch, -1, self.projection.kernel.shape[0]])[:, : length // self.stride]
 
 
