@@ -17,12 +17,14 @@ class Chunker(NamedTuple):
         advance: Samples between the starts of two windows.
         step: From a [window] array, the number of its real samples and a state, to the window's labels and the next
             state. The labels' frames count from the window's start.
+        delay: The samples after the end of the audio within which windows, then empty, still give frames.
     """
 
     window: int
     advance: int
     initial_state: Any
     step: Callable[[np.ndarray, int, Any], tuple[Hypothesis, Any]]
+    delay: int = 0
 
 
 class Engine(Protocol):

@@ -93,7 +93,7 @@ class RunEngine:
             results, state = traced(Padded(samples[None], np.array([length], np.int32)), state)
             return unbatch(results)[0][0], state
 
-        return Chunker(window, advance, initial, step)
+        return Chunker(window, advance, initial, step, getattr(self.model.frontend, "delay", 0))
 
     @functools.cached_property
     def _decode(self) -> Callable[[Padded], SearchResults]:

@@ -57,9 +57,9 @@ class Stream:
         """Adds `samples` to the waiting ones, and works them off while there are `at_least` so many."""
         self._has_sound = self._has_sound or bool(samples.any())
         self._waiting = np.concatenate([self._waiting, samples])
-        seconds = (self._position + len(self._waiting)) / self._engine.sample_rate
-        emitted = False
-        while len(self._waiting) >= at_least:
+        end = self._position + len(self._waiting)
+        seconds, emitted = end / self._engine.sample_rate, False
+        while len(self._waiting) >= at_least or (self._finished and self._position < end + self._chunker.delay):
             emitted |= self._step()
         if emitted or self._finished:
             self._update(Timeline(self._engine.frame_seconds, end=seconds if self._finished else math.inf))
@@ -67,7 +67,7 @@ class Stream:
 
     def _step(self) -> bool:
         """Runs one window, and says whether it gave a token."""
-        window, advance, _, step = self._chunker
+        window, advance, _, step, _ = self._chunker
         real = self._waiting[:window]
         new, self._state = step(np.pad(real, (0, window - len(real))), len(real), self._state)
         first_frame = round(self._position / self._engine.sample_rate / self._engine.frame_seconds)

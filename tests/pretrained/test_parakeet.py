@@ -100,3 +100,12 @@ def test_the_tdt_loss_and_its_gradients_equal_transformers():
     for name, ours in tape.gradient(losses, {name: weight.value for name, weight in weights.items()}).items():
         theirs = rules[name].convert(*map(gradients.read, rules[name].sources))
         assert np.linalg.norm(tf.convert_to_tensor(ours) - theirs) < 1e-3 * np.linalg.norm(theirs), name
+
+
+def test_a_stream_decodes_the_frame_that_follows_its_last_chunk():
+    recognizer = Recognizer.load(FIXTURES / "streaming")
+    for clip in clips():
+        stream = recognizer.stream()
+        stream.feed(clip[:7680])  # Three whole chunks.
+        (offline,) = recognizer._engine.decode([clip[:7680]])[0]
+        assert stream.finish().text == recognizer._engine.tokenizer.decode(offline.tokens)

@@ -45,7 +45,8 @@ class ExportEngine:
             outputs = stream(audio=samples, length=np.array([length], np.int32), state=state)
             return hypothesis_of(outputs), outputs["new_state"]
 
-        return Chunker(sizes["window"], sizes["advance"], np.zeros([1, sizes["state_size"]], np.float32), step)
+        initial = np.zeros([1, sizes["state_size"]], np.float32)
+        return Chunker(sizes["window"], sizes["advance"], initial, step, sizes.get("delay", 0))
 
     def _check(self, options: SearchOptions) -> None:
         built_in = {"beam": 1, "chunk_ms": self._settings.chunk_ms}

@@ -97,6 +97,8 @@ def _settings(run: RunEngine, functions: Traced, format: str, quantize: bool, ch
         window = sizes["stream", "audio"]
         advance = window - run.model.frontend.lookahead
         stream = {"window": window, "advance": advance, "state_size": sizes["stream", "state"]}
+        if delay := getattr(run.model.frontend, "delay", 0):
+            stream["delay"] = delay
     assert isinstance(run.decoder.search, GreedySearch)
     return Settings(
         format=format,
