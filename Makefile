@@ -6,10 +6,12 @@ AN4 ?= data/an4-source
 CORPUS ?=
 LENGTHS ?=
 PEERS ?= .peers
+# For `make compare`: corpora of short clips, mono at 16 kHz. For `make bench`: one such corpus.
+SPEECH ?=
 # Test processes. Each needs about 3 GB.
 JOBS ?= 2
 
-.PHONY: install demo an4 test quick lint bench peers
+.PHONY: install demo an4 test quick lint bench compare peers
 
 install: .venv/installed
 
@@ -43,11 +45,21 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	$(BIN)/python tools/benchmark.py loss step input accumulation decode --peers=$(PEERS) \
+	$(BIN)/python tools/benchmark.py loss step input accumulation decode $(if $(SPEECH),pretrained --speech=$(SPEECH)) \
+		--peers=$(PEERS) \
 		$(if $(CORPUS),--corpus=$(CORPUS)) $(if $(LENGTHS),--lengths=$(LENGTHS))
 
+# The real Parakeet against `transformers`. It downloads 2.5 GB.
+compare: install $(PEERS)/transformers/installed
+	$(BIN)/python -m tools.compare_pretrained --peers=$(PEERS) $(SPEECH)
+
+$(PEERS)/transformers/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install torch==2.13.0 'transformers==5.27.*' librosa soundfile
+	touch $@
+
 # Each peer needs a Python and an environment of its own; together they take about 15 GB.
-peers:
+peers: $(PEERS)/transformers/installed
 	python3.12 -m venv $(PEERS)/tensorflowasr
 	$(PEERS)/tensorflowasr/bin/pip install tensorflowasr==3.1.1 'keras==3.15.*'
 	python3.11 -m venv $(PEERS)/torchaudio

@@ -131,7 +131,7 @@ def run(
         arguments = flags.parse_args(_spell_out_overrides(_read_flag_files(sys.argv[1:] if argv is None else argv)))
         environment.set_defaults()
         _log_to_stderr(getattr(arguments, "verbosity", absl_logging.INFO))
-        with _logging_the_traceback():
+        with _logging_the_traceback(), environment.collecting_garbage_rarely():
             command(arguments)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains again at exit.

@@ -1,6 +1,5 @@
 """The files of a model in the layout of `transformers`. Nothing here unpickles, or runs a model's code."""
 
-import json
 import os
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import safetensors
 
 from rnnt.errors import UserError
+from rnnt.system import files
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PROCESSOR, _EXTRACTOR = "processor_config.json", "preprocessor_config.json"
@@ -18,8 +18,7 @@ def read_json(folder: str, name: str) -> dict[str, Any]:
     """Returns the object in one of the folder's files. Raises a `UserError` if that is missing or damaged."""
     path = os.path.join(folder, name)
     try:
-        with open(path, "rb") as file:
-            content = json.load(file)
+        content = files.read_json(path)
     except FileNotFoundError as error:
         raise UserError(f"{folder} has no {name}. Give a model in the layout of transformers.") from error
     except ValueError as error:

@@ -1,12 +1,11 @@
 """From a model's name to its config, tokenizer and weights."""
 
 import os
-from typing import Any
 
-from rnnt.runs.folder import RunFolder
+from rnnt.runs.folder import ModelFolder, RunFolder
 
 
-def open_model(name: str | os.PathLike[str]) -> Any:
+def open_model(name: str | os.PathLike[str]) -> ModelFolder:
     """Opens what `--model_dir`, `INIT_FROM` or `Recognizer.load` was given, for reading.
 
     Args:

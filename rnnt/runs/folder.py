@@ -17,9 +17,11 @@ from rnnt.module import assign_large, named_weights, uninitialized
 from rnnt.recipe import ModelRecipe
 from rnnt.runs.checkpoints import Checkpoints
 from rnnt.system import files
+from rnnt.system.parallel import thread_map
 
 _log = logging.getLogger(__name__)
 
+_LOADING_THREADS = 4  # Each holds one weight twice.
 FORMAT_VERSION = 1
 MODEL_PREFIX = "model/"
 """Where a checkpoint, which holds the whole objective, has the model's weights."""
@@ -92,10 +94,14 @@ class ModelFolder(abc.ABC):
         stored = {name.removeprefix(MODEL_PREFIX) for name in arrays if name.startswith(MODEL_PREFIX)}
         weights = named_weights(model)
         take = arrays.pop if isinstance(arrays, dict) else arrays.__getitem__  # Another mapping reads on demand.
-        for name in sorted(stored | weights.keys()):
+
+        def load(name: str) -> None:
             array = {name: take(MODEL_PREFIX + name)} if name in stored else {}
             check_fit(self.name, array, {name: tuple(weights[name].shape)} if name in weights else {})
             assign_large(weights[name], array[name])
+
+        for _ in thread_map(load, sorted(stored | weights.keys()), threads=min(os.cpu_count() or 1, _LOADING_THREADS)):
+            pass
         _log.info("Loaded %s from %s.", description, self.name)
         return description
 
@@ -116,7 +122,7 @@ class RunFolder(ModelFolder):
         if not files.exists(path):
             raise UserError(f"{self.path} is not a run folder: it has no run.json. Give the --model_dir of a training.")
         try:
-            record = json.loads(files.read_bytes(path))
+            record = files.read_json(path)
             newer = record["format_version"] > FORMAT_VERSION
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged. Restore it from a copy of the run.") from error

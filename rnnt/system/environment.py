@@ -1,8 +1,12 @@
 """Defaults for the process, set before TensorFlow is imported. A variable that the user has set is left alone."""
 
+import atexit
+import contextlib
 import ctypes
+import gc
 import os
 import platform
+from collections.abc import Iterator
 
 DEFAULTS = {
     "TF_CPP_MIN_LOG_LEVEL": "3",  # Its errors still arrive, as exceptions.
@@ -20,3 +24,15 @@ def set_defaults() -> None:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, int(DEFAULTS["MALLOC_ARENA_MAX"]))  # glibc has read its variables.
     for name, value in DEFAULTS.items():
         os.environ.setdefault(name, value)
+
+
+@contextlib.contextmanager
+def collecting_garbage_rarely() -> Iterator[None]:
+    """For a command. Importing TensorFlow and tracing make many lasting objects, which each collection visits."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(max(thresholds[0], 50_000))
+    atexit.register(gc.freeze)  # The collections at exit would take another second.
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

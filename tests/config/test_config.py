@@ -3,6 +3,7 @@ import pytest
 from rnnt.config.bindings import Config, shipped_configs
 from rnnt.config.registry import build
 from rnnt.errors import UserError
+from rnnt.module import uninitialized
 from rnnt.recipe import ModelRecipe, Recipe
 from rnnt.runners.assembly import count_parameters
 
@@ -31,7 +32,8 @@ def test_every_model_and_loss_builds_and_a_papers_model_has_its_size(name):
     sizes = {"conformer_s": 10.3, "conformer_m": 30.7, "conformer_l": 118.8, "lstm": 124, "contextnet_s": 10.8}
     stem = name.split("/")[1].removesuffix(".gin")
     first = "base.gin" if name.startswith("models") else "demo.gin"
-    _, model = build_all("TRAIN_DATA=x", gin_files=[first, name], vocabulary=4096 if stem == "lstm" else 1024)
+    with uninitialized():
+        _, model = build_all("TRAIN_DATA=x", gin_files=[first, name], vocabulary=4096 if stem == "lstm" else 1024)
     assert count_parameters(model) / 1e6 == pytest.approx(sizes[stem], rel=0.05) if stem in sizes else model.weights
 
 

@@ -159,3 +159,11 @@ def test_a_newer_or_damaged_export_says_so(export_of, tmp_path, format, name, co
     (folder / name).write_text(content)
     with pytest.raises(UserError, match=message):
         Recognizer.load(folder)
+
+
+@pytest.mark.parametrize("format", ["onnx", "tflite"])
+def test_a_model_too_large_for_one_file_is_refused_before_it_is_converted(run_of, tmp_path, monkeypatch, format):
+    monkeypatch.setattr("rnnt.inference.exports.exporter._FILE_LIMIT", 1000)
+    with pytest.raises(UserError, match=r"at most 2 GB\. Pass --format=saved_model"):
+        export(run_of("conformer"), tmp_path / "export", format)
+    assert not (tmp_path / "export").exists()

@@ -20,6 +20,8 @@ from rnnt.module import layers_within
 
 _log = logging.getLogger(__name__)
 
+_FILE_LIMIT = 2**31  # Of a protocol buffer and of a flat buffer.
+
 
 def export(
     model_dir: str | os.PathLike[str],
@@ -55,6 +57,11 @@ def export(
     folder.check_replaceable()
     options = SearchOptions(beam=1, chunk_ms=chunk_ms)
     run = RunEngine(model_dir, checkpoint, [*overrides, "ModelRecipe.precision='float32'"], options)
+    if format != "saved_model" and (size := 4 * run.model.encoder.count_params()) >= _FILE_LIMIT:
+        raise UserError(
+            f"The encoder of {model_dir} has {size / 1e9:.1f} GB of weights, and converting to {format} needs them in "
+            "one file of at most 2 GB. Pass --format=saved_model."
+        )
     functions = _functions(run, stream)
     with run.config.active(), tf.device("CPU"):  # An accelerator's own rounding would blur the comparison.
         reference = functions.trace()

@@ -84,13 +84,14 @@ class EvaluationJob:
         if self.hosts.count > 1:
             raise UserError("--watch runs on one host. Unset TF_CONFIG for it.")
         files.make_dirs(folder := self._folder.file("watch"))
+        checkpoints = RunFolder(self._folder.path).checkpoints
         log, data = MetricsLog(folder), self._corpus.fingerprint()
         keep_metrics(folder, lambda row: True)  # Drops a line that a crash cut short.
         given = (dataclasses.asdict(self._options) | {"normalize": self._normalize}).items()
         search = " ".join(f"--{name}={value}" for name, value in given if value is not None)
         done = {row["step"] for row in read_metrics(folder) if (row["data"], row.get("search", "")) == (data, search)}
         while max(done, default=0) < self._folder.config().value("Recipe.train_steps"):
-            waiting = [step for step in self._folder.checkpoints.steps() if step not in done]
+            waiting = [step for step in checkpoints.steps() if step not in done]
             if not waiting:
                 time.sleep(_POLL_SECONDS)
                 continue
@@ -98,7 +99,7 @@ class EvaluationJob:
             try:
                 evaluation = self.score(step)
             except UserError as error:
-                if step in self._folder.checkpoints.steps() and not isinstance(error, DamagedCheckpoint):
+                if step in checkpoints.steps() and not isinstance(error, DamagedCheckpoint):
                     raise
                 _log.warning("Step %d was removed or damaged before it could be scored.", step)
                 continue
