@@ -52,7 +52,7 @@ def stand_ins(tmp_path_factory):
     runs.write_run(root / "runs/an4", runs.FAMILIES["streaming"])
     for name in ("demo", "an4_streaming", "big"):
         shutil.copytree(root / "runs/an4", root / "runs" / name)
-    for name in ("clip.wav", "other.flac", "lecture.mp3"):
+    for name in ("clip.wav", "other.flac", "b.flac", "lecture.mp3"):
         soundfile.write(root / name, runs.SPEECH, runs.RATE)
     (root / "data/an4").mkdir(parents=True)
     for folder in (root, root / "data/an4"):
@@ -115,7 +115,9 @@ def test_a_pages_python_runs(page, sandbox, capsys):
     for code in (code for name, code in blocks("python") if name == page):
         exec(code.replace("until=500", "until=2"), names)
     printed = capsys.readouterr().out
-    if "runner" in names:
+    if page == "data.md":
+        assert sorted(names["runner"].next_batch().labels.lengths > 0) == [True, True]
+    elif "runner" in names:
         assert names["runner"].step == 2
         assert printed.splitlines()[-1] == Recognizer.load("runs/try").transcribe(runs.CLIP).text
     else:

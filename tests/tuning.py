@@ -19,6 +19,7 @@ _XLA_FLAGS = (
 
 def before_importing_tensorflow():
     os.environ.setdefault("XLA_FLAGS", _XLA_FLAGS)  # So `XLA_FLAGS= make test` compiles as the product does.
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # Each core has a test process of its own.
     gc.disable()
 
 

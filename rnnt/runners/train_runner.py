@@ -356,7 +356,7 @@ class TrainRunner:
     def _reduce_step(self, totals: tuple[tf.Tensor, ...], stop: tf.Tensor) -> tuple[tf.Tensor, ...]:
         def on_replica(totals: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, ...]:
             sizes = [3 + len(self._term_names), self._statistics.size]
-            totals = tf.reshape(tf.concat([stop[None], totals], 0), [sum(sizes)])
+            totals = tf.reshape(tf.concat([tf.reshape(stop, [1]), totals], 0), [sum(sizes)])
             sums, changes = tf.split(self._all_reduce(totals), sizes)
             own = self._gradient_sum.read_value()
             reduced = self._packing.pack(self.reduce_gradients(Packed(self._packing, own)))

@@ -12,7 +12,7 @@ RECIPES = sorted(name for name in shipped_configs() if "/" not in name and name 
 
 def build_all(*overrides, gin_files=("demo.gin",), vocabulary=1024):
     config = Config(gin_files, overrides)
-    with config.active():
+    with config.active(), uninitialized():
         recipe, model_recipe = build(Recipe), build(ModelRecipe)
         model = model_recipe.model(vocabulary=vocabulary)
         recipe.objective(model=model)
@@ -32,8 +32,7 @@ def test_every_model_and_loss_builds_and_a_papers_model_has_its_size(name):
     sizes = {"conformer_s": 10.3, "conformer_m": 30.7, "conformer_l": 118.8, "lstm": 124, "contextnet_s": 10.8}
     stem = name.split("/")[1].removesuffix(".gin")
     first = "base.gin" if name.startswith("models") else "demo.gin"
-    with uninitialized():
-        _, model = build_all("TRAIN_DATA=x", gin_files=[first, name], vocabulary=4096 if stem == "lstm" else 1024)
+    _, model = build_all("TRAIN_DATA=x", gin_files=[first, name], vocabulary=4096 if stem == "lstm" else 1024)
     assert count_parameters(model) / 1e6 == pytest.approx(sizes[stem], rel=0.05) if stem in sizes else model.weights
 
 

@@ -17,7 +17,6 @@ from rnnt.errors import Failure, UserError
 from rnnt.features import LogMel
 from rnnt.inference import export
 from rnnt.inference.exports import backends, check
-from rnnt.models.layers.depthwise import DepthwiseConv
 from tests import support
 from tests.inference.runs import CLIP, RATE, SPEECH, assert_same
 
@@ -90,7 +89,6 @@ def test_the_manual_s_scripts_need_only_their_runtime(export_of, recognizer_of, 
 
 def test_an_export_that_differs_is_not_written(run_of, tmp_path, monkeypatch):
     monkeypatch.setattr(LogMel, "prepare_for_export", lambda self: setattr(self, "preemphasis", 0.96))
-    monkeypatch.setattr(DepthwiseConv, "prepare_for_export", lambda self: None)
     with pytest.raises(Failure, match="does not match the checkpoint"):
         export(run_of("contextnet"), tmp_path / "out")
     assert not (tmp_path / "out").exists()

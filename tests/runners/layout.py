@@ -31,9 +31,10 @@ def from_the_last_host(runner, update):
 
 
 def train(config, folder, devices, *overrides):
-    """Three updates without a loss scale, then three with one, of which the second is poisoned."""
+    """Three updates with a loss scale of 1, then three with a large one, of which the second is poisoned."""
     runner = Runner.from_gin([config], [*OVERRIDES, *overrides], folder, devices, hooks=[from_the_last_host])
     trainer, found = runner.trainer, {}
+    trainer.loss_scale = LossScale(1.0)
     for until in (3, 6):
         runner.train(6)
         assert runner.step == until

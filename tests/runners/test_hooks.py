@@ -172,6 +172,6 @@ def test_early_stopping_stops_at_the_same_evaluation_wherever_the_run_was_resume
 def test_the_manuals_hook_logs_each_update(tiny, tmp_path, monkeypatch):
     example = re.search(r"```python\n(.*?)```", (support.ROOT / "docs/training-loop.md").read_text(), re.S)[1]
     monkeypatch.chdir(tmp_path)
-    exec(example.replace('["demo.gin"]', f"[{tiny!r}], ['TRAIN_STEPS=1']"), {})
+    exec(example.replace('["demo.gin"]', f"[{tiny!r}], ['TRAIN_STEPS=1', 'EVAL_DATA=None']"), {})
     (row,), (custom,) = support.metrics("runs/hooked"), support.metrics("runs/hooked", "custom")
     assert custom["loss_per_norm"] == pytest.approx(row["loss"] / row["grad_norm"])

@@ -117,3 +117,10 @@ def test_an_objective_may_report_any_number_of_terms():
 
     terms = TrainRunner(objective, model, Sgd(0.1), SPEC[0]).update([X[:3], X[3:]]).terms
     assert terms == pytest.approx({f"term {i}": i * X[:, 1].mean() for i in range(40)}, rel=1e-5)
+
+
+def test_a_loss_scale_that_is_set_after_the_first_update_takes_effect():
+    runner = regression(Sgd(0.1))[1]
+    assert runner.update(cut(1)).applied
+    runner.loss_scale = LossScale(3e38)
+    assert not runner.update(cut(1)).applied
