@@ -3,6 +3,7 @@
 commands:
   train       train a model, or go on with a run
   evaluate    score a model on a corpus
+  compare     say whether two evaluations differ by more than chance
   transcribe  print what is said in audio files
   align       find the times of known transcripts
   prepare     check a corpus, and write it as a manifest or as shards
@@ -25,7 +26,7 @@ from collections.abc import Sequence
 
 from rnnt import __version__
 
-_COMMANDS = ("train", "evaluate", "transcribe", "align", "prepare", "lm", "export", "convert", "list")
+_COMMANDS = ("train", "evaluate", "compare", "transcribe", "align", "prepare", "lm", "export", "convert", "list")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,6 +3,7 @@
 examples:
   rnnt evaluate --model_dir=runs/demo --show=10
   rnnt evaluate --model_dir=runs/an4 --data=test.jsonl --json --output=utterances.jsonl
+  rnnt evaluate --model_dir=runs/an4 --data=test.jsonl --by=accent --worst=20
   rnnt evaluate --model_dir=runs/an4 --beam=8 --lm=lm.arpa --hotwords=names.txt
   rnnt evaluate --model_dir=runs/big --data=dev.jsonl --watch --devices=cpu
   rnnt evaluate --model_dir=hf://nvidia/parakeet-tdt-0.6b-v3 --data=test.jsonl --normalize=english
@@ -31,6 +32,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags.add_argument("--output", metavar="FILE", help="write each utterance's result and alignment as JSON Lines")
     flags.add_argument("--json", action="store_true", help="print the report as one JSON object")
     flags.add_argument("--show", type=int, default=0, metavar="N", help="print N transcripts beside their references")
+    flags.add_argument(
+        "--by",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="give the WER for each value of speaker or of an extra column; repeatable",
+    )
+    flags.add_argument(
+        "--worst", type=cli.count, default=3, metavar="N", help="list the N utterances with most errors (default: 3)"
+    )
     flags.add_argument(
         "--normalize",
         choices=["model", "basic", "english", "none"],
@@ -65,6 +76,7 @@ def _evaluate(flags: argparse.Namespace) -> None:
         flags.skip_bad,
         options,
         flags.normalize,
+        flags.by,
     )
     for step, evaluation in job.watch() if flags.watch else [(None, job.score(flags.checkpoint))]:
         if job.hosts.is_chief:
@@ -81,17 +93,18 @@ def _show(flags: argparse.Namespace, results: "list[Scored]") -> None:
 
 def _report(flags: argparse.Namespace, step: int | None, evaluation: "Evaluation") -> None:
     from rnnt.runners.reporting.progress import describe_scores
-    from rnnt.scoring.report import describe_details, make_report, utterance_row
+    from rnnt.scoring.report import describe_columns, describe_details, make_report
+    from rnnt.scoring.result_files import utterance_row
 
-    report = make_report(*evaluation)
+    report = make_report(*evaluation, worst=flags.worst)
     if flags.json:
         print(json.dumps(report if step is None else {"step": step, **report}, ensure_ascii=False), flush=True)
     elif step is None:
         print(describe_scores(report), *describe_details(report), sep="\n", flush=True)
     else:
-        print(f"step {step}: {describe_scores(report)}", flush=True)
+        print(f"step {step}: {describe_scores(report)}", *describe_columns(report), sep="\n", flush=True)
     if flags.output:
-        rows = map(utterance_row, evaluation.results)
+        rows = (utterance_row(result, evaluation.normalization) for result in evaluation.results)
         files.write(files.resolve(flags.output), "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
 

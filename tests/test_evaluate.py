@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from rnnt import evaluate, lm
+from rnnt import compare, evaluate, lm
 from rnnt.decoding.fusion.arpa import read_arpa
 from rnnt.runs.folder import load_recipe
 from tests import support
@@ -54,6 +54,17 @@ def test_the_chunk_and_the_normalisation_take_effect(trained, command, tmp_path)
     assert short["loss"] != long["loss"]
     # The English rules write a row of digits as one number.
     assert (short["normalization"], long["normalization"]) == ("model", "english") and long["words"] < short["words"]
+
+
+def test_scores_by_a_column_and_a_file_that_compare_reads(trained, command, tmp_path):
+    rows = [row | {"room": room} for row, room in zip(support.demo_rows("dev", 3), ["hall", None, "hall"], strict=True)]
+    flags = f"--model_dir={trained.model_dir}", f"--data={support.write_rows(tmp_path / 'dev.jsonl', rows)}", "--json"
+    report = json.loads(command(evaluate, *flags, "--by=room", "--worst=1", f"--output={tmp_path}/a").out)
+    assert {room: scores["utterances"] for room, scores in report["by"]["room"].items()} == {"hall": 2, "(none)": 1}
+    assert [row["errors"] for row in report["worst"]] == [
+        max(row["errors"] for row in support.read_rows(tmp_path / "a"))
+    ]
+    assert json.loads(command(compare, f"{tmp_path}/a", f"{tmp_path}/a", "--json").out)["wer"] == [report["wer"]] * 2
 
 
 def test_a_watcher_scores_again_only_with_other_flags(trained, command, tmp_path):

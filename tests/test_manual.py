@@ -99,6 +99,9 @@ def test_a_command_runs(words, sandbox, monkeypatch, trained):
         flags.append("--gin_file=small.gin")
     elif "exports/phone" in line and name != "export":
         shutil.copytree("runs/an4", "exports/phone")  # The exports' own tests transcribe with them.
+    elif name == "compare":
+        for path in flags[:2]:
+            support.write_rows(sandbox / path, [{"id": "1", "reference": "one two", "hypothesis": path}])
     elif "lm.arpa" in line and name != "lm":
         assert main("lm", "--model_dir=runs/an4", "--text=sentences.txt", "--output=lm.arpa") == 0
     pcm = (runs.SPEECH * 32767).astype("<i2").tobytes()

@@ -48,6 +48,13 @@ def parser(name: str, description: str | None) -> argparse.ArgumentParser:
     return flags
 
 
+def count(text: str) -> int:
+    """The `type` of a flag that takes a whole number, 0 or more."""
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 0 or more")
+    return int(text)
+
+
 def add_override_flags(flags: argparse.ArgumentParser) -> None:
     """Adds `--gin_param`, which collects the overrides for `Config` in all three spellings."""
     flags.add_argument(

@@ -1,22 +1,39 @@
 """What lies behind a word error rate: its uncertainty, the kinds of error, and whose speech they fall on."""
 
-import dataclasses
-from collections import Counter, defaultdict
+import heapq
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rnnt.scoring.error_rates import Scored, WordPair, summarize
+from rnnt.scoring.groups import score_groups
 from rnnt.scoring.normalization import DESCRIPTIONS
 
 _RESAMPLES = 2000
 _CONFUSIONS = 20
 _PRINTED = 5
+_LINE_CHARACTERS = 200
 
 
-def make_report(results: Sequence[Scored], real_time_factor: float, normalization: str = "model") -> dict[str, Any]:
-    """The scores of `summarize` and the details, ready for JSON. Rates are fractions."""
+def make_report(
+    results: Sequence[Scored],
+    real_time_factor: float,
+    normalization: str = "model",
+    groups: Mapping[str, Mapping[str, str]] | None = None,
+    worst: int = 0,
+) -> dict[str, Any]:
+    """Returns the scores of `summarize` and the details, ready for JSON. Rates are fractions.
+
+    Args:
+        results: One for each utterance.
+        real_time_factor: Reported as it is.
+        normalization: The name of the one that the texts went through.
+        groups: For each column to score by, what `groups_of` gave.
+        worst: How many of the utterances with most word errors to list.
+    """
     scores = summarize(results)
     mistakes = Counter(pair for result in results for pair in result.alignment if pair.reference != pair.hypothesis)
     oracle = {"oracle_wer": sum(result.oracle_errors for result in results) / max(scores["words"], 1)}
@@ -25,11 +42,13 @@ def make_report(results: Sequence[Scored], real_time_factor: float, normalizatio
         "normalization": normalization,
         "wer_interval": bootstrap_interval(results),
         **(oracle if any(result.nbest for result in results) else {}),
-        **_count_kinds(mistakes.elements()),
+        **count_kinds(mistakes.elements()),
         "empty_hypotheses": sum(not result.hypothesis for result in results) / max(len(results), 1),
         "real_time_factor": real_time_factor,
         "confusions": [pair._asdict() | {"count": count} for pair, count in mistakes.most_common(_CONFUSIONS)],
-        "speakers": _by_speaker(results),
+        "speakers": score_groups(results, {result.id: result.speaker for result in results}),
+        "by": {column: score_groups(results, each) for column, each in (groups or {}).items()},
+        "worst": _worst(results, worst),
     }
 
 
@@ -40,14 +59,6 @@ def bootstrap_interval(results: Sequence[Scored]) -> list[float]:
     rng = np.random.default_rng(0)
     draws = (rng.integers(len(results), size=len(results)) for _ in range(_RESAMPLES))
     return np.quantile([errors[draw].sum() / max(words[draw].sum(), 1) for draw in draws], [0.025, 0.975]).tolist()
-
-
-def utterance_row(result: Scored) -> dict[str, Any]:
-    """One line of `--output`."""
-    alignment = result.alignment
-    row = {name: getattr(result, name) for name in ("id", "speaker", "reference", "hypothesis", "loss")}
-    nbest = {"nbest": list(map(dataclasses.asdict, result.nbest))} if result.nbest else {}
-    return row | {"errors": result.word_errors, **_count_kinds(alignment), "alignment": alignment, **nbest}
 
 
 def describe_details(report: Mapping[str, Any]) -> Iterator[str]:
@@ -63,13 +74,31 @@ def describe_details(report: Mapping[str, Any]) -> Iterator[str]:
         yield "Commonest confusions:"
     for row in report["confusions"][:_PRINTED]:
         yield f"  {row['count']:7,}  {row['reference'] or '(nothing)'} -> {row['hypothesis'] or '(nothing)'}"
-    if speakers := list(report["speakers"].items()):
-        yield "WER by speaker" + f", the worst {_PRINTED} of {len(speakers):,}" * (len(speakers) > _PRINTED) + ":"
-    for speaker, scores in speakers[:_PRINTED]:
-        yield f"  {scores['wer']:7.2%}  {speaker} ({scores['words']:,} words)"
+    if report["speakers"] and report["speakers"] not in report["by"].values():
+        yield from _describe_groups("speaker", report["speakers"], _PRINTED)
+    yield from describe_columns(report)
+    if report["worst"]:
+        yield "Utterances with most errors:"
+    for row in report["worst"]:
+        yield f"  {one_line(row['id'])}: {row['errors']:,} in {row['words']:,} words"
+        yield f"    reference:  {one_line(row['reference'])}"
+        yield f"    transcript: {one_line(row['hypothesis'])}"
 
 
-def _count_kinds(pairs: Iterable[WordPair]) -> dict[str, int]:
+def describe_columns(report: Mapping[str, Any]) -> Iterator[str]:
+    """Lines for a terminal, with the WER of every value of the columns that the report was asked for."""
+    for column, groups in report["by"].items():
+        yield from _describe_groups(column, groups, len(groups))
+
+
+def one_line(text: str) -> str:
+    """Returns a corpus's text for a line of a report: cut short if it is long, and with control characters escaped."""
+    shown = text if len(text) <= _LINE_CHARACTERS else text[:_LINE_CHARACTERS] + " ..."
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], shown)
+
+
+def count_kinds(pairs: Iterable[WordPair]) -> dict[str, int]:
+    """Returns the number of substitutions, of deletions and of insertions among the pairs of an alignment."""
     counts = dict.fromkeys(("substitutions", "deletions", "insertions"), 0)
     for reference, hypothesis in pairs:
         if reference != hypothesis:
@@ -77,11 +106,16 @@ def _count_kinds(pairs: Iterable[WordPair]) -> dict[str, int]:
     return counts
 
 
-def _by_speaker(results: Sequence[Scored]) -> dict[str, dict[str, float]]:
-    """The scores of each speaker that the corpus names, the worst first."""
-    groups = defaultdict(list)
-    for result in results:
-        if result.speaker is not None:
-            groups[result.speaker].append(result)
-    scores = {speaker: summarize(group) for speaker, group in groups.items()}
-    return dict(sorted(scores.items(), key=lambda item: -item[1]["wer"]))
+def _describe_groups(column: str, groups: Mapping[str, Mapping[str, float]], most: int) -> Iterator[str]:
+    yield f"WER by {column}" + f", the worst {most} of {len(groups):,}" * (len(groups) > most) + ":"
+    for name, scores in list(groups.items())[:most]:
+        yield f"  {scores['wer']:7.2%}  {one_line(name)} ({scores['words']:,} words)"
+
+
+def _worst(results: Sequence[Scored], count: int) -> list[dict[str, Any]]:
+    wrong = (result for result in results if result.word_errors)
+    return [
+        {name: getattr(result, name) for name in ("id", "speaker", "reference", "hypothesis")}
+        | {"errors": result.word_errors, "words": summarize([result])["words"]}
+        for result in heapq.nlargest(count, wrong, key=lambda result: result.word_errors)
+    ]

@@ -20,6 +20,7 @@ from rnnt.runners.reporting.progress import MetricsLog
 from rnnt.runs.checkpoints import DamagedCheckpoint
 from rnnt.runs.folder import RunFolder
 from rnnt.scoring.error_rates import Scored, summarize
+from rnnt.scoring.groups import groups_of
 from rnnt.system import files
 
 _log = logging.getLogger(__name__)
@@ -33,6 +34,8 @@ class Evaluation(NamedTuple):
     """This host's seconds in the front end, the encoder and the search, for each second of audio."""
     normalization: str
     """Which one the texts went through."""
+    groups: dict[str, dict[str, str]]
+    """For each column of `--by`, each utterance's value by its id."""
 
 
 class EvaluationJob:
@@ -51,6 +54,7 @@ class EvaluationJob:
         skip_bad: bool,
         options: SearchOptions,
         normalize: str | None = None,
+        by: Sequence[str] = (),
     ) -> None:
         self._folder, self._options, self._normalize = open_model(model_dir), options, normalize
         if not data and not isinstance(self._folder, RunFolder):
@@ -60,7 +64,8 @@ class EvaluationJob:
         if not sets:
             raise UserError(f"{model_dir} was trained without EVAL_DATA. Name a corpus with --data.")
         self._name, source = next(iter(sets.items()))
-        self._corpus = load_corpus(source, audio_root=audio_root, skip_bad=skip_bad)
+        self._corpus = load_corpus(source, audio_root=audio_root, skip_bad=skip_bad, columns=None if by else ())
+        self._groups = {column: groups_of(self._corpus, column) for column in by}
         self.hosts = Hosts(make_strategy(devices), Watchdog())
         _log.info("Devices: %s.", describe(self.hosts.strategy))
         with self._config.active():
@@ -77,7 +82,7 @@ class EvaluationJob:
         with self._config.active():
             results = self._evaluator.score(self._corpus)
         real_time_factor = runner.seconds * self._model.frontend.sample_rate / max(runner.samples, 1)
-        return Evaluation(results, real_time_factor, self._evaluator.normalization(self._corpus))
+        return Evaluation(results, real_time_factor, self._evaluator.normalization(self._corpus), self._groups)
 
     def watch(self) -> Iterator[tuple[int, Evaluation]]:
         """Scores each checkpoint that `watch/metrics.jsonl` lacks for this corpus and search, until the run's last."""
