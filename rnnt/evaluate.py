@@ -10,7 +10,6 @@ examples:
 """
 
 import argparse
-import json
 import os
 import sys
 from collections.abc import Sequence
@@ -48,6 +47,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="how hypotheses and references are normalised: as in training, without case and punctuation, by Whisper's "
         "English rules, or not at all (default: basic for a pretrained model, else model)",
     )
+    flags.add_argument(
+        "--segment_seconds",
+        type=float,
+        metavar="S",
+        help="cut every longer utterance at its pauses (default: cut those over 60 s, as suits the training)",
+    )
     flags.add_argument("--watch", action="store_true", help="score each new checkpoint until the run is finished")
     cli.add_search_flags(flags)
     cli.add_override_flags(flags)
@@ -77,6 +82,7 @@ def _evaluate(flags: argparse.Namespace) -> None:
         options,
         flags.normalize,
         flags.by,
+        flags.segment_seconds,
     )
     for step, evaluation in job.watch() if flags.watch else [(None, job.score(flags.checkpoint))]:
         if job.hosts.is_chief:
@@ -94,18 +100,18 @@ def _show(flags: argparse.Namespace, results: "list[Scored]") -> None:
 def _report(flags: argparse.Namespace, step: int | None, evaluation: "Evaluation") -> None:
     from rnnt.runners.reporting.progress import describe_scores
     from rnnt.scoring.report import describe_columns, describe_details, make_report
-    from rnnt.scoring.result_files import utterance_row
+    from rnnt.scoring.result_files import to_json, utterance_row
 
     report = make_report(*evaluation, worst=flags.worst)
     if flags.json:
-        print(json.dumps(report if step is None else {"step": step, **report}, ensure_ascii=False), flush=True)
+        print(to_json(report if step is None else {"step": step, **report}), flush=True)
     elif step is None:
         print(describe_scores(report), *describe_details(report), sep="\n", flush=True)
     else:
         print(f"step {step}: {describe_scores(report)}", *describe_columns(report), sep="\n", flush=True)
     if flags.output:
         rows = (utterance_row(result, evaluation.normalization) for result in evaluation.results)
-        files.write(files.resolve(flags.output), "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        files.write(files.resolve(flags.output), "".join(to_json(row) + "\n" for row in rows))
 
 
 if __name__ == "__main__":

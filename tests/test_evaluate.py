@@ -4,9 +4,11 @@ import json
 import logging
 import shutil
 
+import numpy as np
 import pytest
+import soundfile
 
-from rnnt import compare, evaluate, lm
+from rnnt import Recognizer, compare, evaluate, lm
 from rnnt.decoding.fusion.arpa import read_arpa
 from rnnt.runs.folder import load_recipe
 from tests import support
@@ -65,6 +67,23 @@ def test_scores_by_a_column_and_a_file_that_compare_reads(trained, command, tmp_
         max(row["errors"] for row in support.read_rows(tmp_path / "a"))
     ]
     assert json.loads(command(compare, f"{tmp_path}/a", f"{tmp_path}/a", "--json").out)["wer"] == [report["wer"]] * 2
+
+
+@pytest.mark.parametrize("more", [[], ["--devices=cpu:2", "--gin.ModelRecipe.static_shapes=@StaticShapes()"]])
+def test_a_long_utterance_is_cut_as_transcribe_cuts_it_and_has_no_loss(command, tmp_path, more):
+    run, speech = runs.write_run(tmp_path, runs.FAMILIES["streaming"]), [runs.SPEECH, np.zeros(runs.RATE)] * 20
+    soundfile.write(tmp_path / "long.wav", np.concatenate(speech), runs.RATE)
+    rows = [*support.demo_rows("dev", 1), {"audio_filepath": "long.wav", "text": "three one four one five nine " * 20}]
+    flags = f"--model_dir={run}", f"--data={support.write_rows(tmp_path / 'dev.jsonl', rows)}", "--normalize=none"
+    printed, logged = command(
+        evaluate, *flags, "--json", "--nbest=2", f"--output={tmp_path}/rows", "--gin.ModelRecipe.batch_seconds=9", *more
+    )
+    short, long = support.read_rows(tmp_path / "rows")
+    expected = Recognizer.load(run, nbest=2).transcribe(tmp_path / "long.wav")
+    assert long["hypothesis"] == expected.text != ""
+    assert [each["score"] for each in long["nbest"]] == pytest.approx([each.score for each in expected.nbest], rel=1e-4)
+    assert long["loss"] is None and json.loads(printed)["loss"] == short["loss"] > 0
+    assert "over 60 s (1 of 2) are cut into segments of up to 4 s" in logged
 
 
 def test_a_watcher_scores_again_only_with_other_flags(trained, command, tmp_path):

@@ -7,10 +7,10 @@ import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from rnnt.data.tokenizers import UNKNOWN, Tokenizer
+from rnnt.decoding.recording import SHORTEST_SECONDS, Clip, Recording
 from rnnt.decoding.transcript import Transcript, Word
 from rnnt.decoding.words import WordSpan, attach_punctuation, timed_word
 from rnnt.errors import UserError
-from rnnt.inference.recording import SHORTEST_SECONDS, Clip, Recording
 from rnnt.inference.run_engine import RunEngine
 from rnnt.inference.transcribing import decode_clips, timeline_of
 

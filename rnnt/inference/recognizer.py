@@ -1,19 +1,18 @@
 """Transcribes audio with a trained model."""
 
-import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from rnnt.data.text import is_pretrained
 from rnnt.decoding import SearchOptions
+from rnnt.decoding.recording import Audio, Recording, check_segment_seconds
 from rnnt.decoding.transcript import Transcript
 from rnnt.errors import UserError
 from rnnt.inference import aligning
 from rnnt.inference.engine import Engine
 from rnnt.inference.exports.engine import ExportEngine
 from rnnt.inference.exports.folder import ExportFolder
-from rnnt.inference.recording import Audio, Recording
 from rnnt.inference.run_engine import RunEngine
 from rnnt.inference.stream import Stream
 from rnnt.inference.transcribing import Recognition, recognize
@@ -35,8 +34,7 @@ class Recognizer:
     """
 
     def __init__(self, engine: Engine, segment_seconds: float | None = None) -> None:
-        if segment_seconds is not None and not 1 <= segment_seconds < math.inf:
-            raise UserError(f"--segment_seconds is {segment_seconds}; it must be a finite number of at least 1.")
+        check_segment_seconds(segment_seconds)
         self._engine = engine
         self.sample_rate = engine.sample_rate
         self.segment_seconds = segment_seconds or engine.segment_seconds()

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from rnnt.data.loader import pad
 from rnnt.decoding import BeamSearch, GreedySearch, SearchOptions, SearchResults
 from rnnt.decoding.alignment import best_path
 from rnnt.decoding.decoder import Decoder, Hypothesis, unbatch
+from rnnt.decoding.recording import USUAL_SEGMENT_SECONDS, segment_seconds_for
 from rnnt.inference.engine import Chunker
 from rnnt.losses import joint_scores
 from rnnt.ops.compiling import compile_step
@@ -21,9 +21,6 @@ from rnnt.pretrained.opening import open_model
 from rnnt.structs import Batch, Context, Padded, State
 
 _log = logging.getLogger(__name__)
-
-_USUAL_SEGMENT_SECONDS = 20.0
-_STRETCH = 1.25  # Nearly every clip like the training clips is then decoded whole, as in evaluation.
 
 
 class RunEngine:
@@ -58,13 +55,12 @@ class RunEngine:
         self.decodes_as_stream = self.decoder.chunk is not None and isinstance(search, GreedySearch)
 
     def segment_seconds(self) -> float:
-        if clip_seconds := self._folder.record().get("clip_seconds"):
-            return max(float(math.ceil(_STRETCH * clip_seconds)), 2.0)
-        _log.info(
-            "%s does not say how long the training clips were, so recordings are cut at %g s. "
-            "--segment_seconds changes that.", self._folder.path, _USUAL_SEGMENT_SECONDS,
-        )  # fmt: skip
-        return _USUAL_SEGMENT_SECONDS
+        if not (clip_seconds := self._folder.record().get("clip_seconds")):
+            _log.info(
+                "%s does not say how long the training clips were, so recordings are cut at %g s. "
+                "--segment_seconds changes that.", self._folder.path, USUAL_SEGMENT_SECONDS,
+            )  # fmt: skip
+        return segment_seconds_for(clip_seconds)
 
     def decode(self, clips: Sequence[np.ndarray]) -> list[list[Hypothesis]]:
         return unbatch(self._decode(pad(clips, np.float32)))

@@ -7,11 +7,11 @@ import numpy.typing as npt
 
 from rnnt.data.audio.samples import BlockConverter
 from rnnt.decoding.decoder import Hypothesis
+from rnnt.decoding.recording import SHORTEST_SECONDS
 from rnnt.decoding.transcript import Transcript, Word
 from rnnt.decoding.words import Timeline, assemble_words, word_spans
 from rnnt.errors import UserError
 from rnnt.inference.engine import Engine
-from rnnt.inference.recording import SHORTEST_SECONDS
 
 _NOTHING = Transcript("", ())
 

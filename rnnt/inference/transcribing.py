@@ -9,11 +9,11 @@ import numpy as np
 
 from rnnt.decoding.batching import batches_by_length
 from rnnt.decoding.decoder import Hypothesis
+from rnnt.decoding.recording import Clip, Recording
 from rnnt.decoding.transcript import Transcript, Word, best_continuations
 from rnnt.decoding.words import Timeline, assemble_words
 from rnnt.errors import UserError
 from rnnt.inference.engine import Engine
-from rnnt.inference.recording import Clip, Recording
 from rnnt.inference.stream import Stream
 from rnnt.scoring.error_rates import Alternative
 

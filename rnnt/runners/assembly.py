@@ -105,9 +105,9 @@ def assemble(
             data.log_summary()
             _freeze(recipe, model, objective)
             trainer = _build_trainer(recipe, model_recipe.precision, objective, data, hosts)
-            evaluator = Evaluator(model_recipe, model, hosts, skip_bad)
+            run.clip_seconds = round(float(np.percentile(data.corpus.durations, 99)), 2)
+            evaluator = Evaluator(model_recipe, model, hosts, skip_bad, clip_seconds=run.clip_seconds)
         run.operative_config = config.refuse_unused()
-    run.clip_seconds = round(float(np.percentile(data.corpus.durations, 99)), 2)
     validation = Validation(eval_sets, evaluator, Inspector(model_recipe, model), load)
     return Parts(config, recipe, model, objective, hosts, Stepper(trainer, data, hosts), validation, run)
 

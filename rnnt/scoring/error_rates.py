@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,6 +34,7 @@ class Scored:
     """One utterance's result. All texts are normalised.
 
     Attributes:
+        loss: None if the utterance was decoded in segments.
         nbest: The hypothesis and its runners-up, if they were asked for.
     """
 
@@ -40,7 +42,7 @@ class Scored:
     speaker: str | None
     reference: str
     hypothesis: str
-    loss: float
+    loss: float | None
     nbest: tuple[Alternative, ...] = ()
 
     @property
@@ -70,8 +72,9 @@ def summarize(results: Sequence[Scored]) -> dict[str, float]:
     """The mean loss, and errors over the whole set as fractions. Spaces count as characters."""
     words = sum(len(result.reference.split()) for result in results)
     characters = sum(len(result.reference) for result in results)
+    losses = [result.loss for result in results if result.loss is not None]
     return {
-        "loss": sum(result.loss for result in results) / max(len(results), 1),
+        "loss": sum(losses) / len(losses) if losses else math.nan if results else 0.0,
         "wer": sum(result.word_errors for result in results) / max(words, 1),
         "cer": sum(Levenshtein.distance(r.reference, r.hypothesis) for r in results) / max(characters, 1),
         "utterances": len(results),

@@ -25,7 +25,8 @@ def groups_of(corpus: Corpus, column: str) -> dict[str, str]:
         UserError: If no utterance has a value there.
     """
     is_speaker = bool(names_of_field("speaker", [column]))
-    groups, filled = {}, set()
+    groups: dict[str, str] = {}
+    filled: set[str] = set()
     for utterance in corpus:
         cells = {"speaker": utterance.speaker, **utterance.extras}
         cells = {name: value for name, value in cells.items() if value not in (None, "")}

@@ -1,6 +1,7 @@
 """The file that `rnnt evaluate --output` writes, with a JSON line for each utterance; and pairing two of them."""
 
 import dataclasses
+import json
 from typing import Any, NamedTuple
 
 from rnnt.data.problems import Problem
@@ -22,6 +23,11 @@ def utterance_row(result: Scored, normalization: str = "model") -> dict[str, Any
     row |= {"errors": result.word_errors, **count_kinds(alignment), "alignment": alignment}
     nbest = {"nbest": list(map(dataclasses.asdict, result.nbest))} if result.nbest else {}
     return row | nbest | {"normalization": normalization}
+
+
+def to_json(value: Any) -> str:
+    """Returns a row or a report as one line of JSON, which has no NaN or infinity: such a loss becomes null."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda name: None), ensure_ascii=False)
 
 
 class _Line(NamedTuple):
@@ -78,7 +84,7 @@ def _parse(origin: str, row: dict[str, Any]) -> _Line:
         if not isinstance(row.get(name), str):
             raise UserError(f'{origin}: the row has no "{name}" as text. {_WRITE_ONE}')
     speaker = None if row.get("speaker") in (None, "") else str(row["speaker"])
-    return _Line(Scored(row["id"], speaker, row["reference"], row["hypothesis"], 0.0), row["normalization"], origin)
+    return _Line(Scored(row["id"], speaker, row["reference"], row["hypothesis"], None), row["normalization"], origin)
 
 
 def _check_comparable(a: _Line, b: _Line) -> None:

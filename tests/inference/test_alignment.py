@@ -10,9 +10,9 @@ from rnnt import Recognizer
 from rnnt.data.text import TextNormalizer
 from rnnt.decoding.alignment import best_path
 from rnnt.decoding.decoder import Hypothesis
+from rnnt.decoding.recording import Recording
 from rnnt.errors import UserError
 from rnnt.inference import aligning
-from rnnt.inference.recording import Recording
 from rnnt.losses import lattice_scores
 from rnnt.structs import Context, Padded
 from tests.inference import test_long_form as tones

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from rnnt.data.sources import load_corpus
 from rnnt.decoding.options import SearchOptions
+from rnnt.decoding.recording import check_segment_seconds
 from rnnt.errors import UserError
 from rnnt.metrics import keep_metrics, read_metrics
 from rnnt.pretrained.opening import open_model
@@ -55,7 +56,10 @@ class EvaluationJob:
         options: SearchOptions,
         normalize: str | None = None,
         by: Sequence[str] = (),
+        segment_seconds: float | None = None,
     ) -> None:
+        check_segment_seconds(segment_seconds)
+        self._segment_seconds = segment_seconds
         self._folder, self._options, self._normalize = open_model(model_dir), options, normalize
         if not data and not isinstance(self._folder, RunFolder):
             raise UserError(f"{model_dir} is a pretrained model, which has no EVAL_DATA. Name a corpus with --data.")
@@ -66,12 +70,15 @@ class EvaluationJob:
         self._name, source = next(iter(sets.items()))
         self._corpus = load_corpus(source, audio_root=audio_root, skip_bad=skip_bad, columns=None if by else ())
         self._groups = {column: groups_of(self._corpus, column) for column in by}
+        clip_seconds = self._folder.record().get("clip_seconds")
         self.hosts = Hosts(make_strategy(devices), Watchdog())
         _log.info("Devices: %s.", describe(self.hosts.strategy))
         with self._config.active():
             with self.hosts.strategy.scope():
                 recipe, self._model = self._folder.build_model()
-            self._evaluator = Evaluator(recipe, self._model, self.hosts, skip_bad, options, normalize)
+            self._evaluator = Evaluator(
+                recipe, self._model, self.hosts, skip_bad, options, normalize, clip_seconds, segment_seconds
+            )
             self._config.refuse_unused()
 
     def score(self, checkpoint: str | int | None = None) -> Evaluation:
@@ -92,8 +99,11 @@ class EvaluationJob:
         checkpoints = RunFolder(self._folder.path).checkpoints
         log, data = MetricsLog(folder), self._corpus.fingerprint()
         keep_metrics(folder, lambda row: True)  # Drops a line that a crash cut short.
-        given = (dataclasses.asdict(self._options) | {"normalize": self._normalize}).items()
-        search = " ".join(f"--{name}={value}" for name, value in given if value is not None)
+        given = dataclasses.asdict(self._options) | {
+            "normalize": self._normalize,
+            "segment_seconds": self._segment_seconds,
+        }
+        search = " ".join(f"--{name}={value}" for name, value in given.items() if value is not None)
         done = {row["step"] for row in read_metrics(folder) if (row["data"], row.get("search", "")) == (data, search)}
         while max(done, default=0) < self._folder.config().value("Recipe.train_steps"):
             waiting = [step for step in checkpoints.steps() if step not in done]

@@ -88,6 +88,14 @@ class ScheduledEvaluation(Hook):
         self._examples, self._write = examples, write
 
     def on_start(self, runner: "Runner") -> None:
+        recipe, sets, longest = runner.recipe, self._validation.sets, self._validation.evaluator.whole_seconds
+        if sets and recipe.best_metric == "loss":
+            name = choose_set("Recipe.best_set", recipe.best_set, sets)
+            if sets[name].durations.min() > longest:
+                raise UserError(
+                    f"Recipe.best_metric is 'loss', but each utterance of the set {name!r} lasts over {longest:g} s, "
+                    "so it is cut and has no loss. Pass --gin.Recipe.best_metric=wer."
+                )
         self._evaluate_if_due(runner)  # The last process may have ended between a checkpoint and its evaluation.
 
     def on_update(self, runner: "Runner", update: Update) -> None:

@@ -36,13 +36,15 @@ class TrainingLog(Hook):
     def on_start(self, runner: "Runner") -> None:
         shown = runner.is_chief and runner.step < runner.until
         self._interval, self._progress = _Interval(), Progress(runner.step, runner.until, shown)
+        self._traces = runner.trainer.traces
         self._terminal.enter_context(self._progress.showing())
         if shown:
             self._metrics.board.config(runner.step, self._config.text(), self._config.values())
 
     def on_update(self, runner: "Runner", update: Update) -> None:
         self._interval.add(update, self._stepper.timing)
-        self._progress.advance()
+        self._progress.advance(traced=runner.trainer.traces > self._traces)
+        self._traces = runner.trainer.traces
         if update.stop or runner.step == runner.until or runner.step % runner.recipe.log_every == 0:
             self._report(runner)
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -19,6 +20,10 @@ Audio = str | os.PathLike[str] | bytes | np.ndarray | Utterance
 SHORTEST_SECONDS = 0.1
 """Less audio holds no word, though a model might make one up."""
 
+USUAL_SEGMENT_SECONDS = 20.0
+"""For a model that does not say how long its training clips were."""
+
+_STRETCH = 1.25  # Nearly every clip like the training clips is then decoded whole, as in evaluation.
 _ARRAY_BLOCK = 1 << 19
 _HELD_SECONDS = 120  # A corpus's longer files are read in blocks.
 
@@ -74,6 +79,17 @@ class Recording:
                 if not pauses.is_steady(part.samples, rate)
             )
         return (clip for clip in clips if len(clip.samples) >= SHORTEST_SECONDS * rate and clip.samples.any())
+
+
+def segment_seconds_for(clip_seconds: float | None) -> float:
+    """Returns the longest segment that suits a model, given the length that nearly all its training clips keep to."""
+    return max(float(math.ceil(_STRETCH * clip_seconds)), 2.0) if clip_seconds else USUAL_SEGMENT_SECONDS
+
+
+def check_segment_seconds(seconds: float | None) -> None:
+    """Raises a `UserError` unless the value of `--segment_seconds` is None or a length that audio can be cut to."""
+    if seconds is not None and not 1 <= seconds < math.inf:
+        raise UserError(f"--segment_seconds is {seconds}; it must be a finite number of at least 1.")
 
 
 def _without_dead_air(clip: Clip, sample_rate: int) -> list[Clip]:
