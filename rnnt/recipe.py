@@ -17,7 +17,7 @@ from rnnt.data.loader import Augmentation, pad
 from rnnt.data.plan import BatchPlan
 from rnnt.data.shapes import StaticShapes
 from rnnt.data.splicing import Splicing
-from rnnt.data.text import TextNormalizer
+from rnnt.data.text import TextNormalizer, tokenize
 from rnnt.data.tokenizers import Tokenizer
 from rnnt.decoding import GreedySearch
 from rnnt.errors import UserError
@@ -65,7 +65,7 @@ class ModelRecipe:
 
     def encode(self, text: str) -> list[int]:
         """Returns the token ids of a transcript as the corpus has it: normalised, then tokenized."""
-        return self.tokenizer.encode(self.normalizer(text))
+        return tokenize(self.tokenizer, self.normalizer(text))
 
     def building(self, seed: int = 0) -> contextlib.AbstractContextManager[None]:
         """Layers made within it take this precision, and initial weights from `seed`."""

@@ -2,35 +2,67 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import gin
+import regex
 
-from rnnt.data.tokenizers import HuggingFaceTokenizer, Tokenizer
+from rnnt.data.scripts import UNSPACED
+from rnnt.data.tokenizers import UNKNOWN, HuggingFaceTokenizer, Tokenizer
 from rnnt.errors import UserError
 
 __all__ = ["TextNormalizer"]
 
 _GAP = "\0"  # Stands where punctuation was, until its neighbours decide whether a space is due.
-_APOSTROPHES = "'\u2019\u2018`"
-_JOINERS = "\u200c\u200d"  # Invisible, but part of the spelling in Persian and in Indic scripts.
-_UNSPACED = (
-    "\u0e00-\u0fff"  # Thai, Lao, Tibetan
-    "\u1000-\u109f\u1780-\u17ff"  # Myanmar, Khmer
-    "\u3005-\u3007\u3040-\u30ff\uff66-\uff9f"  # Kana and iteration marks
-    "\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"  # Han
-)
-_TIBETAN_SYLLABLE_MARK = "\u0f0b"  # Punctuation to Unicode, but spelling to a reader.
+_APOSTROPHES = "'\u2019\u2018`\u055a"
+# Invisible or punctuation to Unicode, but spelling to a reader: the joiners of Persian and of Indic scripts,
+# Mongolian's vowel separator, and Tibetan's syllable mark.
+_SPELLING = "\u200c\u200d\u180e\u0f0b"
+_ARMENIAN_MARKS = "\u055b\u055c\u055e\u055f\u058a"  # Written within a word, such as the question mark over its vowel.
+# NFKC would make a space and a combining mark of the accents that are typed for an apostrophe, and a separator of
+# thousands of the Chinese comma.
+_BEFORE_COMPOSING = dict.fromkeys("\u00b4\u1fbd\u1fbf", "'") | {"\uff0c": "\u3001"}
 _LOOSE_APOSTROPHE = re.compile(rf"'(?:(?![^\s{_GAP}'])|(?<![^\s{_GAP}']'))")
-_UNSPACED_GAP = re.compile(rf"(?<=[{_UNSPACED}]){_GAP}+|{_GAP}+(?=[{_UNSPACED}])")
+_UNSPACED_GAP = re.compile(rf"(?<=[{UNSPACED}]){_GAP}+|(?<!{_GAP}){_GAP}+(?=[{UNSPACED}])")
+
+_OWN_LETTERS = (
+    "\u0e33\u0eb3\u0edc\u0edd"  # The vowel AM of Thai and Lao, and two consonants of Lao
+    "\u0587\u3131-\u318e"  # Armenian's "and", and Korean letters that stand alone
+    "\u02b0-\u02b8\u02e0-\u02e4\u1d2c-\u1dbf\u207f"  # Raised letters
+    "\u00b2\u00b3\u00b9\u2070\u2074-\u2079\u00bc-\u00be\u2150-\u215e"  # Powers and fractions: 10² is not 102.
+)
+"""What the compatibility forms take apart or replace, although that changes a word or a number."""
+_OWN_LETTER = re.compile(f"([{_OWN_LETTERS}])")
+_TYPED_APART = {"\u0e4d\u0e32": "\u0e33", "\u0ecd\u0eb2": "\u0eb3"}
+
+_HEBREW = r"[\u05d0-\u05ea]\p{M}*"
+_INNER_MARKS = ".,:/\u066b\u066c%\u2030\u066a&\u00b7\u05f3\u05f4-"
+_INNER_MARK = regex.compile(
+    rf"""(?=[{_INNER_MARKS}])
+    ( (?<=\d) [.,:/\u066b\u066c] (?=\d) | (?<!\S) [-.] (?=\d)           # 3.5, 10:30, -4
+    | (?<=\d\ ?) [%\u2030\u066a] | [%\u066a] (?=\d)
+    | (?<=\p{{Latin}}\p{{M}}*) [&\u00b7] (?=\p{{Latin}})                # R&D, and Catalan's double L
+    | (?<={_HEBREW}) (?: \u05f3 | \u05f4 (?={_HEBREW}) )                # Geresh and gershayim
+    )""",
+    regex.VERBOSE,
+)
+"""Punctuation that is part of a word or a number."""
+_MAY_HOLD_INNER_MARK = re.compile(r"[\d&\u00b7\u05f3\u05f4]")
+_TYPED_GERSHAYIM = regex.compile(rf"""(?<={_HEBREW})(?:["\u201d]|''|\u05f3\u05f3)(?={_HEBREW}(?![\u05d0-\u05ea]))""")
+_TYPED_MIDDLE_DOT = re.compile("(?<=[lL])[\u2022\u2027\u2219](?=[lL])")
+_FRAGILE = re.compile(f"[{_OWN_LETTERS}{_INNER_MARKS}]")
+
+_TAG_TEXT = r"(?!\s)[^][<>{}]{1,60}(?<!\s)"
+_TAG = re.compile(rf"\[{_TAG_TEXT}\]|(?<!<)<{_TAG_TEXT}>|\{{{_TAG_TEXT}\}}|\+\+\w{{1,60}}\+\+")
+_SPACE_BEFORE_MARK = re.compile(rf"\s?{_GAP}(?=[.,;:!?])")
 
 
 class _Replacements(dict[int, str | None]):
     """A table for `str.translate` that classifies each character the first time it is seen."""
 
     def __init__(self, remove_punctuation: bool, keep: str) -> None:
-        super().__init__({ord(character): character for character in keep + _JOINERS + _TIBETAN_SYLLABLE_MARK})
+        super().__init__({ord(character): character for character in keep + _SPELLING + _GAP})
         self._remove_punctuation = remove_punctuation
 
     def __missing__(self, code: int) -> str | None:
@@ -39,7 +71,7 @@ class _Replacements(dict[int, str | None]):
 
     def _replace(self, character: str) -> str | None:
         category = unicodedata.category(character)
-        if category == "Cf":
+        if category == "Cf" or (self._remove_punctuation and character in _ARMENIAN_MARKS):
             return None
         if category == "Cc" or character.isspace():
             return " "
@@ -52,15 +84,17 @@ class _Replacements(dict[int, str | None]):
 class TextNormalizer:
     """Brings a transcript to the form that a model learns and is scored on.
 
-    Letters, digits, symbols and combining marks always stay. Invisible formatting characters go, and each run of
-    white space becomes one space.
+    Letters, digits, symbols and combining marks always stay. Invisible formatting characters go, and so do tags such
+    as [noise] and <unk>. Each run of white space becomes one space.
 
     Args:
-        form: "NFKC", "NFC", "NFKD", "NFD", or None to leave the code points alone.
+        form: "NFKC", "NFC", "NFKD", "NFD", or None to leave the code points alone. The few letters that a
+            compatibility form would respell, such as Thai's U+0E33, stay as they are.
         case: "lower", "upper" or "keep".
         punctuation: "remove" or "keep". A removed mark separates words, except in scripts written without spaces.
-            An apostrophe inside a word stays, as U+0027.
-        keep: Punctuation to keep all the same, such as "-" or "<>[]".
+            An apostrophe inside a word stays, as U+0027, and so does a mark that belongs to a number or to a word's
+            spelling, as in "3.5%" and "col·lecció".
+        keep: Punctuation to keep all the same, such as "-". Brackets that are named here keep their tags.
 
     Raises:
         UserError: If `form`, `case` or `punctuation` is none of its choices.
@@ -78,14 +112,22 @@ class TextNormalizer:
         _check_choice("punctuation", punctuation, ["remove", "keep"])
         self._form = form
         self._case = case
+        self._keep = keep
+        self._remove_punctuation = punctuation == "remove"
+        self._stand_ins = {
+            old: new
+            for old, new in _BEFORE_COMPOSING.items()
+            if self._remove_punctuation and not {old, new} & set(keep)
+        }
         self._trim_apostrophes = punctuation == "remove" and "'" not in keep
         self._replacements = _Replacements(punctuation == "remove", keep)
 
     def __call__(self, text: str) -> str:
         """Returns `text` normalised."""
-        # People type an acute accent for an apostrophe, and NFKC would turn it into a space and a combining mark.
-        text = self._compose(text.replace("\u00b4", "'") if self._trim_apostrophes else text)
-        text = self._change_case(text).translate(self._replacements)
+        text = text.replace(_GAP, " ")
+        if not text.isascii():
+            text = self._compose(_replace_all(text, self._stand_ins))
+        text = self._replace_marks(self._drop_tags(self._change_case(text)))
         if self._trim_apostrophes and "'" in text:
             text = _LOOSE_APOSTROPHE.sub(_GAP, text)
         if _GAP in text and not text.isascii():
@@ -94,7 +136,25 @@ class TextNormalizer:
         return self._compose(" ".join(text.split()) if "  " in text else text.strip())
 
     def _compose(self, text: str) -> str:
-        return text if self._form is None else unicodedata.normalize(self._form, text)
+        if self._form is None or text.isascii():
+            return text
+        parts = _OWN_LETTER.split(text)
+        parts[::2] = [unicodedata.normalize(self._form, part) for part in parts[::2]]
+        return _replace_all("".join(parts), _TYPED_APART)
+
+    def _drop_tags(self, text: str) -> str:
+        if not any(bracket in text for bracket in "[<{+"):
+            return text
+        return _SPACE_BEFORE_MARK.sub("", _TAG.sub(lambda tag: tag[0] if tag[0][0] in self._keep else _GAP, text))
+
+    def _replace_marks(self, text: str) -> str:
+        if not self._remove_punctuation:
+            return text.translate(self._replacements)
+        if not text.isascii():
+            text = _TYPED_MIDDLE_DOT.sub("\u00b7", _TYPED_GERSHAYIM.sub("\u05f4", text))
+        parts = _INNER_MARK.split(text) if _MAY_HOLD_INNER_MARK.search(text) else [text]
+        parts[::2] = [part.translate(self._replacements) for part in parts[::2]]
+        return "".join(parts)
 
     def _change_case(self, text: str) -> str:
         if self._case == "lower":
@@ -102,9 +162,37 @@ class TextNormalizer:
         return text.upper() if self._case == "upper" else text
 
 
+def tokenize(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Encodes a normalised text, also with a vocabulary that was learnt from text under plain NFKC and without marks.
+
+    Where the vocabulary lacks a letter that `TextNormalizer` keeps whole, the letter is spelt in its parts. Where it
+    lacks a mark within a word or a number, the mark separates words.
+    """
+    tokens = tokenizer.encode(text)
+    if not (fragile := set(_FRAGILE.findall(text))):
+        return tokens
+    lacking = {character for character in fragile if has_unknown(tokenizer, tokenizer.encode(character))}
+    if not lacking:
+        return tokens
+    text = _INNER_MARK.sub(lambda mark: " " if mark[0] in lacking else mark[0], text)
+    text = _replace_all(text, {letter: unicodedata.normalize("NFKC", letter) for letter in lacking})
+    return tokenizer.encode(" ".join(text.split()))
+
+
+def has_unknown(tokenizer: Tokenizer, tokens: Sequence[int]) -> bool:
+    """Whether any of `tokens` stands for a character that the vocabulary lacks."""
+    return any(tokenizer.pieces[token] == UNKNOWN for token in tokens)
+
+
 def is_pretrained(tokenizer: Tokenizer) -> bool:
     """Whether a vocabulary is a pretrained model's, as it still is after converting, fine-tuning and exporting."""
     return isinstance(tokenizer, HuggingFaceTokenizer)
+
+
+def _replace_all(text: str, replacements: Mapping[str, str]) -> str:
+    for old, new in replacements.items():
+        text = text.replace(old, new)
+    return text
 
 
 def _check_choice(name: str, value: object, choices: Sequence[object]) -> None:

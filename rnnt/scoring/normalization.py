@@ -18,19 +18,25 @@ DESCRIPTIONS = {
 
 # An unknown token is decoded as U+2047, which is punctuation to a normaliser. A private character keeps it an error.
 _UNKNOWN_TEXT, _STAND_IN = "\u2047", "\U000f0000"
+_SENTENCE_MARKS = ".,!?。，、！？،؟।"
 
 
 def default_normalization(tokenizer: Tokenizer, model_normalizer: Normalizer, references: Iterable[str]) -> str:
     """Chooses "model", unless the model's capitals and punctuation cannot be expected of the references: then "basic".
 
-    That is so for a pretrained model, which has a style of its own, and for a model that writes both cases while the
-    references have one.
+    That is so for a pretrained model, which has a style of its own, for a model that writes both cases while the
+    references have one, and for one that punctuates sentences while they do not.
     """
     if is_pretrained(tokenizer):
         return "basic"
     letters = "".join(piece for piece in tokenizer.pieces if not piece.startswith("<"))
-    writes_both_cases = model_normalizer("aA") == "aA" and _has_both_cases(letters)
-    return "basic" if writes_both_cases and not _has_both_cases("".join(references)) else "model"
+    text = " ".join(references)
+    adds_capitals = model_normalizer("aA") == "aA" and _has_both_cases(letters) and not _has_both_cases(text)
+    marks = [
+        mark for mark in _SENTENCE_MARKS if mark in letters and model_normalizer(f"a{mark}") != model_normalizer("a")
+    ]
+    adds_marks = bool(marks) and not any(mark in text for mark in _SENTENCE_MARKS)
+    return "basic" if adds_capitals or adds_marks else "model"
 
 
 def scoring_normalizer(name: str, model_normalizer: Normalizer) -> Normalizer:

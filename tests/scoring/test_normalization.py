@@ -36,6 +36,9 @@ def test_another_name_is_refused():
         ("Yes.", CASED, ["no", "Yes."], "model"),
         ("Yes.", CASED, ["yes", "no"], "basic"),
         ("Yes.", CASED, ["YES"], "basic"),
+        ("Yes, please.", CASED, ["Yes please"], "basic"),
+        ("好。", CASED, ["好"], "basic"),
+        ("3.5", TextNormalizer(), ["3"], "model"),
     ],
 )
 def test_capitals_are_scored_only_where_the_references_could_have_them(learnt_from, normalizer, references, expected):
