@@ -6,12 +6,14 @@ examples:
 """
 
 import argparse
+import itertools
 import logging
 import sys
 from collections.abc import Sequence
 
 from rnnt.config import cli
 from rnnt.errors import UserError
+from rnnt.system.outputs import Outputs
 
 _log = logging.getLogger("rnnt.align")
 
@@ -24,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     cli.add_transcript_flags(flags, default_format="json")
     cli.add_override_flags(flags)
     cli.add_corpus_flags(flags)
+    cli.add_overwrite_flag(flags)
     return cli.run(flags, _align, argv)
 
 
@@ -31,17 +34,20 @@ def _align(flags: argparse.Namespace) -> None:
     from rnnt.data.problems import BadRow
     from rnnt.data.sources import load_corpus
     from rnnt.inference import Recognizer
+    from rnnt.inference.inputs import files_of, from_corpus
     from rnnt.inference.output import Output
     from rnnt.pretrained.opening import open_model
     from rnnt.system.parallel import progress
 
     open_model(flags.model_dir).record()  # An export cannot align.
     corpus = load_corpus(flags.data, audio_root=flags.audio_root, skip_bad=flags.skip_bad)
-    output = Output(flags.format, flags.output_dir, len(corpus))
+    outputs = Outputs("align", flags.overwrite, itertools.chain(flags.data, files_of(from_corpus(corpus))))
+    output = Output(flags.format, flags.output_dir, len(corpus), outputs)
+    utterances = (each.utterance() for each in output.checked(from_corpus(corpus)))
     recognizer = Recognizer.load(
         flags.model_dir, flags.checkpoint, flags.gin_param, segment_seconds=flags.segment_seconds
     )
-    for utterance in progress(corpus, "Aligning", "utterances", len(corpus)):
+    for utterance in progress(utterances, "Aligning", "utterances", len(corpus)):
         try:
             aligned = recognizer.align(utterance, utterance.text)
         except UserError as error:

@@ -21,14 +21,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="MODEL",
         help="hf://OWNER/NAME[@REVISION], or a folder in transformers' layout",
     )
-    add("--output", required=True, metavar="DIR", help="a new or empty folder")
+    add("--output", required=True, metavar="DIR", help="a new folder, or an earlier conversion")
+    cli.add_overwrite_flag(flags)
     return cli.run(flags, _convert, argv)
 
 
 def _convert(flags: argparse.Namespace) -> None:
     from rnnt.pretrained.converting import convert
 
-    convert(flags.source, flags.output)
+    convert(flags.source, flags.output, flags.overwrite)
 
 
 if __name__ == "__main__":

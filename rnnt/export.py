@@ -22,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--stream", action="store_true", help="add a function that takes audio chunk by chunk")
     add("--chunk_ms", type=float, metavar="MS", help="a streaming model's attention chunk, and so its latency")
     cli.add_override_flags(flags)
+    cli.add_overwrite_flag(flags)
     return cli.run(flags, _export, argv)
 
 
@@ -37,6 +38,7 @@ def _export(flags: argparse.Namespace) -> None:
         chunk_ms=flags.chunk_ms,
         checkpoint=flags.checkpoint,
         overrides=flags.gin_param,
+        overwrite=flags.overwrite,
     )
 
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from rnnt.config import cli
 from rnnt.errors import UserError
-from rnnt.system import files
+from rnnt.system.outputs import Outputs
 
 if TYPE_CHECKING:
     from rnnt.recipe import ModelRecipe
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("rnnt.lm")
 
 _ORDER = 4
+_STARTS = (b"\\data\\", b"\x1f\x8b")  # Of an ARPA file, plain or gzipped.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,9 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags.add_argument("--data", action="append", default=[], metavar="CORPUS", help="its transcripts; repeatable")
     flags.add_argument("--order", type=int, metavar="N", help=f"tokens in the longest n-gram (default: {_ORDER})")
     result = flags.add_mutually_exclusive_group(required=True)
-    result.add_argument("--output", metavar="FILE", help="the ARPA file to write; gzipped if it ends in .gz")
+    result.add_argument("--output", metavar="FILE", help="the ARPA file, or -; gzipped if it ends in .gz")
     result.add_argument("--tokens", action="store_true", help="only print the text as tokens, for another toolkit")
     cli.add_corpus_flags(flags)
+    cli.add_overwrite_flag(flags)
     return cli.run(flags, _build, argv)
 
 
@@ -50,6 +52,9 @@ def _build(flags: argparse.Namespace) -> None:
     from rnnt.decoding.fusion.kneser_ney import estimate
     from rnnt.pretrained.opening import open_model
 
+    outputs = Outputs("lm", flags.overwrite, [*flags.text, *flags.data])
+    if flags.output is not None:
+        outputs.check(flags.output, may_be_same=lambda start: start.startswith(_STARTS))
     source = open_model(flags.model_dir)
     with source.config().active():
         recipe = source.build_recipe()
@@ -57,7 +62,7 @@ def _build(flags: argparse.Namespace) -> None:
     if flags.tokens:
         sys.stdout.writelines(" ".join(sentence) + "\n" for sentence in sentences)
         return
-    with files.replacing(files.resolve(flags.output)) as file:
+    with outputs.open(flags.output) as file:
         sections = estimate(sentences, flags.order or _ORDER, recipe.tokenizer.pieces[1:])
         content = "".join(arpa_lines(sections)).encode()
         file.write(gzip.compress(content, 6, mtime=0) if flags.output.endswith(".gz") else content)

@@ -28,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags.add_argument("--shards", type=int, metavar="N", help="write N TFRecord shards; run it again to resume")
     flags.add_argument("--json", action="store_true", help="print the report as one JSON object")
     cli.add_corpus_flags(flags)
+    cli.add_overwrite_flag(flags)
     return cli.run(flags, _prepare, argv)
 
 
@@ -39,6 +40,7 @@ def _prepare(flags: argparse.Namespace) -> None:
         audio_root=flags.audio_root,
         skip_bad=flags.skip_bad,
         as_json=flags.json,
+        overwrite=flags.overwrite,
     )
 
 

@@ -15,11 +15,12 @@ import io
 import itertools
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, cast
 
 from rnnt.config import cli
 from rnnt.errors import UserError
+from rnnt.system.outputs import Outputs
 
 if TYPE_CHECKING:
     from rnnt.inference import Recognizer, Transcript
@@ -44,6 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     cli.add_search_flags(flags)
     cli.add_override_flags(flags)
     cli.add_corpus_flags(flags)
+    cli.add_overwrite_flag(flags)
     return cli.run(flags, _transcribe, argv)
 
 
@@ -51,10 +53,14 @@ def _transcribe(flags: argparse.Namespace) -> None:
     _check(flags)
     from rnnt.decoding import SearchOptions
     from rnnt.inference import Recognizer
+    from rnnt.inference.inputs import files_of
     from rnnt.inference.output import Output
 
-    inputs, count = _inputs(flags)
-    output = Output(flags.format, flags.output_dir, count)
+    listed, count = _inputs(flags)
+    named = [*(flags.data or ()), flags.lm, flags.hotwords]
+    outputs = Outputs("transcribe", flags.overwrite, itertools.chain(named, files_of(listed())))
+    output = Output(flags.format, flags.output_dir, count, outputs)
+    inputs = output.checked(listed())
     search = dataclasses.asdict(SearchOptions.from_flags(flags))
     recognizer = Recognizer.load(
         flags.model_dir, flags.checkpoint, flags.gin_param, segment_seconds=flags.segment_seconds, **search
@@ -90,23 +96,25 @@ def _check(flags: argparse.Namespace) -> None:
         raise UserError("--sample_rate describes standard input, and files state their own. Leave it out.")
     if flags.format == "manifest" and (flags.stream or "-" in flags.files):
         raise UserError("A manifest points to segments of audio files. Give files, and leave out --stream.")
-    if flags.format == "manifest" and flags.output_dir is not None:
+    if flags.format == "manifest" and flags.output_dir not in (None, "-"):
         raise UserError("A manifest is one file for all recordings. Leave out --output_dir, and add > FILE.jsonl.")
 
 
-def _inputs(flags: argparse.Namespace) -> "tuple[Iterable[Input], int]":
+def _inputs(flags: argparse.Namespace) -> "tuple[Callable[[], Iterable[Input]], int]":
+    """A function that lists the inputs anew at each call, and their number."""
     from rnnt.data.sources import load_corpus
     from rnnt.inference.inputs import from_corpus, from_paths
 
     if not flags.data:
-        return (inputs := from_paths(flags.files)), len(inputs)
+        inputs = from_paths(flags.files)
+        return lambda: inputs, len(inputs)
     columns = None if flags.format == "manifest" else ()
     corpus = load_corpus(
         flags.data, audio_root=flags.audio_root, skip_bad=flags.skip_bad, columns=columns, require_text=False
     )
     if flags.format == "manifest" and any(utterance.record for utterance in corpus):
         raise UserError("A manifest cannot point into shards. Give --data the corpus that they were made from.")
-    return from_corpus(corpus), len(corpus)
+    return lambda: from_corpus(corpus), len(corpus)
 
 
 def _write_batched(

@@ -73,6 +73,11 @@ def add_corpus_flags(flags: argparse.ArgumentParser) -> None:
     flags.add_argument("--skip_bad", action="store_true", help="leave out and count bad rows, rather than stop")
 
 
+def add_overwrite_flag(flags: argparse.ArgumentParser) -> None:
+    """Adds `--overwrite`, for a command that writes files. `rnnt.system.outputs` has the rule that it lifts."""
+    flags.add_argument("--overwrite", action="store_true", help="replace even files that this command did not write")
+
+
 def add_devices_flag(flags: argparse.ArgumentParser) -> None:
     """Adds `--devices`, which chooses the distribution strategy."""
     flags.add_argument("--devices", default="auto", help="auto (default), cpu, cpu:2, gpu:0,1, tpu:NAME or slurm")

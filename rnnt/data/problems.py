@@ -1,8 +1,9 @@
 """What is wrong with a row, and what happens to a corpus that has such rows."""
 
 import logging
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from rnnt.errors import UserError
@@ -41,6 +42,11 @@ class BadRow(UserError):
     def at(self, origin: str) -> Problem:
         """Returns this fault as a problem of the row at `origin`."""
         return self.problem._replace(origin=origin)
+
+
+def origin_files(origins: Iterable[str]) -> Iterator[str]:
+    """The file that each origin names: "train.tsv" for "train.tsv, line 212"."""
+    return (re.sub(r", [a-z]+ \d+$", "", origin) for origin in origins)
 
 
 def _count_problems(problems: Sequence[Problem]) -> str:

@@ -12,6 +12,7 @@ import io
 import json
 import logging
 import os
+import re
 import threading
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
@@ -24,16 +25,19 @@ from rnnt.data import tfrecord
 from rnnt.data.audio import reading as audio
 from rnnt.data.corpus import Corpus, Utterance
 from rnnt.data.sources.listing import visible_names
-from rnnt.data.sources.locate import absolute
 from rnnt.data.sources.shard_index import FORMAT_VERSION, INDEX, SHARD_EXTENSION, SUMMARY, is_shard_file
 from rnnt.data.writer import json_line
 from rnnt.errors import UserError
 from rnnt.system import files, parallel
+from rnnt.system.outputs import check_folder
 
 __all__ = ["write_shards"]
 
 _log = logging.getLogger(__name__)
 _RECEIPT = ".receipt"
+_OURS = re.compile(
+    rf"(shard-\d+-of-\d+{SHARD_EXTENSION}({_RECEIPT})?|{INDEX}|{SUMMARY})".replace(".", r"\.") + r"(\.\w+\.partial)?"
+)
 _MAX_FLAC_RATE = 655_350
 _HASHED_FIELDS = Utterance._fields[: Utterance._fields.index("record") + 1]
 
@@ -44,7 +48,7 @@ class _Shard(NamedTuple):
     sizes: list[int]
 
 
-def write_shards(corpus: Corpus, folder: str, count: int) -> None:
+def write_shards(corpus: Corpus, folder: str, count: int, *, overwrite: bool = False) -> None:
     """Writes a corpus, with its audio and its extras, as shards that `load_corpus(folder)` reads.
 
     Shards that an earlier call made from the same input are not written again, so an interrupted call can be repeated.
@@ -53,11 +57,12 @@ def write_shards(corpus: Corpus, folder: str, count: int) -> None:
         corpus: The utterances, in the order that the shards will have.
         folder: A new or empty folder, or one that this function wrote to before.
         count: The number of shards, from 1 to the number of utterances.
+        overwrite: Allows a folder that holds other files.
 
     Raises:
         UserError: If `count` is out of range, the folder holds other files, or a clip cannot be read.
     """
-    check_destination(corpus, folder, count)
+    check_destination(corpus, folder, count, overwrite)
     files.make_dirs(folder)
     files.remove(os.path.join(folder, SUMMARY))
     parts = [corpus[len(corpus) * part // count : len(corpus) * (part + 1) // count] for part in range(count)]
@@ -76,15 +81,14 @@ def write_shards(corpus: Corpus, folder: str, count: int) -> None:
     files.write(os.path.join(folder, SUMMARY), json.dumps(summary, indent=2) + "\n")
 
 
-def check_destination(corpus: Corpus, folder: str, count: int) -> None:
+def check_destination(corpus: Corpus, folder: str, count: int, overwrite: bool = False) -> None:
+    """Raises `UserError` if `write_shards` would refuse these arguments."""
     if not 1 <= count <= len(corpus):
         raise UserError(f"--shards is {count}. Give a number from 1 to that of the utterances, {len(corpus):,}.")
-    if files.exists(folder) and not files.is_dir(folder):
-        raise UserError(f"{folder} is a file, and shards need a folder. Give another --output.")
     names = visible_names(folder)
-    if names and not any(is_shard_file(name) and _RECEIPT in name for name in names):
-        raise UserError(f"{folder} holds other files, such as {names[0]}. Give a new or empty folder as --output.")
-    if names and any(u.record and os.path.dirname(u.audio_filepath) == absolute(folder) for u in corpus):
+    check_folder(folder, is_ours=any(is_shard_file(name) and _RECEIPT in name for name in names), overwrite=overwrite)
+    sources = {os.path.dirname(utterance.audio_filepath) for utterance in corpus if utterance.record} if names else ()
+    if files.real_path(folder) in map(files.real_path, sources):
         raise UserError(f"{folder} holds the shards that are being read. Give another --output.")
 
 
@@ -92,7 +96,7 @@ def _remove_stale(folder: str, names: list[str]) -> None:
     """Removes the shards of a set of another size, and what a killed run left half-written."""
     wanted = {*names, *(name + _RECEIPT for name in names)}
     for name in visible_names(folder):
-        if (is_shard_file(name) or name.startswith((INDEX, SUMMARY))) and name not in wanted:
+        if _OURS.fullmatch(name) and name not in wanted:
             files.remove(os.path.join(folder, name))
 
 

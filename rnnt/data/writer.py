@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from rnnt.data.corpus import Utterance, plain_value
 from rnnt.data.sources.rows import find_fields
 from rnnt.errors import UserError
-from rnnt.system import files
+from rnnt.system.outputs import writing_through
 
 __all__ = ["write_manifest"]
 
@@ -21,14 +21,12 @@ def write_manifest(utterances: Iterable[Utterance], path: str) -> None:
 
     Args:
         utterances: Each becomes a line with its standard fields, and then its `extras`.
-        path: The file to write or replace. Missing folders are made.
+        path: The file to write or replace. Missing folders are made, and a link, a pipe or a device is written through.
 
     Raises:
         UserError: If an utterance's audio is in a shard or in a Python row, where no manifest can point.
     """
-    if folder := os.path.dirname(path):
-        files.make_dirs(folder)
-    with files.replacing(path) as file:
+    with writing_through(os.fspath(path)) as file:
         for utterance in utterances:
             file.write(manifest_line(utterance))
 

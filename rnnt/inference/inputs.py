@@ -1,11 +1,12 @@
 """What `rnnt transcribe` was asked to transcribe: files, the files in folders, and the utterances of corpora."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
 from rnnt.data.corpus import Corpus, Utterance
+from rnnt.data.problems import origin_files
 from rnnt.data.sources import listing
 from rnnt.errors import UserError
 from rnnt.system import files
@@ -49,6 +50,13 @@ def from_paths(paths: Sequence[str]) -> list[Input]:
 def from_corpus(corpus: Corpus) -> Iterator[Input]:
     """Yields each utterance, named by its id."""
     return (Input(utterance.id, utterance) for utterance in corpus)
+
+
+def files_of(inputs: Iterable[Input]) -> Iterator[str]:
+    """Yields the audio files of the inputs, and the files that their rows were read from."""
+    for each in inputs:
+        utterance = each.utterance()
+        yield from (utterance.audio_filepath, *origin_files([utterance.origin]))
 
 
 def _expand(path: str) -> list[str]:

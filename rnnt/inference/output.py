@@ -3,32 +3,56 @@
 import dataclasses
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rnnt.decoding.transcript import Transcript
 from rnnt.errors import UserError
 from rnnt.inference.formats import json_line, render, safe_name
+from rnnt.inference.inputs import Input
 from rnnt.system import files
+from rnnt.system.outputs import STANDARD_OUTPUT, Outputs
 
 
 class Output:
-    """Writes `count` results in one format, into `folder` if there is one."""
+    """Writes `count` results in one format: to standard output, or through `outputs` into `folder` if there is one."""
 
-    def __init__(self, format: str, folder: str | None, count: int) -> None:
-        if format in ("srt", "vtt") and count > 1 and folder is None:
-            raise UserError(f"One {format} file holds one recording, and there are {count:,}. Pass --output_dir=DIR.")
-        self._format, self._folder = format, None if folder is None else files.resolve(folder)
+    def __init__(self, format: str, folder: str | None, count: int, outputs: Outputs | None = None) -> None:
+        self._format = format
+        self._folder = None if folder is None or folder == STANDARD_OUTPUT else files.resolve(folder)
+        if self._format in ("srt", "vtt") and count > 1 and self._folder is None:
+            raise UserError(
+                f"One {self._format} file holds one recording, and there are {count:,}. Pass --output_dir=DIR."
+            )
+        if self._folder is not None and files.exists(self._folder) and not files.is_dir(self._folder):
+            raise UserError(f"--output_dir is {self._folder}, which is no folder. Give a folder, or leave it out.")
+        self._outputs = outputs or Outputs("transcribe")
         self._shown = Transcript("", ())  # Of a stream that is under way.
         if self._folder is not None:
             files.make_dirs(self._folder)
+
+    def checked(self, inputs: Iterable[Input]) -> Iterable[Input]:
+        """Refuses the files that may not be replaced, and returns the inputs in the order to work in.
+
+        A file without a receipt may be an earlier result, which only the new one can show. Its recording comes first,
+        so that a refusal comes early. A text beside its recording is taken for that recording's transcript.
+        """
+        return inputs if self._folder is None else sorted(inputs, key=self._check)
+
+    def _check(self, each: Input) -> bool:
+        path, audio = self._path(each.name), each.utterance().audio_filepath
+        is_sidecar = files.real_path(path) == files.real_path(os.path.splitext(audio)[0] + ".txt")
+        return self._outputs.check(path, may_be_same=lambda start: not is_sidecar)
+
+    def _path(self, name: str) -> str:
+        assert self._folder is not None
+        return os.path.join(self._folder, f"{safe_name(name)}.{'txt' if self._format == 'text' else self._format}")
 
     def write(self, name: str, fields: Mapping[str, Any], transcript: Transcript) -> None:
         """A final result. `name` serves CTM and the file; `fields` start a JSON object."""
         content = render(transcript, self._format, name, fields)
         if self._folder is not None:
-            suffix = "txt" if self._format == "text" else self._format
-            files.write(os.path.join(self._folder, f"{safe_name(name)}.{suffix}"), content)
+            self._outputs.write(self._path(name), content)
         else:
             self.print(content.removeprefix(self._shown.text) if self._format == "text" else content)
         self._shown = Transcript("", ())

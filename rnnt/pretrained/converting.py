@@ -9,25 +9,28 @@ from rnnt.pretrained.folder import PretrainedFolder
 from rnnt.pretrained.opening import open_model
 from rnnt.runs.folder import RunFolder
 from rnnt.system import files
+from rnnt.system.outputs import Outputs, check_folder
 
 _log = logging.getLogger(__name__)
 
 _UNFINISHED = "converting"
 
 
-def convert(source: str | os.PathLike[str], output: str | os.PathLike[str]) -> None:
+def convert(source: str | os.PathLike[str], output: str | os.PathLike[str], overwrite: bool = False) -> None:
     """Writes a run folder that needs neither the source nor the network. Its `run.json` credits the source.
 
     Args:
         source: `hf://OWNER/NAME[@REVISION]`, or a folder in the layout of `transformers`.
-        output: A folder that is new, empty, or left by a conversion that was cut off.
+        output: A folder that is new, empty, or left by an earlier conversion.
+        overwrite: Allows a folder with other files, though never a run that has been trained.
 
     Raises:
         UserError: If `output` holds other files, or `source` is no supported model.
         Failure: If the download fails, or the disk is full.
     """
-    run = RunFolder(output)
-    _check_free(run)
+    run, outputs = RunFolder(output), Outputs("convert", overwrite)
+    _check_free(run, overwrite)
+    outputs.check(run.file("config.gin"))
     model = open_model(source)
     if not isinstance(model, PretrainedFolder):
         raise UserError(
@@ -38,7 +41,8 @@ def convert(source: str | os.PathLike[str], output: str | os.PathLike[str]) -> N
     record["source"]["licence"] = _licence(model)
     files.make_dirs(run.path)
     files.write(run.file(_UNFINISHED), "")
-    files.write(run.file("config.gin"), model.training_config().text())
+    files.remove(run.file("run.json"))
+    outputs.write(run.file("config.gin"), model.training_config().text())
     if not record.get("encoder_only"):
         with model.config().active():
             model.build_recipe().tokenizer.save(run.tokenizer)
@@ -53,11 +57,11 @@ def convert(source: str | os.PathLike[str], output: str | os.PathLike[str]) -> N
     )
 
 
-def _check_free(run: RunFolder) -> None:
-    if not files.exists(run.path):
-        return
-    if not files.is_dir(run.path) or (files.list_dir(run.path) and not files.exists(run.file(_UNFINISHED))):
-        raise UserError(f"{run.path} exists, and is no empty folder. Choose another --output.")
+def _check_free(run: RunFolder, overwrite: bool) -> None:
+    is_run = files.exists(run.file("run.json"))
+    if is_run and (run.record().get("corpus") or any(run.checkpoints.steps())):
+        raise UserError(f"{run.path} is a run that has been trained. Choose another --output, or delete it first.")
+    check_folder(run.path, is_ours=is_run or files.exists(run.file(_UNFINISHED)), overwrite=overwrite)
 
 
 def _licence(model: PretrainedFolder) -> str | None:

@@ -36,6 +36,16 @@ def resolve(path: str | os.PathLike[str]) -> str:
     return os.path.expanduser(path)
 
 
+def cache_path(kind: str, name: str) -> str:
+    """Where a cached file belongs: in the folder `kind` of `$XDG_CACHE_HOME/rnnt`, which may not exist yet."""
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rnnt", kind, name)
+
+
+def real_path(path: str) -> str:
+    """An absolute path without symbolic links."""
+    return path.rstrip("/") if is_remote(path) else os.path.realpath(path)
+
+
 def is_remote(path: str) -> bool:
     """Whether a path starts with a scheme, such as `gs://`."""
     return _SCHEME.match(path) is not None

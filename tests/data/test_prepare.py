@@ -100,3 +100,31 @@ def test_tensorflow_is_not_imported(good, tmp_path):
     modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "soundfile" in modules
     assert not modules & {"tensorflow", "keras"}
+
+
+@pytest.mark.parametrize(("data", "name"), [("c/*.jsonl", "train.jsonl"), ("c", "metadata.jsonl")])
+def test_a_manifest_that_is_read_is_not_replaced_though_prepare_wrote_it(good, tmp_path, capsys, data, name):
+    output = tmp_path / "c" / name
+    assert [main(["--data", good, f"--output={output}"]) for _ in range(2)] == [0, 0]
+    flags = ["--data", str(tmp_path / data), f"--output={output}"]
+    assert main(flags) == 2
+    assert "one of its inputs" in capsys.readouterr().err
+    assert main([*flags, "--overwrite"]) == 0
+
+
+def test_a_manifest_without_a_receipt_is_replaced_only_by_itself(good, tmp_path, capsys):
+    assert main(["--data", good, "--output=-"]) == 0
+    lines, output = capsys.readouterr().out.splitlines(keepends=True), tmp_path / "out.jsonl"
+    for content, code in (('{"mine": 1}\n', 2), (lines[1], 2), ("".join(lines), 0)):
+        output.write_text(content, "utf-8")
+        assert main(["--data", good, f"--output={output}"]) == code
+        assert output.read_text("utf-8") == content
+
+
+def test_shards_leave_the_other_files_of_their_folder(good, tmp_path):
+    flags = ["--data", good, f"--output={tmp_path}", "--shards=2"]
+    theirs = [tmp_path / name for name in ("index.jsonl.bak", "shards.json.txt")]
+    for path in theirs:
+        path.write_text("mine")
+    assert [main(flags), main([*flags, "--overwrite"]), main(flags)] == [2, 0, 0]
+    assert [path.read_text() for path in theirs] == ["mine", "mine"]

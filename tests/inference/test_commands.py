@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from rnnt import Recognizer, align, transcribe
+from rnnt import Recognizer, align, lm, transcribe
 from rnnt.data.audio import read_utterance
 from rnnt.data.sources import load_corpus
 from rnnt.inference import render
@@ -139,3 +139,37 @@ def test_a_row_s_confidence_is_the_geometric_mean_of_its_words(call, run_of):
     assert row["confidence"] == pytest.approx(
         np.prod(row["word_confidences"]) ** (1 / len(row["text"].split())), abs=1e-4
     )
+
+
+def test_a_clip_s_transcript_is_not_replaced_unasked(call, run_of, tmp_path):
+    clip, text = shutil.copy(CLIP, tmp_path / "a.wav"), tmp_path / "a.txt"
+    flags = "--model_dir", run_of("conformer"), "--format=text", "--output_dir", tmp_path
+    text.write_text("One, two")
+    for command, source in ((transcribe, clip), (transcribe, f"--data={tmp_path}"), (align, f"--data={tmp_path}")):
+        assert "--overwrite" in call(command, *flags, source, code=2)[1]
+    assert text.read_text() == "One, two"
+    call(align, *flags, "--data", tmp_path, "--overwrite")
+    assert text.read_text() == "one two\n"
+
+
+def test_transcribing_again_replaces_only_earlier_results(call, tone_folder, tmp_path, monkeypatch):
+    flags = "--model_dir=any", "--output_dir=out", "audio"
+    call(transcribe, *flags)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another machine"))
+    call(transcribe, *flags)
+    shutil.copy("audio/deep/a.wav", "audio/b.wav")
+    call(transcribe, *flags)
+    assert (tmp_path / "out/b.txt").read_text() == tone_folder["audio/deep/a.wav"] + "\n"
+    (tmp_path / "out/a.txt").write_text("corrected")
+    (tmp_path / "out/b.txt").unlink()
+    assert "out/a.txt" in call(transcribe, *flags, code=2)[1]
+    assert {path.name: path.read_text() for path in tmp_path.glob("out/*")} == {"a.txt": "corrected"}
+
+
+def test_a_language_model_spares_its_text_and_can_be_printed(call, run_of, tmp_path):
+    (text := tmp_path / "text").write_text("one two\n")
+    flags = "--model_dir", run_of("conformer"), "--text", text
+    assert "one of its inputs" in call(lm, *flags, "--output", text, code=2)[1]
+    for order in (2, 3):
+        call(lm, *flags, f"--order={order}", "--output", tmp_path / "lm.arpa")
+    assert call(lm, *flags, "--order=3", "--output=-")[0] == (tmp_path / "lm.arpa").read_text()

@@ -119,7 +119,7 @@ def test_a_new_export_replaces_an_old_one_and_nothing_else(call, export_of, run_
     names = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
     assert names == {"notes.txt", "export.json", *json.loads((folder / "export.json").read_text())["files"]}
     assert set(tf.saved_model.load(folder).signatures) == {"transcribe", "encoder", "predictor", "joiner"}
-    with pytest.raises(UserError, match="neither an export nor an empty folder"):
+    with pytest.raises(UserError, match=r"holds other files.*--overwrite"):
         export(run_of("contextnet"), tmp_path)
 
 

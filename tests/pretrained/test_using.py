@@ -43,7 +43,7 @@ def test_a_converted_run_is_the_same_model_and_credits_its_source(tmp_path):
     assert recipe.tokenizer.decode(recipe.encode("A cat.")) == "A cat."
 
 
-def test_converting_overwrites_nothing_but_what_it_left_unfinished(tmp_path, monkeypatch, capsys):
+def test_converting_overwrites_nothing_but_its_own_output(tmp_path, monkeypatch, capsys):
     def fail(*_):
         raise Failure("The disk is full.")
 
@@ -53,8 +53,13 @@ def test_converting_overwrites_nothing_but_what_it_left_unfinished(tmp_path, mon
         assert convert.main(flags) == 1
     with pytest.raises(UserError, match="not a run folder"):
         open_model(tmp_path).record()
-    assert [convert.main(flags), convert.main(flags)] == [0, 2]
-    assert "no empty folder" in capsys.readouterr().err
+    assert [convert.main(flags), convert.main(flags)] == [0, 0]
+    (tmp_path / "config.gin").write_text("# Mine")
+    assert [convert.main(flags), convert.main([*flags, "--overwrite"])] == [2, 0]
+    assert "would overwrite" in capsys.readouterr().err
+    Checkpoints(str(tmp_path / "checkpoints")).save(5, {"step": np.array(5)})
+    assert convert.main([*flags, "--overwrite"]) == 2
+    assert "has been trained" in capsys.readouterr().err
     assert convert.main([f"--source={tmp_path}", f"--output={tmp_path / 'again'}"]) == 2
     assert "no pretrained model" in capsys.readouterr().err
 

@@ -29,8 +29,7 @@ class Cache:
     """
 
     def __init__(self, kind: str, scope: object) -> None:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self._path = os.path.join(home, "rnnt", kind, f"{_digest(scope).hex()}.sqlite")
+        self._path = files.cache_path(kind, f"{_digest(scope).hex()}.sqlite")
         self._database = self._load()
         self._lock = threading.Lock()
         self._saved_at, self._changed = time.monotonic(), False

@@ -33,6 +33,7 @@ def export(
     chunk_ms: float | None = None,
     checkpoint: str | int | None = None,
     overrides: Sequence[str] = (),
+    overwrite: bool = False,
 ) -> None:
     """Exports a run in float32, whatever it was trained in. It writes nothing unless the export matches the run.
 
@@ -45,6 +46,7 @@ def export(
         chunk_ms: The attention chunk of every function. By default `stream` has the model's own, and the others none.
         checkpoint: "best", "last", a step, or "average:N". By default the best if there is one, else the last.
         overrides: Gin bindings, such as "GreedySearch.max_symbols=5".
+        overwrite: Allows an `output` that holds other files, and replaces those whose names the export needs.
 
     Raises:
         UserError: If `output` holds other files, the format's extra is not installed, or the model cannot do what is
@@ -54,7 +56,7 @@ def export(
     converter, folder = backend(format), ExportFolder(output)
     if quantize and format == "saved_model":
         raise UserError("A SavedModel has no int8 form. Leave out --quantize, or choose --format=tflite or onnx.")
-    folder.check_replaceable()
+    folder.check_replaceable(overwrite)
     options = SearchOptions(beam=1, chunk_ms=chunk_ms)
     run = RunEngine(model_dir, checkpoint, [*overrides, "ModelRecipe.precision='float32'"], options)
     if format != "saved_model" and (size := 4 * run.model.encoder.count_params()) >= _FILE_LIMIT:
@@ -76,7 +78,7 @@ def export(
         with tf.device("CPU"):
             error = check.compare(converter.load(staged), probes, quantize)
         ExportFolder(staged).write_tokenizer(run.tokenizer)
-        folder.publish(staged, settings)
+        folder.publish(staged, settings, overwrite)
     _log.info(
         "Wrote %s. In %d calls, its outputs are within %.1g of the checkpoint's.", folder.path, len(probes), error
     )

@@ -8,6 +8,7 @@ from rnnt.config.registry import build, registered_names
 from rnnt.data.tokenizers import Tokenizer
 from rnnt.errors import UserError
 from rnnt.system import files
+from rnnt.system.outputs import Outputs, check_folder
 
 FORMAT_VERSION = 1
 _SETTINGS = "export.json"
@@ -68,23 +69,27 @@ class ExportFolder:
         tokenizer.save(self.file("tokenizer"))
         files.write(self.file("tokens.txt"), "".join(f"{piece} {i}\n" for i, piece in enumerate(tokenizer.pieces)))
 
-    def check_replaceable(self) -> None:
-        """Refuses a place that holds anything but an earlier export."""
+    def check_replaceable(self, overwrite: bool = False) -> None:
+        """Refuses a place that holds anything but an earlier export, unless `overwrite` allows it."""
         if self.path.startswith("hf://"):
             raise UserError(f"rnnt only reads from the Hugging Face Hub. Choose a folder as --output, not {self.path}.")
         if self.exists():
             self.settings()
-        elif files.exists(self.path) and (not files.is_dir(self.path) or files.list_dir(self.path)):
-            raise UserError(f"{self.path} is neither an export nor an empty folder. Choose another --output.")
+        if files.exists(self.file("run.json")):
+            raise UserError(f"{self.path} is a run, which an export would hide. Choose another --output.")
+        check_folder(self.path, is_ours=self.exists(), overwrite=overwrite)
 
-    def publish(self, staged: str, settings: Settings) -> None:
+    def publish(self, staged: str, settings: Settings, overwrite: bool = False) -> None:
         """Takes the files of the local folder `staged`, in the place of an earlier export's."""
         earlier = self.settings().files if self.exists() else []
+        paths = [os.path.join(parent, name) for parent, _, names in os.walk(staged) for name in names]
+        names = sorted(os.path.relpath(path, staged).replace(os.sep, "/") for path in paths)
+        for name in names:
+            if name not in earlier:
+                Outputs("export", overwrite).check(self.file(name))
         for name in [_SETTINGS, *earlier]:
             if not os.path.isabs(name) and ".." not in name.split("/"):
                 files.remove(self.file(name))
-        paths = [os.path.join(parent, name) for parent, _, names in os.walk(staged) for name in names]
-        names = sorted(os.path.relpath(path, staged).replace(os.sep, "/") for path in paths)
         for name in names:
             files.make_dirs(os.path.dirname(self.file(name)))
             files.write(self.file(name), files.read_bytes(os.path.join(staged, name)))
