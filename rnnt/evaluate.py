@@ -10,18 +10,20 @@ examples:
 """
 
 import argparse
-import os
+import contextlib
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from rnnt.config import cli
 from rnnt.errors import UserError
-from rnnt.system import files
+from rnnt.system.outputs import Outputs, is_standard_output
 
 if TYPE_CHECKING:
     from rnnt.runners.evaluation.job import Evaluation
     from rnnt.scoring.error_rates import Scored
+
+_ROW_KEYS = ("id", "reference", "hypothesis", "loss", "errors", "alignment")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -58,6 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     cli.add_override_flags(flags)
     cli.add_devices_flag(flags)
     cli.add_corpus_flags(flags)
+    cli.add_overwrite_flag(flags)
     return cli.run(flags, _evaluate, argv)
 
 
@@ -66,8 +69,11 @@ def _evaluate(flags: argparse.Namespace) -> None:
     from rnnt.runners.evaluation.job import EvaluationJob, wait_for_run
 
     options = SearchOptions.from_flags(flags)
+    outputs = Outputs("evaluate", flags.overwrite, [*(flags.data or ()), flags.lm, flags.hotwords], _ROW_KEYS)
+    if flags.json and is_standard_output(flags.output):
+        raise UserError("--json and --output - would share standard output. Drop one, or write to a file.")
     if flags.output:
-        files.make_dirs(os.path.dirname(files.resolve(flags.output)) or os.curdir)
+        outputs.check(flags.output)
     if flags.watch:
         if flags.checkpoint:
             raise UserError("--watch scores every checkpoint. Leave out --checkpoint.")
@@ -86,8 +92,11 @@ def _evaluate(flags: argparse.Namespace) -> None:
     )
     for step, evaluation in job.watch() if flags.watch else [(None, job.score(flags.checkpoint))]:
         if job.hosts.is_chief:
-            _show(flags, evaluation.results)
-            _report(flags, step, evaluation)
+            with contextlib.redirect_stdout(sys.stderr if is_standard_output(flags.output) else sys.stdout):
+                _show(flags, evaluation.results)
+                _report(flags, step, evaluation)
+            if flags.output:
+                outputs.write(flags.output, _rows(evaluation))
 
 
 def _show(flags: argparse.Namespace, results: "list[Scored]") -> None:
@@ -100,7 +109,7 @@ def _show(flags: argparse.Namespace, results: "list[Scored]") -> None:
 def _report(flags: argparse.Namespace, step: int | None, evaluation: "Evaluation") -> None:
     from rnnt.runners.reporting.progress import describe_scores
     from rnnt.scoring.report import describe_columns, describe_details, make_report
-    from rnnt.scoring.result_files import to_json, utterance_row
+    from rnnt.scoring.result_files import to_json
 
     report = make_report(*evaluation, worst=flags.worst)
     if flags.json:
@@ -109,9 +118,12 @@ def _report(flags: argparse.Namespace, step: int | None, evaluation: "Evaluation
         print(describe_scores(report), *describe_details(report), sep="\n", flush=True)
     else:
         print(f"step {step}: {describe_scores(report)}", *describe_columns(report), sep="\n", flush=True)
-    if flags.output:
-        rows = (utterance_row(result, evaluation.normalization) for result in evaluation.results)
-        files.write(files.resolve(flags.output), "".join(to_json(row) + "\n" for row in rows))
+
+
+def _rows(evaluation: "Evaluation") -> str:
+    from rnnt.scoring.result_files import to_json, utterance_row
+
+    return "".join(to_json(utterance_row(result, evaluation.normalization)) + "\n" for result in evaluation.results)
 
 
 if __name__ == "__main__":

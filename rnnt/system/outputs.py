@@ -48,7 +48,7 @@ class Outputs:
         self._keeps_receipts = True
 
     def check(self, path: str, may_be_same: Callable[[bytes], bool] = lambda start: False) -> bool:
-        """Refuses an output before the work begins.
+        """Refuses an output before the work begins, and makes its folder.
 
         Args:
             path: As the user gave it.
@@ -62,7 +62,10 @@ class Outputs:
             UserError: If `path` is a folder, is read-only, or may not be replaced.
         """
         path = files.resolve(path)
-        if is_stream(path) or not files.exists(path):
+        if is_stream(path):
+            return True
+        if not files.exists(path):
+            files.make_dirs(os.path.dirname(files.real_path(path)))
             return True
         if files.is_dir(path):
             raise UserError(f"{path} is a folder, and the output is a file. Give a file's name.")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from rnnt import Recognizer, align, lm, transcribe
+from rnnt import Recognizer, align, evaluate, lm, transcribe
 from rnnt.data.audio import read_utterance
 from rnnt.data.sources import load_corpus
 from rnnt.inference import render
@@ -173,3 +173,14 @@ def test_a_language_model_spares_its_text_and_can_be_printed(call, run_of, tmp_p
     for order in (2, 3):
         call(lm, *flags, f"--order={order}", "--output", tmp_path / "lm.arpa")
     assert call(lm, *flags, "--order=3", "--output=-")[0] == (tmp_path / "lm.arpa").read_text()
+
+
+def test_evaluation_spares_its_corpus_and_replaces_its_own_rows(call, run_of, tmp_path):
+    data = support.write_rows(tmp_path / "m.jsonl", support.demo_rows("dev", 1))
+    flags = "--model_dir", run_of("streaming"), "--data", data, "--devices=cpu"
+    assert "one of its inputs" in call(evaluate, *flags, "--output", data, code=2)[1]
+    printed, logged = call(evaluate, *flags, "--output=-")
+    assert "WER" in logged
+    (tmp_path / "rows.jsonl").write_text(json.dumps(json.loads(printed) | {"hypothesis": "earlier"}))
+    call(evaluate, *flags, "--output", tmp_path / "rows.jsonl")
+    assert (tmp_path / "rows.jsonl").read_text() == printed
