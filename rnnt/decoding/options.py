@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from rnnt.data.tokenizers import Tokenizer
 from rnnt.decoding.beam import BeamSearch, Scorer, check_joiner
-from rnnt.decoding.fusion.hotwords import Hotwords, HotwordScorer
+from rnnt.decoding.fusion.hotword_lists import Hotwords
+from rnnt.decoding.fusion.hotwords import HotwordScorer
 from rnnt.decoding.fusion.ngram import NgramScorer
 from rnnt.decoding.greedy import GreedySearch
 from rnnt.decoding.search import SearchLike
@@ -28,8 +29,8 @@ class SearchOptions:
         nbest: Hypotheses returned.
         lm: An ARPA file over the run's tokens.
         lm_weight: Of its log-probabilities; 0.3 by default.
-        hotwords: A file with a phrase on each line, or a list of phrases.
-        hotword_weight: The bonus for each token of a phrase; 2 by default.
+        hotwords: A file of phrases, or a list of them. One that ends as "Paris :3" has its own weight.
+        hotword_weight: The bonus for each token of the other phrases; 2 by default.
         chunk_ms: The encoder's attention chunk. `build` leaves it to the caller, who runs the encoder.
 
     Raises:

@@ -1,6 +1,5 @@
 """The ARPA format of n-gram models, whose words are here the pieces of a tokenizer."""
 
-import math
 import re
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +17,8 @@ NEVER = -99.0
 Section = Mapping[tuple[str, ...], tuple[float, float]]
 """The n-grams of one order, each with the log10 of its probability and of its back-off weight."""
 
-_COUNT = re.compile(r"ngram\s+(\d+)\s*=\s*(\d+)")
+_COUNT = re.compile(r"ngram\s+(\d{1,9})\s*=\s*(\d{1,18})")
+_MAX_ORDER = 100
 _REBUILD = "Build the model with `rnnt lm`, from the run that you decode with."
 
 
@@ -44,6 +44,8 @@ def read_arpa(path: str, ids: Mapping[str, int]) -> list[Ngrams]:
     number, line = _next(path, lines)
     while match := _COUNT.fullmatch(line):
         counts.append(int(match[2]))
+        if len(counts) > _MAX_ORDER:
+            raise UserError(f"{path}, line {number}: the order is over the limit of {_MAX_ORDER}. Build a lower one.")
         number, line = _next(path, lines)
     _expect(path, number, line, "\\1-grams:" if counts else "ngram 1=COUNT")
     sections = []
@@ -92,7 +94,7 @@ def _read_section(
 def _parse(line: str, order: int) -> tuple[float, float, list[str]]:
     fields = line.split()
     log_prob, backoff = float(fields[0]), float(fields.pop()) if len(fields) == order + 2 else 0.0
-    if len(fields) != order + 1 or not (log_prob <= 0 and backoff < math.inf):
+    if len(fields) != order + 1 or not (log_prob <= 0 and backoff <= -NEVER):
         raise ValueError(line)
     return log_prob, backoff, fields[1:]
 

@@ -1,42 +1,56 @@
-"""A bonus for chosen words and phrases, paid token by token so that they survive in the beam."""
+"""A bonus for chosen words and phrases, paid token by token so that they survive in the beam.
 
-import os
-import unicodedata
+Phrases and tokens are both spelt in symbols that ignore case and punctuation: letters, and a boundary between words.
+So one path through a trie of symbols stands for every way in which the model could write a phrase.
+"""
+
+import itertools
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from rnnt.data.lines import lines_of_named_file
-from rnnt.data.tokenizers import UNKNOWN, WORD_START, Tokenizer
-from rnnt.decoding.fusion.trie import ROOT, Transitions, Trie
+from rnnt.data.scripts import has_unspaced, is_punctuation, without_optional_spaces
+from rnnt.data.text import has_unknown, tokenize
+from rnnt.data.tokenizers import WORD_START, Tokenizer
+from rnnt.decoding.fusion.hotword_lists import Hotword, Hotwords, list_hotwords
+from rnnt.decoding.fusion.trie import ABSENT, ROOT, Edges, Transitions, Trie
 from rnnt.errors import UserError
 from rnnt.structs import BLANK
 
-Hotwords = str | os.PathLike[str] | Sequence[str]
-"""The path of a file with a phrase on each line, or the phrases themselves."""
+Symbols = tuple[str, ...]
 
-_UNSPACED_SCRIPTS = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
+_BOUNDARY = " "
+_SPECIAL_PIECE = re.compile("<.+>")  # Such as a byte or a language's tag.
 
 
 class _Spelling(NamedTuple):
-    tokens: tuple[int, ...]
-    ends_word: bool
-    """Whether it counts only before a word's start or the text's end."""
+    symbols: Symbols
+    """From a boundary to a boundary."""
+    tokens: int
+    """How many tokens the model needs for them."""
+
+
+class _Phrase(NamedTuple):
+    spellings: list[_Spelling]
+    weight: float
 
 
 class HotwordScorer:
     """Scores a text with `weight` for each token of each phrase in it. What a partial match got is taken back.
 
-    Phrases match whole words: "cat" earns nothing in "cats". In scripts written without spaces they match anywhere.
-    A phrase earns nothing straight after itself, or search would repeat it wherever the bonus outweighs the model.
+    Phrases match whole words, whatever their case and the punctuation around or between them: "paris" earns in
+    "Paris," but not in "parish". In scripts written without spaces they match anywhere. A phrase earns nothing
+    straight after itself, or search would repeat it wherever the bonus outweighs the model.
 
     Args:
-        hotwords: The path of a file with a phrase on each line, or a list of phrases.
+        hotwords: The path of a file of phrases, or a list of them. One that ends as "Paris :3" has its own weight.
         tokenizer: The model's, which spells them.
         normalizer: Brings a phrase to the form of the model's transcripts.
-        weight: The bonus for each token, in natural log-probability.
+        weight: The bonus for each token, in natural log-probability. A phrase's tokens are counted in the case that
+            needs fewest, so that no other spelling earns more.
 
     Raises:
         UserError: If the file cannot be read, there is no phrase, or one has a character that has no token.
@@ -47,82 +61,167 @@ class HotwordScorer:
     def __init__(
         self, hotwords: Hotwords, tokenizer: Tokenizer, normalizer: Callable[[str], str], weight: float = 1.0
     ) -> None:
-        pieces = tokenizer.pieces
-        phrases = read_hotwords(hotwords, tokenizer, normalizer)
-        spellings = sorted({spelling for phrase in phrases for spelling in _spellings(phrase, tokenizer)})
-        trie, ends = _build_trie([s.tokens * times for times in (1, 2) for s in spellings], len(pieces))
-        once, twice = np.split(ends, 2)
-        lengths, ends_word = np.array([(len(s.tokens), s.ends_word) for s in spellings]).T
-        matched, earned = _matched_tokens(trie, once, lengths), np.zeros((2, len(trie)))
-        earned[ends_word, once] += lengths
-        earned[ends_word, twice] -= lengths
-        anywhere, at_boundary = map(trie.sum_over_suffixes, earned)
-        self._entering, self._leaving, self._at_boundary = (
-            tf.constant(weight * table, tf.float32) for table in (matched, anywhere - matched, at_boundary)
-        )
-        boundaries = [token == BLANK or piece.startswith(WORD_START) for token, piece in enumerate(pieces)]
-        self._boundaries = tf.constant(np.array(boundaries, np.float32))
-        self._transitions = Transitions(trie)
+        phrases = _spell_all(list_hotwords(hotwords), tokenizer, normalizer, weight)
+        used = {symbol for phrase in phrases for spelling in phrase.spellings for symbol in spelling.symbols}
+        ids = {symbol: number for number, symbol in enumerate(sorted(used))}
+        trie, advance, earned = _phrase_trie(phrases, ids)
+        self._advance = tf.constant(advance, tf.float32)
+
+        # Boundaries in a row count as one.
+        nodes = np.arange(len(trie))
+        at_boundary = (trie.tokens == ids[_BOUNDARY]) & (nodes != ROOT)
+        crossed = np.where(at_boundary, nodes, trie.step(nodes, ids[_BOUNDARY]))
+        self._crossed = tf.constant(crossed, tf.int32)
+        self._earned = tf.constant(np.where(at_boundary, 0, earned[crossed]), tf.float32)
+
+        # A token is a boundary or none, then its letters, then a boundary or none. The blank ends the text.
+        spelt = [(_BOUNDARY,) if token == BLANK else _symbols(piece) for token, piece in enumerate(tokenizer.pieces)]
+        self._opens = tf.constant([symbols[:1] == (_BOUNDARY,) for symbols in spelt])
+        self._closes = tf.constant([symbols[-1:] == (_BOUNDARY,) for symbols in spelt])
+        self._goes_on = tf.constant(np.arange(len(spelt)) != BLANK, tf.float32)
+        edges, columns = _token_edges(trie, [_trimmed(symbols) for symbols in spelt], ids)
+        self._transitions, self._columns = Transitions(trie, edges), tf.constant(columns, tf.int32)
 
     def expand(self, states: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """From [N] states to the [N, V] score of each next token and the state after it, as `Scorer` asks."""
-        after = self._transitions(states)
-        leaving, at_boundary = (tf.gather(table, states)[:, None] for table in (self._leaving, self._at_boundary))
-        return leaving + at_boundary * self._boundaries + tf.gather(self._entering, after), after
+        within, opened = (self._after_letters(each) for each in (states, tf.gather(self._crossed, states)))
+        inner = tf.where(self._opens, opened, within)
+        after = tf.where(self._closes, tf.gather(self._crossed, inner), inner)
+        earned = tf.where(self._opens, tf.gather(self._earned, states)[:, None], 0.0)
+        earned += tf.where(self._closes, tf.gather(self._earned, inner), 0.0)
+        advance = self._goes_on * tf.gather(self._advance, after) - tf.gather(self._advance, states)[:, None]
+        return earned + advance, after
+
+    def _after_letters(self, states: tf.Tensor) -> tf.Tensor:
+        """[N, V] the state after each token's letters."""
+        unchanged, lost = states[:, None], tf.fill(tf.shape(states), ROOT)[:, None]
+        return tf.gather(tf.concat([unchanged, lost, self._transitions(states)], 1), self._columns, axis=1)
 
 
 def read_hotwords(hotwords: Hotwords, tokenizer: Tokenizer, normalizer: Callable[[str], str]) -> list[str]:
     """The normalised phrases. One that the model could never write is refused."""
-    if isinstance(hotwords, str | os.PathLike):
-        source = os.fspath(hotwords)
-        given = {f"{source}, line {number}": line for number, line in lines_of_named_file(source)}
-    else:
-        source, given = "The list of hotwords", {f"hotwords[{i}]": phrase for i, phrase in enumerate(hotwords)}
-    if not given:
-        raise UserError(f"{source} is empty. Give at least one phrase, or leave the hotwords out.")
-    pieces = tokenizer.pieces
-    for origin, text in given.items():
-        if not isinstance(text, str) or not (phrase := normalizer(text)):
-            raise UserError(f"{origin}: {text!r} holds no word once it is normalised. Remove it.")
-        if UNKNOWN in (pieces[token] for token in tokenizer.encode(phrase)):
-            strange = "".join(sorted(set(phrase) - set(pieces) - {" "}))
-            raise UserError(
-                f"{origin}: the model cannot write {text!r}, since it has no token for {strange!r}. "
-                "Spell it as the training transcripts would."
-            )
-    return [normalizer(text) for text in given.values()]
+    listed = list_hotwords(hotwords)
+    _spell_all(listed, tokenizer, normalizer, 1.0)
+    return [normalizer(hotword.text) for hotword in listed]
 
 
-def _spellings(phrase: str, tokenizer: Tokenizer) -> Iterable[_Spelling]:
-    pieces, ends_word = tokenizer.pieces, not _is_unspaced(phrase[-1])
-    first, *rest = tokenizer.encode(phrase)
-    if not _is_unspaced(phrase[0]):
-        return [_Spelling((first, *rest), ends_word)]
+def _spell_all(
+    listed: Iterable[Hotword], tokenizer: Tokenizer, normalizer: Callable[[str], str], default_weight: float
+) -> list[_Phrase]:
+    """Each distinct phrase once. A weight of its own holds wherever else the phrase is listed."""
+    distinct: dict[Symbols, tuple[Hotword, list[_Spelling]]] = {}
+    for hotword in listed:
+        spellings = _spell(hotword, tokenizer, normalizer)
+        first, _ = distinct.setdefault(spellings[0].symbols, (hotword, spellings))
+        if first.weight is None:
+            distinct[spellings[0].symbols] = hotword, spellings
+        elif hotword.weight not in (None, first.weight):
+            raise UserError(f"{hotword.origin}: {hotword.text!r} has another weight at {first.origin}. Remove one.")
+    return [
+        _Phrase(spellings, default_weight if hotword.weight is None else hotword.weight)
+        for hotword, spellings in distinct.values()
+    ]
+
+
+def _spell(hotword: Hotword, tokenizer: Tokenizer, normalizer: Callable[[str], str]) -> list[_Spelling]:
+    phrase = " ".join("".join(" " if is_punctuation(each) else each for each in normalizer(hotword.text)).split())
+    if not phrase:
+        raise UserError(f"{hotword.origin}: {hotword.text!r} holds no word once it is normalised. Remove it.")
+    cases = dict.fromkeys([phrase, phrase.lower(), phrase.title(), phrase.upper()])
+    encoded = (tokenize(tokenizer, case) for case in cases)
+    writable = [tokens for tokens in encoded if tokens and not has_unknown(tokenizer, tokens)]
+    if not writable:
+        strange = "".join(sorted(set(phrase) - set(tokenizer.pieces) - {" "}))
+        raise UserError(
+            f"{hotword.origin}: the model cannot write {hotword.text!r}, since it has no token for {strange!r}. "
+            "Spell it as the training transcripts would."
+        )
+    if not has_unspaced(phrase):
+        return [_spelling([tokenizer.pieces[token] for token in min(writable, key=len)])]
     # The tokenizer marks the phrase as a word's start, which within a sentence it is not.
-    if not (bare := pieces[first].removeprefix(WORD_START)):
-        return [_Spelling(tuple(rest), ends_word)]
-    inside = [pieces.index(part) for part in ([bare] if bare in pieces else bare)]
-    return [_Spelling((first, *rest), ends_word), _Spelling((*inside, *rest), ends_word)]
+    unspaced = tokenize(tokenizer, without_optional_spaces(tokenizer.decode(min(writable, key=len))))
+    spellings: dict[Symbols, _Spelling] = {}
+    for tokens in (unspaced, min(writable, key=len)):
+        first, *rest = (tokenizer.pieces[token] for token in tokens if tokenizer.pieces[token] != WORD_START)
+        bare = first.removeprefix(WORD_START)
+        for pieces in ([first, *rest], [bare, *rest] if bare in tokenizer.pieces else [*bare, *rest]):
+            spellings.setdefault((spelling := _spelling(pieces)).symbols, spelling)
+    return list(spellings.values())
 
 
-def _is_unspaced(character: str) -> bool:
-    return unicodedata.name(character, "").startswith(_UNSPACED_SCRIPTS)
+def _spelling(pieces: Sequence[str]) -> _Spelling:
+    return _Spelling(_squeezed(itertools.chain(_BOUNDARY, *map(_symbols, pieces), _BOUNDARY)), len(pieces))
 
 
-def _build_trie(sequences: Sequence[Sequence[int]], vocabulary: int) -> tuple[Trie, np.ndarray]:
-    """The trie, and the last node of each sequence."""
-    trie, lengths = Trie(vocabulary), np.array([len(sequence) for sequence in sequences])
-    nodes = trie.find(np.array([sequence[:1] for sequence in sequences]))
-    for position in range(1, lengths.max()):
-        tokens = np.array([sequence[position] for sequence in sequences if len(sequence) > position])
-        nodes[lengths > position] = trie.grow(nodes[lengths > position], tokens)
-    return trie, nodes
+def _symbols(piece: str) -> Symbols:
+    """A piece's letters in one case. In a script without spaces, the whole piece is one symbol and one word."""
+    if _SPECIAL_PIECE.fullmatch(piece):
+        return _BOUNDARY, piece, _BOUNDARY
+    folded = piece.replace("\u0130", "i").casefold()
+    symbols = _squeezed(_BOUNDARY if each == WORD_START or is_punctuation(each) else each for each in folded)
+    return (_BOUNDARY, "".join(_trimmed(symbols)), _BOUNDARY) if has_unspaced("".join(symbols)) else symbols
 
 
-def _matched_tokens(trie: Trie, ends: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """For each node, its length if it lies on the way to one of `ends`, whose `lengths` are given, and else 0."""
-    matched, parents = np.zeros(len(trie)), trie.parents
-    while ends.size:
-        matched[ends] = lengths
-        ends, lengths = parents[ends[lengths > 1]], lengths[lengths > 1] - 1
-    return matched
+def _squeezed(symbols: Iterable[str]) -> Symbols:
+    pairs = itertools.pairwise(itertools.chain([""], symbols))
+    return tuple(symbol for before, symbol in pairs if not before == symbol == _BOUNDARY)
+
+
+def _trimmed(symbols: Symbols) -> Symbols:
+    return symbols[symbols[:1] == (_BOUNDARY,) : len(symbols) - (symbols[-1:] == (_BOUNDARY,))]
+
+
+def _phrase_trie(phrases: Sequence[_Phrase], ids: dict[str, int]) -> tuple[Trie, np.ndarray, np.ndarray]:
+    """The trie, with each node's advance on the bonus of an unfinished phrase, and what arriving at it earns."""
+    once = [(spelling, phrase.weight) for phrase in phrases for spelling in phrase.spellings]
+    twice = [
+        (first.symbols + second.symbols[1:], -phrase.weight * second.tokens)
+        for phrase in phrases
+        for first, second in itertools.product(phrase.spellings, repeat=2)
+    ]
+    paths = [(spelling.symbols, weight * spelling.tokens) for spelling, weight in once] + twice
+    trie, ends = Trie.of([[ids[symbol] for symbol in symbols] for symbols, _ in paths], len(ids))
+    earned, advance, parents = np.zeros(len(trie)), np.zeros(len(trie)), trie.parents.tolist()
+    np.add.at(earned, ends, [bonus for _, bonus in paths])
+    for (spelling, weight), node in zip(once, ends.tolist(), strict=False):
+        for tokens in reversed(_progress(spelling)):
+            node = parents[node]
+            advance[node] = max(advance[node], weight * tokens)
+    return trie, advance, trie.sum_over_suffixes(earned)
+
+
+def _progress(spelling: _Spelling) -> list[float]:
+    """The share of a phrase's tokens that is done after each of its symbols but the last.
+
+    Its letters share them out evenly. A boundary counts too where each symbol takes a token of its own.
+    """
+    symbols = spelling.symbols[:-1]
+    done = list(itertools.accumulate(symbol != _BOUNDARY or spelling.tokens == len(symbols) for symbol in symbols))
+    return [spelling.tokens * count / max(done[-1], 1) for count in done]
+
+
+def _token_edges(trie: Trie, letters: Sequence[Symbols], ids: dict[str, int]) -> tuple[Edges, np.ndarray]:
+    """Finds every stretch of the trie that a token's letters spell.
+
+    Returns:
+        An edge for each stretch, and [V] each token's column: 0 if it has no letters, 1 if they spell no stretch, and
+        else 2 plus the label of its edges.
+    """
+    columns = np.array([bool(symbols) for symbols in letters], np.int64)
+    usable = [token for token, symbols in enumerate(letters) if symbols and all(each in ids for each in symbols)]
+    backwards, ends = Trie.of([[ids[each] for each in reversed(letters[token])] for token in usable], len(ids))
+    distinct, labels = np.unique(ends, return_inverse=True)
+    columns[usable] = 2 + labels
+    label_of = np.full(len(backwards), ABSENT)
+    label_of[distinct] = np.arange(len(distinct))
+
+    parents, last_symbols, found = trie.parents, trie.tokens, []
+    sources = targets = np.arange(1, len(trie))
+    read = np.full(len(targets), ROOT)
+    while targets.size:
+        read, sources = backwards.child(read, last_symbols[sources]), parents[sources]
+        alive = (read != ABSENT) & (sources != ROOT)
+        read, sources, targets = read[alive], sources[alive], targets[alive]
+        found.append(np.stack([sources, label_of[read], targets])[:, label_of[read] != ABSENT])
+    sources, labels, targets = np.concatenate(found, axis=1)
+    return Edges(sources, labels, targets, np.full(len(distinct), ROOT)), columns

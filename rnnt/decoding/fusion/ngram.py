@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from rnnt.data.tokenizers import UNKNOWN
 from rnnt.decoding.fusion.arpa import END, NEVER, START, Ngrams, read_arpa
-from rnnt.decoding.fusion.trie import ABSENT, Transitions, Trie
+from rnnt.decoding.fusion.trie import Transitions, Trie
 from rnnt.errors import UserError
 from rnnt.structs import BLANK
 
@@ -38,12 +38,15 @@ class NgramScorer:
         unigrams, *longer = read_arpa(path, ids)
         trie = Trie(len(pieces))
         levels = [np.zeros((2, 1)), _unigram_weights(path, unigrams, len(pieces), ids.get(UNKNOWN))]
-        levels += [_add_level(path, trie, _reachable(ngrams)) for ngrams in longer]
+        levels += [_add_level(path, trie, ngrams) for ngrams in _with_histories([*map(_reachable, longer)])]
         log_probs, backoffs = np.concatenate(levels, axis=1) * weight * math.log(10)
         # Backing off from a state to an n-gram's context costs the difference of their ways down to the root.
         to_root = trie.sum_over_suffixes(backoffs)
         self._leaving = tf.constant(to_root, tf.float32)
-        self._entering = tf.constant(log_probs - to_root[trie.parents], tf.float32)
+        entering = log_probs - to_root[trie.parents]
+        while (unlisted := np.flatnonzero(np.isnan(entering))).size:  # These back off, as if they had no node.
+            entering[unlisted] = entering[trie.suffixes[unlisted]]
+        self._entering = tf.constant(entering, tf.float32)
         self._transitions = Transitions(trie)
         _log.info("Loaded a %d-gram model from %s, with weight %g.", len(longer) + 1, path, weight)
 
@@ -73,15 +76,22 @@ def _reachable(ngrams: Ngrams) -> Ngrams:
     return Ngrams(*(column[kept] for column in ngrams._replace(words=words)))
 
 
+def _with_histories(sections: list[Ngrams]) -> list[Ngrams]:
+    """Adds each history that pruning removed, with NaN for its probability and a back-off weight of 1."""
+    for order in reversed(range(len(sections) - 1)):
+        listed, histories = sections[order], sections[order + 1].words[:, :-1]
+        words = np.concatenate([listed.words, histories])
+        # Rows compare much faster as strings of bytes.
+        _, firsts = np.unique(words.view(f"V{words.shape[1] * words.itemsize}"), return_index=True)
+        missing = words[firsts[firsts >= len(listed.words)]]
+        added = missing, np.full(len(missing), np.nan), np.zeros(len(missing)), np.zeros(len(missing), np.int32)
+        sections[order] = Ngrams(*map(np.concatenate, zip(listed, added, strict=True)))
+    return sections
+
+
 def _add_level(path: str, trie: Trie, ngrams: Ngrams) -> np.ndarray:
     """Adds N n-grams to the trie, and returns the [2, N] log-probabilities and back-off weights of the new nodes."""
-    contexts = trie.find(ngrams.words[:, :-1])
-    if (orphans := ngrams.lines[contexts == ABSENT]).size:
-        raise UserError(
-            f"{path}, line {orphans[0]}: the model lacks the shorter n-gram that this one starts with. "
-            "Prune it with a tool that keeps the contexts, such as lmplz --prune."
-        )
-    nodes = trie.grow(contexts, ngrams.words[:, -1])
+    nodes = trie.grow(trie.find(ngrams.words[:, :-1]), ngrams.words[:, -1])
     _refuse_repeats(path, nodes, ngrams.lines)
     return np.stack([ngrams.log_probs, ngrams.backoffs])[:, np.argsort(nodes)]
 

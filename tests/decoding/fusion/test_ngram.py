@@ -1,12 +1,15 @@
+import contextlib
 import gzip
 import math
 
+import hypothesis
 import numpy as np
 import pytest
 
 from rnnt.decoding import NgramScorer
 from rnnt.decoding.fusion.arpa import arpa_lines
 from rnnt.errors import UserError
+from tests.damage import damaged
 from tests.decoding import search_oracles as oracles
 
 PIECES = ["<blank>", "<unk>", "a", "b", "c", "d"]
@@ -44,10 +47,13 @@ def random_sections(rng, order):
     return sections
 
 
-@pytest.mark.parametrize("order", [1, 2, 3, 5])
-def test_scores_follow_the_definition_of_back_off(order, tmp_path):
+@pytest.mark.parametrize(("order", "lost_histories"), [(1, 0), (2, 0), (3, 0), (5, 0), (3, 0.5), (5, 0.5), (4, 1)])
+def test_scores_follow_the_definition_of_back_off(order, lost_histories, tmp_path):
     rng = np.random.default_rng(order)
     sections = random_sections(rng, order)
+    for section in sections[1:-1]:
+        for ngram in [ngram for ngram in section if rng.random() < lost_histories]:
+            del section[ngram]
     (tmp_path / "lm.gz").write_bytes(gzip.compress("".join(arpa_lines(sections)).encode()))
     scorer = NgramScorer(str(tmp_path / "lm.gz"), PIECES, weight=0.5)
     table = {ngram: weights for section in sections for ngram, weights in section.items()}
@@ -86,10 +92,16 @@ def test_a_bad_file_is_refused_with_its_line(old, new, message, tmp_path):
         NgramScorer(str(tmp_path / "lm"), PIECES)
 
 
-def test_a_missing_context_a_damaged_archive_and_a_missing_file_are_refused(tmp_path):
-    trigram = ARPA.replace("2=3", "2=3\nngram 3=1").replace("\\end", "\\3-grams:\n-1 b a a\n\\end")
-    (tmp_path / "orphan").write_text(trigram)
+def test_a_damaged_archive_and_a_missing_file_are_refused(tmp_path):
     (tmp_path / "cut").write_bytes(gzip.compress(ARPA.encode())[:-30])
-    for name, message in {"orphan": "line 19: the model lacks", "cut": "truncated", "none": "no file"}.items():
+    for name, message in {"cut": "truncated", "none": "no file"}.items():
         with pytest.raises(UserError, match=message):
             NgramScorer(str(tmp_path / name), PIECES)
+
+
+@hypothesis.given(damaged(ARPA.replace("2=3", "2=3\nngram 3=1").replace("\\end", "\\3-grams:\n-1 b a a\n\\end")))
+@hypothesis.settings(max_examples=200)
+def test_any_bytes_give_finite_scores_or_a_user_error(tmp_path_factory, content):
+    (path := tmp_path_factory.getbasetemp() / "any.arpa").write_bytes(content)
+    with contextlib.suppress(UserError):
+        assert np.isfinite(oracles.running_scores(NgramScorer(str(path), PIECES), [3, 2, 2])).all()
