@@ -2,17 +2,17 @@
 
 import itertools
 import math
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from rapidfuzz.distance import Levenshtein
+
+from rnnt.data.scripts import has_unspaced, is_punctuation, opens, split_words
 from rnnt.data.tokenizers import WORD_START, Tokenizer
 from rnnt.decoding.decoder import Hypothesis
-from rnnt.decoding.transcript import Word
+from rnnt.decoding.transcript import JoinedWord, Word
 
-# Not all of Unicode's "other punctuation": people pronounce % and &, and U+2047 stands for an unknown token.
-_MARKS = frozenset(".,;:!?\"'¿¡…·。，、；：！？،؛؟।")
-_BRACKETS_QUOTES_AND_DASHES = ("Ps", "Pe", "Pi", "Pf", "Pd")
+_MAX_BYTES = 4  # Of a character that a vocabulary spells in bytes.
 
 
 class Timeline(NamedTuple):
@@ -28,24 +28,64 @@ class Timeline(NamedTuple):
 
 
 class WordSpan(NamedTuple):
-    """A word's text, and which labels of a hypothesis spell it."""
+    """A word's text, which labels of a hypothesis spell it, and whether it follows the last without a space."""
 
     text: str
     labels: slice
+    joined: bool = False
 
 
-def assemble_words(tokenizer: Tokenizer, hypothesis: Hypothesis, timeline: Timeline) -> list[Word]:
-    """Groups the labels of a hypothesis into words, and gives each its times and confidence."""
-    return [timed_word(tokenizer, hypothesis, span, timeline) for span in word_spans(tokenizer, hypothesis.tokens)]
+def assemble_words(
+    tokenizer: Tokenizer, hypothesis: Hypothesis, timeline: Timeline, continues: bool = False
+) -> list[Word]:
+    """Groups the labels of a hypothesis into words, and gives each its times and confidence.
+
+    Args:
+        continues: Whether the labels go on from earlier ones, as in a stream.
+    """
+    spans = word_spans(tokenizer, hypothesis.tokens)
+    if spans and continues and not tokenizer.pieces[hypothesis.tokens[0]].startswith(WORD_START):
+        spans[0] = spans[0]._replace(joined=spans[0].labels.start == 0)
+    return [timed_word(tokenizer, hypothesis, span, timeline) for span in spans]
 
 
 def word_spans(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[WordSpan]:
     """Finds the words in a sequence of labels."""
     starts = [i for i, token in enumerate(tokens) if i == 0 or tokenizer.pieces[token].startswith(WORD_START)]
     slices = itertools.starmap(slice, itertools.pairwise([*starts, len(tokens)]))
-    return attach_punctuation(
-        WordSpan(text, part) for part in slices for text in tokenizer.decode(tokens[part]).split()
-    )
+    spaced = (WordSpan(text, part) for part in slices for text in tokenizer.decode(tokens[part]).split())
+    return attach_punctuation(word for span in spaced for word in split_unspaced(tokenizer, tokens, span))
+
+
+def split_unspaced(tokenizer: Tokenizer, tokens: Sequence[int], span: WordSpan) -> list[WordSpan]:
+    """Splits text without spaces into characters, wherever a token ends with one. Other text stays whole."""
+    if not has_unspaced(span.text):
+        return [span]
+    texts, stops = zip(*_decoded_tokens(tokenizer, tokens, span.labels), strict=True)
+    label_at: dict[int, int] = {}
+    for offset, stop in zip(itertools.accumulate(map(len, texts)), stops, strict=True):
+        label_at.setdefault(offset, stop)
+    # The text differs from what its tokens decode to where a known transcript has a character that they lack.
+    blocks = Levenshtein.opcodes(span.text, "".join(texts)).as_matching_blocks()
+    decoded_offset = {block.a + i: block.b + i for block in blocks for i in range(block.size + 1)}
+    cuts = [(0, span.labels.start)]
+    for offset in itertools.accumulate(map(len, split_words(span.text)[:-1])):
+        if cuts[-1][1] < (label := label_at.get(decoded_offset.get(offset, -1), 0)) < span.labels.stop:
+            cuts.append((offset, label))
+    return [
+        WordSpan(span.text[start:stop], slice(first, last), span.joined or start > 0)
+        for (start, first), (stop, last) in itertools.pairwise([*cuts, (len(span.text), span.labels.stop)])
+    ]
+
+
+def _decoded_tokens(tokenizer: Tokenizer, tokens: Sequence[int], labels: slice) -> Iterator[tuple[str, int]]:
+    """The text of each token, or of the few that are one character's bytes, with the position after it."""
+    start = labels.start
+    for stop in range(start + 1, labels.stop + 1):
+        text = tokenizer.decode(tokens[start:stop])
+        if not text.endswith("\ufffd") or stop in (labels.stop, start + _MAX_BYTES):
+            yield text, stop
+            start = stop
 
 
 def attach_punctuation(spans: Iterable[WordSpan]) -> list[WordSpan]:
@@ -54,9 +94,9 @@ def attach_punctuation(spans: Iterable[WordSpan]) -> list[WordSpan]:
     waiting = False  # Whether the last of the words is only punctuation.
     for span in spans:
         is_mark = is_punctuation(span.text)
-        if words and (waiting or (is_mark and not _opens(span.text))):
+        if words and (waiting or (is_mark and not opens(span.text))):
             last = words.pop()
-            span = WordSpan(f"{last.text} {span.text}", slice(last.labels.start, span.labels.stop))
+            span = WordSpan(f"{last.text} {span.text}", slice(last.labels.start, span.labels.stop), last.joined)
             waiting = waiting and is_mark
         else:
             waiting = is_mark
@@ -71,13 +111,5 @@ def timed_word(tokenizer: Tokenizer, hypothesis: Hypothesis, span: WordSpan, tim
     spoken = [i for i, token in enumerate(tokens) if not is_punctuation(tokenizer.pieces[token].strip(WORD_START))]
     first, last = (spoken[0], spoken[-1]) if spoken else (0, -1)
     end = frames[last] + max(durations[last], 1)
-    return Word(span.text, timeline.at(frames[first]), timeline.at(end), round(math.exp(sum(log_probs)), 4))
-
-
-def is_punctuation(text: str) -> bool:
-    """Whether `text` has nothing in it that is pronounced."""
-    return all(mark in _MARKS or unicodedata.category(mark) in _BRACKETS_QUOTES_AND_DASHES for mark in text)
-
-
-def _opens(marks: str) -> bool:
-    return marks[0] in "¿¡" or unicodedata.category(marks[0]) in ("Ps", "Pi")
+    kind = JoinedWord if span.joined else Word
+    return kind(span.text, timeline.at(frames[first]), timeline.at(end), round(math.exp(sum(log_probs)), 4))

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
+from rnnt.data.text import tokenize
 from rnnt.data.tokenizers import UNKNOWN, Tokenizer
 from rnnt.decoding.recording import SHORTEST_SECONDS, Clip, Recording
 from rnnt.decoding.transcript import Transcript, Word
-from rnnt.decoding.words import WordSpan, attach_punctuation, timed_word
+from rnnt.decoding.words import WordSpan, attach_punctuation, split_unspaced, timed_word
 from rnnt.errors import UserError
 from rnnt.inference.run_engine import RunEngine
 from rnnt.inference.transcribing import decode_clips, timeline_of
@@ -24,21 +25,21 @@ def align(engine: RunEngine, recording: Recording, text: str) -> Transcript:
             f"The audio is silent or shorter than {SHORTEST_SECONDS:g} s, so it cannot hold the transcript. "
             "Check that the two belong together."
         )
-    spellings = _spell(engine.tokenizer, words)
-    homes = _home_clips(engine, clips, spellings) if words and len(clips) > 1 else [0] * len(words)
+    spans, spellings = _split(engine.tokenizer, words, _spell(engine.tokenizer, words))
+    homes = _home_clips(engine, clips, spellings) if words and len(clips) > 1 else [0] * len(spans)
     timed: list[Word] = []
     for home, group in itertools.groupby(homes):
         share = slice(len(timed), len(timed) + len(list(group)))
-        timed += _align_clip(engine, clips[home], words[share], spellings[share])
+        timed += _align_clip(engine, clips[home], spans[share], spellings[share])
     return Transcript.of(timed)
 
 
 def _spell(tokenizer: Tokenizer, words: list[str]) -> list[list[int]]:
     """The tokens of each word. A text in capitals is spelt in lower case, if the vocabulary was learnt from that."""
-    spellings = [tokenizer.encode(word) for word in words]
+    spellings = [tokenize(tokenizer, word) for word in words]
     if not " ".join(words).isupper():
         return spellings
-    lower = [tokenizer.encode(word.lower()) for word in words]
+    lower = [tokenize(tokenizer, word.lower()) for word in words]
 
     def cost(tokens: list[int]) -> tuple[int, int]:
         return sum(tokenizer.pieces[token] == UNKNOWN for token in tokens), len(tokens)
@@ -46,9 +47,21 @@ def _spell(tokenizer: Tokenizer, words: list[str]) -> list[list[int]]:
     return min(spellings, lower, key=lambda each: cost(_joined(each)))
 
 
-def _align_clip(engine: RunEngine, clip: Clip, words: list[str], spellings: list[list[int]]) -> list[Word]:
+def _split(
+    tokenizer: Tokenizer, words: list[str], spellings: list[list[int]]
+) -> tuple[list[WordSpan], list[list[int]]]:
+    """The units that get times, and the tokens of each. They differ from the words in scripts without spaces."""
+    tokens = _joined(spellings)
+    spans = [
+        unit for span in map(WordSpan, words, _spans(spellings)) for unit in split_unspaced(tokenizer, tokens, span)
+    ]
+    return spans, [tokens[span.labels] for span in spans]
+
+
+def _align_clip(engine: RunEngine, clip: Clip, words: list[WordSpan], spellings: list[list[int]]) -> list[Word]:
     aligned, timeline = engine.align(clip.samples, _joined(spellings)), timeline_of(engine, clip)
-    return [timed_word(engine.tokenizer, aligned, span, timeline) for span in map(WordSpan, words, _spans(spellings))]
+    spans = (word._replace(labels=labels) for word, labels in zip(words, _spans(spellings), strict=True))
+    return [timed_word(engine.tokenizer, aligned, span, timeline) for span in spans]
 
 
 def _home_clips(engine: RunEngine, clips: list[Clip], spellings: list[list[int]]) -> list[int]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from rnnt.data.corpus import Utterance
 from rnnt.data.writer import manifest_line
+from rnnt.decoding.transcript import join_words
 from rnnt.inference.transcribing import Recognition, Segment
 from rnnt.system import files
 
@@ -37,5 +38,5 @@ def _line(row: Utterance, segments: list[Segment], model: str) -> str:
     confidences = [word.confidence for word in words]
     mean = math.prod(confidence ** (1 / len(words)) for confidence in confidences) if words else 0.0
     labels = {"confidence": round(mean, 4), "word_confidences": confidences, "labelled_by": "model", "model": model}
-    text = " ".join(word.word for word in words)
+    text = join_words(words)
     return manifest_line(row._replace(text=text, extras={**row.extras, **labels})).decode()

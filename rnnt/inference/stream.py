@@ -81,6 +81,8 @@ class Stream:
     def _update(self, timeline: Timeline) -> None:
         tokenizer = self._engine.tokenizer
         last = max((span.labels.start for span in word_spans(tokenizer, self._open.tokens)), default=0)
-        self._settled += assemble_words(tokenizer, self._open.part(slice(last)), timeline)
+        self._settled += assemble_words(tokenizer, self._open.part(slice(last)), timeline, bool(self._settled))
         self._open = self._open.part(slice(last, None))
-        self._result = Transcript.of(self._settled + assemble_words(tokenizer, self._open, timeline))
+        self._result = Transcript.of(
+            self._settled + assemble_words(tokenizer, self._open, timeline, bool(self._settled))
+        )

@@ -1,4 +1,4 @@
-"""Word and character error rates."""
+"""Word and character error rates. In a script without spaces, each character counts as a word."""
 
 import dataclasses
 import itertools
@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
+
+from rnnt.data.scripts import split_words, without_optional_spaces
 
 
 class WordPair(NamedTuple):
@@ -46,19 +48,24 @@ class Scored:
     nbest: tuple[Alternative, ...] = ()
 
     @property
+    def words(self) -> int:
+        """How many the reference has."""
+        return len(split_words(self.reference))
+
+    @property
     def word_errors(self) -> int:
-        return Levenshtein.distance(self.reference.split(), self.hypothesis.split())
+        return Levenshtein.distance(split_words(self.reference), split_words(self.hypothesis))
 
     @property
     def oracle_errors(self) -> int:
         """The word errors of whichever of the n best has fewest."""
-        errors = (Levenshtein.distance(self.reference.split(), each.text.split()) for each in self.nbest)
+        errors = (Levenshtein.distance(split_words(self.reference), split_words(each.text)) for each in self.nbest)
         return min(errors, default=self.word_errors)
 
     @property
     def alignment(self) -> list[WordPair]:
         """The words of both texts, paired with the fewest errors."""
-        reference, hypothesis = self.reference.split(), self.hypothesis.split()
+        reference, hypothesis = split_words(self.reference), split_words(self.hypothesis)
         return [
             WordPair(*pair)
             for span in Levenshtein.opcodes(reference, hypothesis)
@@ -69,14 +76,15 @@ class Scored:
 
 
 def summarize(results: Sequence[Scored]) -> dict[str, float]:
-    """The mean loss, and errors over the whole set as fractions. Spaces count as characters."""
-    words = sum(len(result.reference.split()) for result in results)
-    characters = sum(len(result.reference) for result in results)
+    """The mean loss, and errors over the whole set as fractions. Spaces count in scripts that need them."""
+    words = sum(result.words for result in results)
+    texts = [(without_optional_spaces(r.reference), without_optional_spaces(r.hypothesis)) for r in results]
+    characters = sum(len(reference) for reference, _ in texts)
     losses = [result.loss for result in results if result.loss is not None]
     return {
         "loss": sum(losses) / len(losses) if losses else math.nan if results else 0.0,
         "wer": sum(result.word_errors for result in results) / max(words, 1),
-        "cer": sum(Levenshtein.distance(r.reference, r.hypothesis) for r in results) / max(characters, 1),
+        "cer": sum(Levenshtein.distance(*pair) for pair in texts) / max(characters, 1),
         "utterances": len(results),
         "words": words,
     }

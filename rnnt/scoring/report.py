@@ -55,7 +55,7 @@ def make_report(
 def bootstrap_interval(results: Sequence[Scored]) -> list[float]:
     """The middle 95% of the WERs of sets drawn from the utterances with replacement (Bisani and Ney 2004)."""
     errors = np.array([result.word_errors for result in results])
-    words = np.array([len(result.reference.split()) for result in results])
+    words = np.array([result.words for result in results])
     rng = np.random.default_rng(0)
     draws = (rng.integers(len(results), size=len(results)) for _ in range(_RESAMPLES))
     return np.quantile([errors[draw].sum() / max(words[draw].sum(), 1) for draw in draws], [0.025, 0.975]).tolist()

@@ -1,10 +1,12 @@
 import math
 
 import pytest
+import sentencepiece
 
+from rnnt.data.tokenizers import SentencePieceTokenizer
 from rnnt.decoding.decoder import Hypothesis
-from rnnt.decoding.words import Timeline, assemble_words
-from rnnt.inference import Word
+from rnnt.decoding.words import Timeline, WordSpan, assemble_words, split_unspaced, word_spans
+from rnnt.inference import Transcript, Word
 from tests.decoding.search_oracles import characters
 
 
@@ -37,3 +39,34 @@ def test_punctuation_that_is_emitted_in_a_pause_moves_no_time():
 )
 def test_a_mark_that_stands_alone_joins_its_word(expected):
     assert [word.word for word in words_of(" ".join(expected))] == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("他说：「用GPU算」。 好", ["他", "说：", "「用", "GPU", "算」。", "好"]),
+        ("ที่นี่ ดี ok", ["ที่", "นี่", "ดี", "ok"]),
+    ],
+)
+def test_a_script_without_spaces_is_timed_by_character_and_keeps_its_text(text, expected):
+    words = words_of(text, frames=list(range(len(text) + 1)))
+    assert [word.word for word in words] == expected and Transcript.of(words).text == text
+    assert [word.start for word in words] == [round(0.1 * (1 + text.index(word.lstrip("「"))), 1) for word in expected]
+
+
+def test_characters_that_share_a_token_share_a_time_and_bytes_make_one_character(tmp_path):
+    options = {"vocab_size": 266, "byte_fallback": True, "model_type": "bpe", "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["我北京", "去北京", "北京北京"]), model_prefix=str(tmp_path / "m"), **options
+    )
+    tokenizer = SentencePieceTokenizer(model_file=str(tmp_path / "m.model"))
+    tokenizer.train([])
+    tokens = tokenizer.encode("我去北京玩了")
+    assert [tokenizer.pieces[token] for token in tokens[-7:-4]] == ["北京", "<0xE7>", "<0x8E>"]
+    assert [span.text for span in word_spans(tokenizer, tokens)][-3:] == ["北京", "玩", "了"]
+
+
+def test_a_known_transcript_keeps_the_characters_that_the_vocabulary_lacks():
+    tokenizer = characters("我去了")
+    spans = split_unspaced(tokenizer, tokenizer.encode("我去京了"), WordSpan("我去京了", slice(0, 5)))
+    assert [(span.text, span.labels.stop) for span in spans] == [("我", 2), ("去", 3), ("京", 4), ("了", 5)]

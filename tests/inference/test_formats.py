@@ -1,13 +1,18 @@
+import itertools
 import json
 import re
 
 import hypothesis
 import pytest
+import regex
 from hypothesis import strategies
+from praatio import textgrid
 
+from rnnt.decoding.words import Timeline
 from rnnt.errors import UserError
 from rnnt.inference import Transcript, Word, render
 from rnnt.inference.output import Output
+from tests.decoding.test_words import words_of
 
 SPOKEN = Transcript.of([Word("a<b>", 0.5, 0.9, 0.5), Word("&é", 1.0, 1.2, 1.0), Word("-->", 3725.0, 3725.04, 0.25)])
 
@@ -70,3 +75,40 @@ def test_a_cue_ends_with_its_sentence_and_keeps_punctuation_with_its_word():
     assert render(transcript, "ctm").splitlines()[-1].split()[4:] == ["Oui?", "1.0000"]
     full_line = Transcript.of([Word("x" * 37, 0, 1, 1), Word("vrai ?", 1, 2, 1)])
     assert render(full_line, "srt").splitlines()[3] == "vrai ?"
+
+
+def subtitles(text, seconds_a_character=0.1):
+    words = words_of(text, list(range(len(text) + 1)), timeline=Timeline(seconds_a_character))
+    return [cue.split("\n") for cue in re.findall(r"--> \S+\n(.+?)\n\n", render(Transcript.of(words), "srt"), re.S)]
+
+
+@pytest.mark.parametrize(
+    ("phrases", "characters"),
+    [
+        ("我们 今天 下午 一起 去 北京 大学 参加 一 个 关于 语音 识别 技术 的 国际 会议， 然后 回到 酒店 休息。", 16),
+        ("我們 今天 下午 一起 去 臺北 大學 參加 關於 語音 識別 技術 的 國際 會議", 16),
+        ("今日は 東京の 大学で コンピューターの 研究を している 友達と ちょっと コーヒーを 飲みました。", 13),
+        ("วัน นี้ อากาศ ดี มาก เรา จะ ไป เที่ยว ทะเล กับ เพื่อน และ กิน อาหาร ที่ ร้าน ใกล้ โรง แรม ใน ตอน เย็น", 35),
+    ],
+)
+def test_lines_without_spaces_are_short_and_break_between_phrases(phrases, characters):
+    cues = subtitles(phrases.replace(" ", ""), 0.05)
+    lines = [line for cue in cues for line in cue]
+    assert "".join(lines) == phrases.replace(" ", "") and len(lines) > 1 and max(map(len, cues)) == 2
+    assert characters / 2 < max(len(regex.sub(r"\p{Mn}", "", line)) for line in lines) <= characters
+    assert set(itertools.accumulate(map(len, lines))) <= set(itertools.accumulate(map(len, phrases.split())))
+
+
+def test_a_cue_without_spaces_ends_with_its_sentence_or_after_six_seconds():
+    assert subtitles("你好。「用 GPU 吗？」好！") == [["你好。"], ["「用 GPU 吗？」"], ["好！"]]
+    slow = subtitles("一二三四五六七八九十一二三四五六", 0.9)
+    assert len(slow) > 2 and all(len("".join(cue)) <= 6 for cue in slow)
+
+
+def test_a_textgrid_has_every_word_in_intervals_that_cover_the_recording(tmp_path):
+    words = [Word('"né"', 0.5, 0.9, 1), Word("a", 0.8, 0.84, 1), Word("b", 0.8, 1.0, 1), Word("c", 2, 2, 1)]
+    (tmp_path / "grid").write_text(render(Transcript.of(words), "textgrid", seconds=3))
+    tier = textgrid.openTextgrid(str(tmp_path / "grid"), True, "error").getTier("words")
+    spoken = [(0.5, 0.8, '"né"'), (0.8, 0.9, "a"), (0.9, 1, "b"), (1, 2, ""), (2, 2.001, "c")]
+    assert list(map(tuple, tier.entries)) == [(0, 0.5, ""), *spoken, (2.001, 3, "")]
+    assert "intervals: size = 1 " in render(Transcript("", ()), "textgrid")
