@@ -7,17 +7,22 @@ direction. `TrainRunner` keeps the slots, and hands it the gradient already redu
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import gin
 import tensorflow as tf
 
+from rnnt.config.ranges import BelowOne, Count, Natural, NonNegative, Positive, Range, Share
 from rnnt.errors import UserError, did_you_mean
 
 __all__ = ["Adam", "AdamW", "ByPart", "CosineSchedule", "Optimizer", "Rule", "Sgd", "TransformerSchedule", "Weight"]
 
 Schedule = Callable[[int], float]
 """From the number of updates attempted so far to the next one's learning rate."""
+
+_NO_WARM_UP = (
+    "That schedule's fall is measured in warm-ups. For none, set the optimizer's learning_rate to @CosineSchedule()."
+)
 
 
 @gin.register
@@ -30,8 +35,8 @@ class TransformerSchedule:
         warmup_steps: The number of updates after which it is reached.
     """
 
-    peak: float
-    warmup_steps: int
+    peak: NonNegative
+    warmup_steps: Annotated[int, Range(at_least=1, advice=_NO_WARM_UP)]
 
     def __call__(self, step: int) -> float:
         progress = (step + 1) / max(self.warmup_steps, 1)
@@ -50,10 +55,10 @@ class CosineSchedule:
         floor: The last learning rate, as a share of the peak.
     """
 
-    peak: float
-    warmup_steps: int
-    total_steps: int
-    floor: float = 0.01
+    peak: NonNegative
+    warmup_steps: Natural
+    total_steps: Count
+    floor: Share = 0.01
 
     def __call__(self, step: int) -> float:
         if step < self.warmup_steps:
@@ -184,7 +189,9 @@ class Sgd(Optimizer):
 
     slots = ("velocity",)
 
-    def __init__(self, learning_rate: float | Schedule, momentum: float = 0.9, clip_norm: float | None = None) -> None:
+    def __init__(
+        self, learning_rate: NonNegative | Schedule, momentum: BelowOne = 0.9, clip_norm: Positive | None = None
+    ) -> None:
         super().__init__(learning_rate, clip_norm)
         self.momentum = momentum
 
@@ -211,11 +218,11 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        learning_rate: float | Schedule,
-        beta_1: float = 0.9,
-        beta_2: float = 0.98,
-        epsilon: float = 1e-9,
-        clip_norm: float | None = None,
+        learning_rate: NonNegative | Schedule,
+        beta_1: BelowOne = 0.9,
+        beta_2: BelowOne = 0.98,
+        epsilon: Positive = 1e-9,
+        clip_norm: Positive | None = None,
     ) -> None:
         super().__init__(learning_rate, clip_norm)
         self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
@@ -241,12 +248,12 @@ class AdamW(Adam):
 
     def __init__(
         self,
-        learning_rate: float | Schedule,
-        beta_1: float = 0.9,
-        beta_2: float = 0.98,
-        epsilon: float = 1e-9,
-        clip_norm: float | None = None,
-        weight_decay: float = 0.01,
+        learning_rate: NonNegative | Schedule,
+        beta_1: BelowOne = 0.9,
+        beta_2: BelowOne = 0.98,
+        epsilon: Positive = 1e-9,
+        clip_norm: Positive | None = None,
+        weight_decay: NonNegative = 0.01,
     ) -> None:
         super().__init__(learning_rate, beta_1, beta_2, epsilon, clip_norm)
         self.weight_decay = weight_decay

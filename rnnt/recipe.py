@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import gin
 import keras
@@ -13,6 +13,7 @@ import rnnt.data.augment
 import rnnt.features
 import rnnt.losses
 import rnnt.models  # noqa: F401
+from rnnt.config.ranges import Count, Natural, NonNegative, Positive, Size
 from rnnt.data.loader import Augmentation, pad
 from rnnt.data.plan import BatchPlan
 from rnnt.data.shapes import StaticShapes
@@ -53,10 +54,10 @@ class ModelRecipe:
     normalizer: TextNormalizer
     tokenizer: Tokenizer
     model: Callable[..., Transducer]
-    precision: str = "float32"
+    precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] = "float32"
     search: Callable = dataclasses.field(default_factory=GreedySearch)
     eval_loss: Callable[[], Loss] = ExactLoss
-    batch_seconds: float = 120.0
+    batch_seconds: Positive = 120.0
     static_shapes: StaticShapes | None = None
 
     def __post_init__(self) -> None:
@@ -133,33 +134,33 @@ class Recipe:
     """
 
     train_data: Any
-    train_steps: int
+    train_steps: Count
     batch_plan: BatchPlan
     objective: Callable[..., Module]
     optimizer: Optimizer
     eval_data: Any = None
-    seed: int = 0
-    accumulation_steps: int = 1
+    seed: Natural = 0
+    accumulation_steps: Size = 1
     fine_tuning: FineTuning = dataclasses.field(default_factory=FineTuning)
     splicing: Splicing | None = None
     waveform_augmentations: Sequence[Augmentation] = ()
-    log_every: int = 100
-    eval_every: int = 1000
-    checkpoint_every: int = 1000
-    checkpoint_minutes: float | None = None
-    keep_last: int = 3
-    keep_best: int = 1
+    log_every: Count = 100
+    eval_every: Count = 1000
+    checkpoint_every: Count = 1000
+    checkpoint_minutes: NonNegative | None = None
+    keep_last: Count = 3
+    keep_best: Natural = 1
     average_decay: float | None = None
-    loss_scale: float = 256.0
-    loss_scale_interval: int = 1000
-    max_skips: int = 10
+    loss_scale: Positive = 256.0
+    loss_scale_interval: Count = 1000
+    max_skips: Count = 10
     jit_compile: bool = False
     all_reduce: str = "auto"
-    stall_seconds: float | None = 600.0
-    startup_seconds: float = 3600.0
-    data_threads: int | None = None
-    examples: int = 4
-    profile_steps: int = 0
+    stall_seconds: NonNegative | None = 600.0
+    startup_seconds: NonNegative = 3600.0
+    data_threads: Natural | None = None
+    examples: Natural = 4
+    profile_steps: Natural = 0
     hooks: Sequence[Callable] = ()
     extra_columns: Sequence[str] = ()
     best_metric: str = "wer"

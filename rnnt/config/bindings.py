@@ -7,7 +7,7 @@ from typing import Any
 
 import gin
 
-from rnnt.config import checks, loading, registry, syntax
+from rnnt.config import checks, loading, registry, syntax, value_checks
 from rnnt.config.comparing import differences as differences
 from rnnt.config.comparing import effective_settings
 from rnnt.config.gin_state import GinState
@@ -28,7 +28,7 @@ class Config:
         search_path: More folders of configs.
 
     Raises:
-        UserError: If a file is missing or is not gin's syntax, or an override is malformed or names no macro.
+        UserError: If a file is missing or is not gin's syntax, an override is malformed, or a macro is misspelt.
     """
 
     def __init__(self, gin_files: Iterable[str], overrides: Iterable[str] = (), search_path: Sequence[str] = ()):
@@ -36,6 +36,7 @@ class Config:
         self._bindings = self._statements.bindings
         self._inference_only = False
         self._state = GinState()
+        self._warned: set[str] = set()
 
     def for_inference(self) -> "Config":
         """Returns the same config, but with an `active()` that needs only what `ModelRecipe` leads to.
@@ -55,23 +56,50 @@ class Config:
         and adds to the same record of used bindings.
 
         Raises:
-            UserError: If a module, component, setting or macro does not exist, or if a component that is built in
-                the block lacks a binding that it needs.
+            UserError: If a module, component, setting or macro does not exist, if a value fails `check_values`, or
+                if a component that is built in the block lacks a binding that it needs.
         """
         is_first = not self._state.is_entered
         if is_first:
             self._state = GinState()
+            self.check_values()
         try:
             with self._state.installed():
                 if is_first and self._inference_only:
                     loading.load_for("ModelRecipe", self._statements)
                 elif is_first:
                     loading.load_all(self._statements)
+                if is_first:
+                    whole = value_checks.whole_numbers(self._needed(), self._bindings)
+                    gin.parse_config([f"{key} = {number}" for key, number in whole.items()])
                 yield
+        except UserError as error:
+            if (plain := _without_gins_notes(error)) is error:
+                raise
+            raise plain from plain.__cause__
         except TypeError as error:
             if "Gin had values bound for" not in str(error):
                 raise
             raise UserError(f"The config lacks a binding: {error}\nStart it with: include 'base.gin'") from error
+
+    def check_values(self, allow_none: bool = False) -> None:
+        """Checks each value that would reach one of this package's components against the setting's annotation.
+
+        What a run folder stores gets only a warning, so that a run which an earlier release let pass still opens.
+
+        Args:
+            allow_none: Lets None pass everywhere, for a config whose blanks are yet to be filled in.
+
+        Raises:
+            UserError: If a value has the wrong type or is out of range.
+        """
+        loading.import_modules(self._statements)
+        value_checks.check_values(self._needed(), self._bindings, allow_none, self._warned)
+
+    def _needed(self) -> set[str]:
+        """The keys that the recipes lead to. `base.gin` also wires up components that are not chosen."""
+        roots = ("ModelRecipe.",) if self._inference_only else ("ModelRecipe.", "Recipe.")
+        return loading.reachable([key for key in self._bindings if key.startswith(roots)], self._bindings)
 
     def refuse_unused(self) -> str:
         """Checks that each override had an effect. Call it within `active()`, once everything is built.
@@ -83,7 +111,7 @@ class Config:
             UserError: If nothing that was built used an override.
         """
         operative = gin.operative_config_str()
-        checks.check_used(self._statements.overridden, operative)
+        checks.check_used(self._statements.overridden, {} if self._inference_only else self._bindings, operative)
         return operative
 
     def text(self) -> str:
@@ -95,7 +123,9 @@ class Config:
 
     def values(self) -> dict[str, Any]:
         """Returns each binding's value as written, by key, except for those that only pass a macro on."""
-        return {key: value for key, (value, _) in sorted(self._bindings.items()) if not isinstance(value, syntax.Macro)}
+        return {
+            key: value for key, (value, *_) in sorted(self._bindings.items()) if not isinstance(value, syntax.Macro)
+        }
 
     def value(self, key: str) -> Any:
         """Looks up one value, without building anything.
@@ -129,3 +159,10 @@ class Config:
         loading.import_modules(self._statements)
         roots = [key for key in self._bindings if "." in key] if roots is None else roots
         return effective_settings(self._bindings, roots, ignoring)
+
+
+def _without_gins_notes(error: BaseException) -> BaseException:
+    """Gin raises a constructor's error anew for each component that was being built, with a line on that added."""
+    while "In call to configurable" in str(error) and isinstance(error.__context__, UserError):
+        error = error.__context__
+    return error

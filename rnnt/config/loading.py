@@ -62,7 +62,7 @@ def load_for(root: str, config: Statements) -> None:
     for note in notes:
         _log.debug("Going on without an import: %s", note)
     gin.parse_config([statement for statement in config.imports if statement not in failures])
-    needed = _reachable([*_bound_keys(root, config.bindings), *config.overridden], config.bindings)
+    needed = reachable([*_bound_keys(root, config.bindings), *config.overridden], config.bindings)
     for key in config.bindings:
         try:
             _bind(key, config.bindings)
@@ -102,7 +102,7 @@ def _bound_keys(component: str, keys: Collection[str]) -> list[str]:
     return [key for key in keys if key.rpartition(".")[0] in (component, syntax.without_scope(component))]
 
 
-def _reachable(keys: Iterable[str], bindings: syntax.Bindings) -> set[str]:
+def reachable(keys: Iterable[str], bindings: syntax.Bindings) -> set[str]:
     """`keys`, and the keys of the macros and components that their values name, and so on."""
     found, pending = set(), list(keys)
     while pending:

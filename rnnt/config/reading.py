@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gin import config_parser
 
 from rnnt.config import checks, syntax
-from rnnt.config.search_path import find_config
+from rnnt.config.search_path import find_config, is_shipped
 from rnnt.config.syntax import Binding, Import
 from rnnt.errors import UserError, did_you_mean
 from rnnt.system import files
@@ -33,36 +33,47 @@ class Statements(NamedTuple):
 def read_config(gin_files: Iterable[str], overrides: Iterable[str], search_path: Sequence[str]) -> Statements:
     """Reads the files in order, and then applies the overrides. `Config` describes the arguments and errors."""
     config = Statements({}, {}, [])
+    written: list[tuple[str, Binding]] = []
     for name in gin_files:
         path = find_config(os.fspath(name), ["", *search_path], "--gin_file")
-        for statement, origin in _read_file(path, search_path, ()):
+        for statement, origin, kind in _read_file(path, search_path, ()):
             if isinstance(statement, config_parser.ImportStatement):
                 config.imports[statement.format()] = Import(statement.module, origin)
             elif isinstance(statement, config_parser.BindingStatement):
-                config.bindings[syntax.key_of(statement)] = Binding(statement.value, origin)
-    for text in overrides:
-        key, binding = _parse_override(text)
+                written.append((syntax.key_of(statement), Binding(statement.value, origin, kind)))
+    config.bindings.update(written)
+    given = [_parse_override(text) for text in overrides]
+    checks.check_macros_read(config.bindings, [*written, *given])
+    for key, binding in given:
         _check_override(key, binding, config.bindings)
         config.bindings[key] = binding
         config.overridden.append(key)
     return config
 
 
-def _read_file(path: str, search_path: Sequence[str], including: tuple[str, ...]) -> Iterator[tuple[Any, str]]:
-    """Yields each statement with its file and line, and in place of an include the statements of that file."""
+def _read_file(path: str, search_path: Sequence[str], including: tuple[str, ...]) -> Iterator[tuple[Any, str, Any]]:
+    """Yields each statement with its file and line and its `Binding.kind`; and for an include, that file's."""
     if os.path.normpath(path) in including:
         raise UserError(f"{path} includes itself. Give it a name that differs from the file that it includes.")
     try:
         text = files.read_text(path)
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    kind = _kind(path)
     for statement in syntax.parse(text, path):
         origin = f"{path}, line {statement.location.line_num}"
         if isinstance(statement, config_parser.IncludeStatement):
             included = find_config(statement.filename, [os.path.dirname(path), "", *search_path], origin)
             yield from _read_file(included, search_path, (*including, os.path.normpath(path)))
         else:
-            yield statement, origin
+            yield statement, origin, kind
+
+
+def _kind(path: str) -> str:
+    folder, name = os.path.split(path)
+    if name == "config.gin" and files.exists(os.path.join(folder, "run.json")):
+        return "stored"
+    return "other" if is_shipped(path) else "own"
 
 
 def _parse_override(text: str) -> tuple[str, Binding]:
@@ -83,7 +94,7 @@ def _parse_override(text: str) -> tuple[str, Binding]:
 
 def _check_override(key: str, override: Binding, bindings: syntax.Bindings) -> None:
     if key in bindings:
-        checks.check_not_a_word(override.origin, override.value, syntax.expand(bindings[key].value, bindings))
+        checks.check_not_a_word(override.origin, key, override.value, syntax.expand(bindings[key].value, bindings))
     elif "." not in key and not any(key in syntax.macros_in(binding.value) for binding in bindings.values()):
         macros = [name for name in bindings if "." not in name]
         raise UserError(f"{override.origin}: the config has no macro {key}.{did_you_mean(key, macros)}")

@@ -33,6 +33,11 @@ def find_config(name: str, folders: Sequence[str], origin: str) -> str:
     )
 
 
+def is_shipped(path: str) -> bool:
+    """Says whether a config file is one of those that ship with the package."""
+    return os.path.realpath(path).startswith(os.path.realpath(_SHIPPED) + os.sep)
+
+
 def shipped_configs() -> list[str]:
     """Returns the names of the configs that ship with the package, such as "demo.gin" and "losses/pruned.gin"."""
     return [os.path.relpath(path, _SHIPPED) for path in files.glob(f"{_SHIPPED}/**/*.gin")]

@@ -1,9 +1,10 @@
 """Gin's statements as plain data. Parsing them imports nothing, and no component needs to be registered."""
 
 import dataclasses
+import math
 import tokenize
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gin import config_parser
 
@@ -32,10 +33,15 @@ class Macro:
 
 
 class Binding(NamedTuple):
-    """The right side of `KEY = VALUE`, and the file and line or the override that it came from."""
+    """The right side of `KEY = VALUE`, and the file and line or the override that it came from.
+
+    Attributes:
+        kind: "own" for a line of a user's file, "stored" for one of a run folder's config, and otherwise "other".
+    """
 
     value: Any
     origin: str
+    kind: Literal["own", "stored", "other"] = "other"
 
 
 class Import(NamedTuple):
@@ -67,12 +73,25 @@ def parse(text: str, source: str) -> list[Any]:
     Raises:
         UserError: If the text is not gin's syntax.
     """
+    statements: list[Any] = []
+
+    def refusal(cause: str, line: int | None) -> UserError:
+        known = f", line {line}" if line else f", after line {statements[-1].location.line_num}" if statements else ""
+        place = source + known * ("\n" in text)
+        return UserError(f"{place}: {cause.rstrip('.')}. Write a Python literal, @Component or %MACRO.")
+
     try:
-        return list(config_parser.ConfigParser(text, _Delegate()))
-    except (SyntaxError, tokenize.TokenError) as error:
-        cause, line = (error.msg, error.lineno) if isinstance(error, SyntaxError) else (error.args[0], error.args[1][0])
-        place = f"{source}, line {line}" if "\n" in text else source
-        raise UserError(f"{place}: {cause.splitlines()[0]} Write a Python literal, @Component or %MACRO.") from error
+        for statement in config_parser.ConfigParser(text, _Delegate()):
+            if any(leaf in (math.inf, -math.inf) for leaf in _leaves(getattr(statement, "value", None))):
+                raise SyntaxError("The number is too large", (None, statement.location.line_num, None, None))
+            statements.append(statement)
+    except SyntaxError as error:
+        raise refusal(error.msg.splitlines()[0], error.lineno) from error
+    except tokenize.TokenError as error:
+        raise refusal(error.args[0], error.args[1][0]) from error
+    except (TypeError, ValueError, RecursionError) as error:  # A list as a dict's key, or brackets without end.
+        raise refusal(f"The value cannot be read ({error})", None) from error
+    return statements
 
 
 def without_module(name: str) -> str:

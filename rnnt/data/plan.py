@@ -8,6 +8,7 @@ from typing import NamedTuple
 import gin
 import numpy as np
 
+from rnnt.config.ranges import Count, NonNegative, Positive, Share
 from rnnt.data.corpus import Corpus
 from rnnt.errors import UserError
 
@@ -66,12 +67,12 @@ class BatchPlan:
         UserError: If `seconds` or a speed is not positive.
     """
 
-    seconds: float
-    speeds: Sequence[float] = (1.0,)
-    min_seconds: float = 0.05
-    max_seconds: float = 40.0
-    max_characters: int = 800
-    jitter: float = 0.02
+    seconds: Positive
+    speeds: Sequence[Positive] = (1.0,)
+    min_seconds: NonNegative = 0.05
+    max_seconds: Positive = 40.0
+    max_characters: Count = 800
+    jitter: Share = 0.02
 
     def __post_init__(self) -> None:
         if self.seconds <= 0 or not self.speeds or min(self.speeds) <= 0:

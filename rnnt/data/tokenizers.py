@@ -12,6 +12,7 @@ from typing import Any
 import gin
 import sentencepiece
 
+from rnnt.config.ranges import VocabularySize
 from rnnt.errors import UserError
 from rnnt.system import files
 
@@ -125,7 +126,12 @@ class SentencePieceTokenizer(Tokenizer):
 
     _FILE = "sentencepiece.model"
 
-    def __init__(self, vocab_size: int = 1024, model_type: str = "bpe", model_file: str | None = None) -> None:
+    def __init__(
+        self,
+        vocab_size: VocabularySize = 1024,
+        model_type: str = "bpe",
+        model_file: str | None = None,
+    ) -> None:
         if model_type not in ("bpe", "unigram"):
             raise UserError(f"SentencePieceTokenizer.model_type is {model_type!r}. Set it to 'bpe' or 'unigram'.")
         self._vocab_size = vocab_size

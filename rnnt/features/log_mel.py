@@ -1,12 +1,13 @@
 """The log-mel front end."""
 
 import functools
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import gin
 import numpy as np
 import tensorflow as tf
 
+from rnnt.config.ranges import Positive, Range, Share, Size
 from rnnt.errors import UserError
 from rnnt.features.base import Frontend
 from rnnt.features.mel_filters import htk_filters, slaney_filters
@@ -55,14 +56,14 @@ class LogMel(Frontend):
 
     def __init__(
         self,
-        sample_rate: int = 16000,
-        bins: int = 80,
-        window_ms: float = 25.0,
-        hop_ms: float = 10.0,
-        preemphasis: float = 0.97,
+        sample_rate: Annotated[int, Range(at_least=1000, at_most=768_000)] = 16000,
+        bins: Size = 80,
+        window_ms: Annotated[float, Range(at_least=1, at_most=1000)] = 25.0,
+        hop_ms: Annotated[float, Range(at_least=1, at_most=1000)] = 10.0,
+        preemphasis: Share = 0.97,
         low_hz: float = 20.0,
         high_hz: float | None = None,
-        floor: float = 1e-7,
+        floor: Positive = 1e-7,
         normalization: str = "global",
         utterance_variance: bool = False,
         mel_scale: str = "htk",

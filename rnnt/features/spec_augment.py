@@ -3,6 +3,7 @@
 import gin
 import tensorflow as tf
 
+from rnnt.config.ranges import BelowOne, Natural, Share
 from rnnt.module import Module
 from rnnt.ops.randomness import keyed_uniform
 from rnnt.structs import Padded
@@ -22,11 +23,11 @@ class SpecAugment(Module):
 
     def __init__(
         self,
-        frequency_masks: int = 2,
-        frequency_width: int = 27,
-        time_masks: int = 10,
-        time_fraction: float = 0.05,
-        warp: float = 0.0,
+        frequency_masks: Natural = 2,
+        frequency_width: Natural = 27,
+        time_masks: Natural = 10,
+        time_fraction: Share = 0.05,
+        warp: BelowOne = 0.0,
     ) -> None:
         super().__init__("spec_augment")
         self.frequency_masks = frequency_masks

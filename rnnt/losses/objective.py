@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import gin
 
+from rnnt.config.ranges import NonNegative
 from rnnt.config.supplying import build_with
 from rnnt.losses.base import Loss, build_loss
 from rnnt.losses.ctc import CtcLoss
@@ -36,7 +37,7 @@ class TransducerObjective(Module):
         self,
         model: Transducer,
         loss: Callable[..., Loss] = ExactLoss,
-        ctc_weight: float = 0.0,
+        ctc_weight: NonNegative = 0.0,
         augmentation: Module | None = None,
         auxiliary_losses: Sequence[Callable[..., Module]] = (),
         classes: Mapping[str, Sequence[str]] | None = None,

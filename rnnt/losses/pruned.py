@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import gin
 import tensorflow as tf
 
+from rnnt.config.ranges import Natural, NonNegative
 from rnnt.errors import UserError
 from rnnt.losses.base import Loss, Terms
 from rnnt.losses.fused import joint_scores
@@ -44,10 +45,10 @@ class PrunedLoss(Loss):
         predictor_width: int,
         vocabulary: int,
         band: int = 5,
-        simple_weight: float = 0.5,
+        simple_weight: NonNegative = 0.5,
         predictor_smoothing: float = 0.25,
         encoder_smoothing: float = 0.0,
-        warmup_steps: int = 2000,
+        warmup_steps: Natural = 2000,
         block_size: int | None = None,
         regularizers: Sequence[Regularizer] = (),
     ) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import gin
 import tensorflow as tf
 
+from rnnt.config.ranges import NonNegative
 from rnnt.losses.lattice import LatticeScores, Moves, lattice_scores, never_negative
 from rnnt.structs import Context
 
@@ -24,7 +25,7 @@ class FastEmit:
         weight: The paper's lambda: each label arc's gradient is multiplied by 1 + `weight`.
     """
 
-    weight: float = 0.01
+    weight: NonNegative = 0.01
 
     def __call__(self, arcs: tf.Tensor, frames: tf.Tensor, moves: Moves) -> tf.Tensor:
         """Returns new [B, T, U+1, K] log-scores, given the old ones, [B] counts of valid frames and the K moves."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import gin
 import tensorflow as tf
 
+from rnnt.config.ranges import BelowOne, Size
 from rnnt.errors import UserError
 from rnnt.models.base import Joiner
 from rnnt.models.layers.basic import Linear, TokenLogits, check_rate
@@ -34,8 +35,8 @@ class AdditiveJoiner(Joiner):
         encoder_width: int,
         predictor_width: int,
         vocabulary: int,
-        width: int = 320,
-        dropout: float = 0.0,
+        width: Size = 320,
+        dropout: BelowOne = 0.0,
         activation: str = "tanh",
     ) -> None:
         super().__init__("joiner", vocabulary)
@@ -116,8 +117,8 @@ class TdtJoiner(AdditiveJoiner):
         encoder_width: int,
         predictor_width: int,
         vocabulary: int,
-        width: int = 320,
-        dropout: float = 0.0,
+        width: Size = 320,
+        dropout: BelowOne = 0.0,
         durations: Sequence[int] = (0, 1, 2, 3, 4),
         activation: str = "tanh",
         zero_duration_blank: bool = False,

@@ -3,6 +3,7 @@
 import gin
 import tensorflow as tf
 
+from rnnt.config.ranges import BelowOne, Natural, Size
 from rnnt.errors import UserError
 from rnnt.models.base import Predictor
 from rnnt.models.layers.basic import Embedding, Linear, check_rate, dropout
@@ -30,11 +31,11 @@ class LstmPredictor(Predictor):
     def __init__(
         self,
         vocabulary: int,
-        units: int = 320,
-        layers: int = 1,
-        embedding_width: int | None = None,
-        dropout: float = 0.1,
-        projection: int | None = None,
+        units: Size = 320,
+        layers: Size = 1,
+        embedding_width: Natural | None = None,
+        dropout: BelowOne = 0.1,
+        projection: Natural | None = None,
         layer_norm: bool = False,
     ) -> None:
         super().__init__("lstm_predictor", projection or units)
@@ -71,7 +72,7 @@ class StatelessPredictor(Predictor):
         UserError: If `history` is below 1, or the rate is out of range.
     """
 
-    def __init__(self, vocabulary: int, width: int = 256, history: int = 2, dropout: float = 0.1) -> None:
+    def __init__(self, vocabulary: int, width: Size = 256, history: Size = 2, dropout: BelowOne = 0.1) -> None:
         super().__init__("stateless_predictor", width)
         if history < 1:
             raise UserError(f"StatelessPredictor.history is {history}; it must be at least 1.")

@@ -76,6 +76,7 @@ def assemble(
     Raises:
         UserError: If the config or a corpus is faulty, or the folder holds something else than this run.
     """
+    config.check_values(allow_none=True)
     resuming.check_claimable(folder)
     resumes = bool(folder.checkpoints.steps())
     warm_start = WarmStart(config) if not resumes and config.value("FineTuning.source") else None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import gin
 import tensorflow as tf
 
+from rnnt.config.ranges import BelowOne, Size
 from rnnt.errors import UserError
 from rnnt.models.base import Encoder, StreamingEncoder
 from rnnt.models.encoders.conformer_block import BlockSizes, BlockState, ConformerBlock, Layout
@@ -66,14 +67,14 @@ class ConformerEncoder(_Conformer):
     def __init__(
         self,
         input_width: int,
-        width: int = 144,
-        blocks: int = 16,
-        heads: int = 4,
-        kernel_size: int = 32,
-        expansion: int = 4,
+        width: Size = 144,
+        blocks: Size = 16,
+        heads: Size = 4,
+        kernel_size: Size = 32,
+        expansion: Size = 4,
         positions: str = "relative",
         convolution_norm: str = "layer",
-        dropout: float = 0.1,
+        dropout: BelowOne = 0.1,
         subsampling: Callable[..., Module] = ConvSubsampling,
         biases: bool = True,
         depthwise_bias: bool = False,
@@ -115,14 +116,14 @@ class StreamingConformerEncoder(_Conformer, StreamingEncoder):
     def __init__(
         self,
         input_width: int,
-        width: int = 144,
-        blocks: int = 16,
-        heads: int = 4,
-        kernel_size: int = 15,
-        expansion: int = 4,
+        width: Size = 144,
+        blocks: Size = 16,
+        heads: Size = 4,
+        kernel_size: Size = 15,
+        expansion: Size = 4,
         positions: str = "relative",
         convolution_norm: str = "layer",
-        dropout: float = 0.1,
+        dropout: BelowOne = 0.1,
         subsampling: Callable[..., Module] = ConvSubsampling,
         history: int = 64,
         training_chunks: Sequence[int | None] = (2, 4, 8, 16, 32, None, None),

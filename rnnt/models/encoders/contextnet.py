@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import gin
 import tensorflow as tf
 
+from rnnt.config.ranges import BelowOne, Positive, Size
 from rnnt.errors import UserError
 from rnnt.models.base import Encoder
 from rnnt.models.layers.basic import Linear, MaskedBatchNorm, check_rate, dropout, swish
@@ -36,12 +37,12 @@ class ContextNetEncoder(Encoder):
     def __init__(
         self,
         input_width: int,
-        alpha: float = 0.5,
+        alpha: Positive = 0.5,
         stages: Sequence[tuple[int, int, int]] = _PAPER,
-        layers: int = 5,
-        channels: int = 640,
-        kernel_size: int = 5,
-        dropout: float = 0.1,
+        layers: Size = 5,
+        channels: Size = 640,
+        kernel_size: Size = 5,
+        dropout: BelowOne = 0.1,
     ) -> None:
         if not stages or layers < 1 or any(len(stage) != 3 or min(alpha * stage[0], *stage) < 1 for stage in stages):
             raise UserError(

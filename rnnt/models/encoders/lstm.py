@@ -3,6 +3,7 @@
 import gin
 import tensorflow as tf
 
+from rnnt.config.ranges import BelowOne, Natural, Size
 from rnnt.errors import UserError
 from rnnt.models.base import StreamingEncoder
 from rnnt.models.encoders.subsampling import stack_frames
@@ -33,14 +34,14 @@ class LstmEncoder(StreamingEncoder):
     def __init__(
         self,
         input_width: int,
-        units: int = 2048,
-        projection: int | None = 640,
-        layers: int = 8,
+        units: Size = 2048,
+        projection: Natural | None = 640,
+        layers: Size = 8,
         layer_norm: bool = True,
         stack: int = 3,
         reduction: int = 2,
         reduce_after: int = 2,
-        dropout: float = 0.1,
+        dropout: BelowOne = 0.1,
     ) -> None:
         super().__init__("lstm_encoder", projection or units, stack * reduction)
         if min(stack, reduction) < 1 or not 1 <= reduce_after < layers:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import gin
 import tensorflow as tf
 
+from rnnt.config.ranges import Natural, Size
 from rnnt.errors import UserError
 from rnnt.models.layers.basic import Linear, scaled_uniform
 from rnnt.module import Module
@@ -125,7 +126,7 @@ class ConvSubsampling(_Subsampling):
         UserError: If `stride` is no power of two.
     """
 
-    def __init__(self, input_width: int, width: int, stride: int = 4, channels: int | None = None) -> None:
+    def __init__(self, input_width: int, width: int, stride: int = 4, channels: Natural | None = None) -> None:
         super().__init__(input_width, width, stride, channels or width, _StridedConv)
 
 
@@ -151,7 +152,7 @@ class DepthwiseSubsampling(_Subsampling):
         input_width: int,
         width: int,
         stride: int = 8,
-        channels: int = 256,
+        channels: Size = 256,
         masked: bool = False,
         causal: bool = False,
     ) -> None:
