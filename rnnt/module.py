@@ -2,22 +2,21 @@
 
 import contextlib
 import contextvars
-import math
-import mmap
+import copy
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
+from rnnt.ops.pages import is_large, lazy_zeros
+from rnnt.ops.recomputing import recomputed
 from rnnt.structs import Context
 
 __all__ = ["Module", "named_weights"]
 
 _INITIALIZING = contextvars.ContextVar("initializing", default=True)
-_LARGE = 1 << 16  # Numbers in a weight.
 
 
 class Module(keras.layers.Layer):
@@ -28,7 +27,13 @@ class Module(keras.layers.Layer):
 
     Args:
         name: Of the layer in graphs, and in the keys of its dropout. Checkpoints go by attributes instead.
+
+    Attributes:
+        recompute: Whether the backward pass runs `call` again, with the same dropout masks, rather than keep its
+            intermediate results. That saves their memory, and costs a forward pass.
     """
+
+    recompute = False
 
     def __init__(self, name: str) -> None:
         super().__init__(name=name, autocast=False)
@@ -42,7 +47,17 @@ class Module(keras.layers.Layer):
             def scoped(value: Any) -> Any:
                 return scopes.enter_context(value._for_layer(self.name, self)) if isinstance(value, Context) else value
 
-            return self.call(*map(scoped, arguments), **{name: scoped(value) for name, value in keywords.items()})
+            inputs = [*map(scoped, arguments)], {name: scoped(value) for name, value in keywords.items()}
+            if not self.recompute:
+                return self.call(*inputs[0], **inputs[1])
+            rewound = [_rewound(value) for value in tf.nest.flatten(inputs)]
+
+            def again(*inputs: Any) -> Any:
+                pairs = zip(rewound, tf.nest.flatten(inputs), strict=True)
+                arguments, keywords = tf.nest.pack_sequence_as(inputs, [_rewound(old) or new for old, new in pairs])
+                return self.call(*arguments, **keywords)
+
+            return recomputed(self, lambda arguments, keywords: self.call(*arguments, **keywords), again, inputs)
 
     def parameter(self, name: str, shape: Sequence[int], initializer: Any, trainable: bool = True) -> keras.Variable:
         """Makes a float32 weight. Keep it in an attribute, whose name is then its name in checkpoints.
@@ -53,14 +68,25 @@ class Module(keras.layers.Layer):
             initializer: A Keras initializer, or the name of one.
             trainable: False for statistics, which no optimizer updates.
         """
-        initializer = initializer if _INITIALIZING.get() else _lazy_zeros
-        return self.add_weight(
-            name=name, shape=tuple(shape), initializer=initializer, trainable=trainable, autocast=False
-        )
+        defers = is_large(shape) and not _INITIALIZING.get()
+        first = lazy_zeros if defers else initializer
+        weight = self.add_weight(name=name, shape=tuple(shape), initializer=first, trainable=trainable, autocast=False)
+        if defers:
+            weight.deferred_initializer = initializer
+        return weight
 
     def cast(self, value: tf.Tensor | keras.Variable) -> tf.Tensor:
         """Returns a tensor or a weight in the precision that this layer computes in."""
         return tf.cast(tf.convert_to_tensor(value), self.compute_dtype)
+
+
+def _rewound(value: Any) -> Context | None:
+    """For a context, a copy that will draw the keys that it draws from now on."""
+    if not isinstance(value, Context):
+        return None
+    context = copy.copy(value)
+    context._scope = copy.deepcopy(value._scope)
+    return context
 
 
 @contextlib.contextmanager
@@ -78,7 +104,7 @@ def building(precision: str, seed: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def uninitialized() -> Iterator[None]:
-    """A `Module` made within it gets weights of zeros, which cost no time or memory until they are assigned."""
+    """A `Module` made within it gets zeros for its large weights, which cost nothing until they are assigned."""
     token = _INITIALIZING.set(False)
     try:
         yield
@@ -86,30 +112,26 @@ def uninitialized() -> Iterator[None]:
         _INITIALIZING.reset(token)
 
 
-def assign_large(weight: keras.Variable, array: np.ndarray) -> None:
-    """Does what `weight.assign(array)` does, but with one copy, which then is the weight's memory.
-
-    glibc cannot reuse the aligned blocks that TensorFlow's own copies leave, so a model would take twice its size.
-    """
-    if array.size < _LARGE or array.dtype != np.float32:
-        weight.assign(array)
-        return
-    pages = _own_pages(array.shape)
-    columns = array.shape[-1] if array.flags.c_contiguous else 8  # A transposition in strips stays in the cache.
-    for first in range(0, array.shape[-1], columns):
-        pages[..., first : first + columns] = array[..., first : first + columns]
-    weight.assign(tf.experimental.dlpack.from_dlpack(pages.__dlpack__()))
+def initialize(weight: keras.Variable) -> None:
+    """Gives a weight that was made `uninitialized` the value that it would have had, unless it has been assigned."""
+    initializer = vars(weight).pop("deferred_initializer", None)
+    if initializer is not None and not weight.numpy().any():
+        weight.assign(keras.initializers.get(initializer)(tuple(weight.shape), dtype=weight.dtype))
 
 
-def _lazy_zeros(shape: Sequence[int], dtype: str) -> tf.Tensor:
-    if math.prod(shape) < _LARGE or dtype != "float32":
-        return tf.zeros(shape, dtype)
-    return tf.experimental.dlpack.from_dlpack(_own_pages(shape).__dlpack__())
+def freeze_weight(weight: keras.Variable) -> None:
+    """Keeps training from changing a weight, be it a parameter or a moving statistic."""
+    weight.frozen_parameter = weight.trainable or is_frozen_parameter(weight)
+    weight.trainable, weight.frozen = False, True
 
 
-def _own_pages(shape: Sequence[int]) -> np.ndarray:
-    """float32 zeros outside the heap. They take memory once they are written, and give it back when they are freed."""
-    return np.frombuffer(mmap.mmap(-1, 4 * math.prod(shape), access=mmap.ACCESS_COPY), np.float32).reshape(shape)
+def is_frozen(weight: keras.Variable) -> bool:
+    return getattr(weight, "frozen", False)
+
+
+def is_frozen_parameter(weight: keras.Variable) -> bool:
+    """Says whether a weight is frozen, and is no statistic."""
+    return getattr(weight, "frozen_parameter", False)
 
 
 def layers_within(layer: keras.layers.Layer) -> list[keras.layers.Layer]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -23,6 +24,7 @@ from rnnt.data.tokenizers import Tokenizer
 from rnnt.decoding import GreedySearch
 from rnnt.errors import UserError
 from rnnt.fine_tuning import FineTuning
+from rnnt.fine_tuning.text_style import SentenceStyle
 from rnnt.losses import ExactLoss, Loss
 from rnnt.models import Transducer
 from rnnt.module import Module, building, layers_within
@@ -49,6 +51,8 @@ class ModelRecipe:
         eval_loss: The loss that evaluation reports, whatever training minimises.
         batch_seconds: The most padded audio that one replica evaluates or transcribes at a time.
         static_shapes: `@StaticShapes()` pads batches to a few shapes, in training too. XLA and TPUs need it.
+        sentence_style: If the vocabulary has capitals or full stops and a transcript does not, it is learnt as a
+            sentence: "WE CALL IT BEAR" as "We call it bear."
     """
 
     normalizer: TextNormalizer
@@ -59,14 +63,24 @@ class ModelRecipe:
     eval_loss: Callable[[], Loss] = ExactLoss
     batch_seconds: Positive = 120.0
     static_shapes: StaticShapes | None = None
+    sentence_style: bool = False
 
     def __post_init__(self) -> None:
         if self.precision not in _PRECISIONS:
             raise UserError(f"PRECISION is {self.precision!r}; choose one of {', '.join(_PRECISIONS)}.")
 
+    @functools.cached_property
+    def style(self) -> SentenceStyle:
+        """What `sentence_style` does to a normalised transcript. Use it once the tokenizer is ready."""
+        return SentenceStyle.of(self.tokenizer.pieces if self.sentence_style else ())
+
+    def training_text(self, text: str) -> str:
+        """Returns a transcript as the model is to write it."""
+        return self.style(self.normalizer(text))
+
     def encode(self, text: str) -> list[int]:
         """Returns the token ids of a transcript as the corpus has it: normalised, then tokenized."""
-        return tokenize(self.tokenizer, self.normalizer(text))
+        return tokenize(self.tokenizer, self.training_text(text))
 
     def building(self, seed: int = 0) -> contextlib.AbstractContextManager[None]:
         """Layers made within it take this precision, and initial weights from `seed`."""
@@ -128,6 +142,9 @@ class Recipe:
         best_metric: The score that picks the best checkpoint: "wer", "cer" or "loss".
         best_set: The name of the evaluation set on which it is measured; by default the first.
         train_runner: A subclass of `TrainRunner` to make the updates, as `@Name`.
+        recompute: Runs each of the encoder's blocks again in the backward pass, rather than keep its activations.
+        held_out: Without `eval_data`, the share of the training corpus that is evaluated on instead, by speaker.
+        evaluate_source: Saves and evaluates step 0 too, so that the best checkpoint is never worse than the start.
 
     Raises:
         UserError: If there is no training corpus, or a setting is out of range.
@@ -166,6 +183,9 @@ class Recipe:
     best_metric: str = "wer"
     best_set: str | None = None
     train_runner: Callable | None = None
+    recompute: bool = False
+    held_out: float = 0.0
+    evaluate_source: bool = False
 
     def __post_init__(self) -> None:
         if not self.train_data:
@@ -181,6 +201,8 @@ class Recipe:
             setattr(self, name, int(value))
         if self.average_decay is not None and not 0 < self.average_decay < 1:
             raise UserError(f"Recipe.average_decay is {self.average_decay}; it must lie between 0 and 1, or be None.")
+        if not 0 <= self.held_out <= 0.5:
+            raise UserError(f"Recipe.held_out is {self.held_out}; it must be a share from 0 to 0.5.")
         check_optimizer(self.optimizer)
         check_metric("Recipe.best_metric", self.best_metric)
         if self.best_set is not None:

@@ -3,6 +3,7 @@
 examples:
   rnnt train --gin_file=demo.gin
   rnnt train --gin_file=an4.gin --gin.TRAIN_DATA=train.jsonl --gin.EVAL_DATA=dev.jsonl --model_dir=runs/mine
+  rnnt train --gin_file=finetune.gin --gin.INIT_FROM=hf://nvidia/parakeet-tdt-0.6b-v3 --gin.TRAIN_DATA=train.jsonl
   rnnt train --model_dir=runs/mine --gin.TRAIN_STEPS=20000 --devices=gpu:0,1
 """
 
@@ -21,6 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags.add_argument(
         "--dry_run", action="store_true", help="try the costliest batch, estimate the time, write nothing"
     )
+    flags.add_argument(
+        "--allow_changes", action="store_true", help="go on though the rate, batch, data or frozen parts have changed"
+    )
     cli.add_override_flags(flags)
     cli.add_devices_flag(flags)
     cli.add_corpus_flags(flags)
@@ -31,14 +35,17 @@ def _train(flags: argparse.Namespace) -> None:
     from rnnt.runners import Runner
     from rnnt.runners.assembly import assemble
     from rnnt.runners.dry_run import dry_run
+    from rnnt.runners.outcome import describe_outcome
     from rnnt.runs import resuming
 
     config, folder = resuming.locate(flags.gin_file, flags.gin_param, flags.model_dir, flags.gin_search_path)
-    parts = assemble(config, folder, flags.devices, flags.audio_root, flags.skip_bad)
+    parts = assemble(config, folder, flags.devices, flags.audio_root, flags.skip_bad, allow_changes=flags.allow_changes)
     if flags.dry_run:
         print(dry_run(parts))
-    else:
-        Runner(parts).train()
+        return
+    Runner(parts).train()
+    if parts.recipe.evaluate_source and parts.validation.sets and parts.hosts.is_chief:
+        print(describe_outcome(folder, parts.recipe, list(parts.validation.sets)))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@ import keras
 import numpy as np
 
 from rnnt.models import Linear
-from rnnt.module import Module, assign_large, named_weights, uninitialized
+from rnnt.module import Module, named_weights, uninitialized
+from rnnt.ops.pages import assign_large
 from rnnt.ops.randomness import keyed_uniform
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gin
@@ -12,6 +12,7 @@ from rnnt.config.comparing import differences as differences
 from rnnt.config.comparing import effective_settings
 from rnnt.config.gin_state import GinState
 from rnnt.config.reading import read_config
+from rnnt.config.search_path import is_in_base
 from rnnt.config.search_path import shipped_configs as shipped_configs
 from rnnt.errors import UserError
 
@@ -46,6 +47,30 @@ class Config:
         """
         config = copy.copy(self)
         config._inference_only, config._state = True, GinState()
+        return config
+
+    def inheriting(self, source: "Config", roots: Iterable[str]) -> "Config":
+        """Returns the same config, with what `roots` lead to in `source` in the place of `base.gin`'s bindings.
+
+        Args:
+            source: Its imports come along, if they can be imported.
+            roots: Keys, such as "ModelRecipe.model".
+        """
+        failures = loading.import_modules(source._statements)
+        imports = {text: each for text, each in source._statements.imports.items() if text not in failures}
+        own = {key: each for key, each in self._bindings.items() if not is_in_base(each.origin)}
+        inherited = {key: source._bindings[key] for key in loading.reachable(roots, source._bindings)}
+        return self._with(imports | self._statements.imports, self._bindings | inherited | own)
+
+    def with_values(self, values: Mapping[str, Any], origin: str) -> "Config":
+        """Returns the same config, with plain values bound to some keys. Messages say that they come from `origin`."""
+        bound = {key: syntax.Binding(value, origin) for key, value in values.items()}
+        return self._with(self._statements.imports, self._bindings | bound)
+
+    def _with(self, imports: dict[str, syntax.Import], bindings: dict[str, syntax.Binding]) -> "Config":
+        config = copy.copy(self)
+        config._statements = self._statements._replace(imports=imports, bindings=bindings)
+        config._bindings, config._state = bindings, GinState()
         return config
 
     @contextlib.contextmanager

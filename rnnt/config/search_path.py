@@ -43,6 +43,11 @@ def shipped_configs() -> list[str]:
     return [os.path.relpath(path, _SHIPPED) for path in files.glob(f"{_SHIPPED}/**/*.gin")]
 
 
+def is_in_base(origin: str) -> bool:
+    """Says whether a binding's origin is a line of the shipped `base.gin`."""
+    return os.path.realpath(origin.rpartition(", line ")[0]) == os.path.realpath(os.path.join(_SHIPPED, "base.gin"))
+
+
 def shipped_summary(name: str) -> str:
     """Returns the comment on the first line of `name`, which is one of `shipped_configs()`."""
     return files.read_text(os.path.join(_SHIPPED, name)).splitlines()[0].removeprefix("# ")

@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import gin
@@ -60,6 +60,14 @@ class Tokenizer(abc.ABC):
     def load(self, folder: str) -> None:
         """Takes the vocabulary that `save` wrote into `folder`. Raises a `UserError` if it is missing or damaged."""
 
+    def missing(self, characters: Iterable[str]) -> list[str]:
+        """Returns those of the characters that do not survive encoding and decoding."""
+        return [each for each in characters if not each.isspace() and each not in self.decode(self.encode(each))]
+
+    def extend(self, characters: Sequence[str]) -> None:
+        """Gives each of some `missing` characters a new id, after all others. A subclass need not support it."""
+        raise UserError(f"A {type(self).__name__} cannot be extended. Pass --gin.FineTuning.new_vocabulary=True.")
+
 
 @gin.register
 class CharacterTokenizer(Tokenizer):
@@ -105,6 +113,9 @@ class CharacterTokenizer(Tokenizer):
         if not isinstance(pieces, list) or pieces[:3] != [_BLANK, UNKNOWN, WORD_START]:
             raise UserError(f"{path} is not a list of characters. Restore it from a copy of the run.")
         self._adopt(pieces)
+
+    def extend(self, characters: Sequence[str]) -> None:
+        self._adopt([*self.pieces, *characters])
 
     def _adopt(self, pieces: list[str]) -> None:
         self._pieces = pieces
@@ -174,6 +185,16 @@ class SentencePieceTokenizer(Tokenizer):
     def load(self, folder: str) -> None:
         path = os.path.join(folder, self._FILE)
         self._adopt(_read(path), path)
+
+    def extend(self, characters: Sequence[str]) -> None:
+        from sentencepiece import sentencepiece_model_pb2
+
+        model = sentencepiece_model_pb2.ModelProto.FromString(self._model.serialized_model_proto())  # type: ignore[attr-defined]
+        lowest = min(piece.score for piece in model.pieces)
+        for character in characters:
+            if character not in self._pieces:  # It may be there, and be lost to the model's own normalisation.
+                model.pieces.add(piece=character, score=lowest)
+        self._adopt(model.SerializeToString(), "The extended model")
 
     def _learn(self, sentences: list[str], alphabet: list[str]) -> bytes:
         needed = len(alphabet) + 3  # With the blank, the unknown piece and the word start.
@@ -257,7 +278,7 @@ class HuggingFaceTokenizer(Tokenizer):
                 "HuggingFaceTokenizer.model_file, or learn one with "
                 "--gin.ModelRecipe.tokenizer='@SentencePieceTokenizer()'."
             )
-        self._adopt(files.resolve(self._model_file))
+        self._adopt(_read(path := files.resolve(self._model_file)), path)
 
     def save(self, folder: str) -> None:
         if not self._content:
@@ -265,12 +286,21 @@ class HuggingFaceTokenizer(Tokenizer):
         _write(folder, self._FILE, self._content)
 
     def load(self, folder: str) -> None:
-        self._adopt(os.path.join(folder, self._FILE))
+        self._adopt(_read(path := os.path.join(folder, self._FILE)), path)
 
-    def _adopt(self, path: str) -> None:
+    def extend(self, characters: Sequence[str]) -> None:
+        description = json.loads(self._content)
+        if description["model"]["type"] != "BPE":
+            super().extend(characters)
+        pieces = [*self.pieces[1:], *(character for character in characters if character not in self._pieces)]
+        description["model"]["vocab"] = {piece: token for token, piece in enumerate(pieces)}
+        for added in description["added_tokens"]:
+            added["id"] = len(pieces) if added["content"] == _BLANK else added["id"]
+        self._adopt(json.dumps(description, ensure_ascii=False).encode(), "The extended tokenizer")
+
+    def _adopt(self, content: bytes, path: str) -> None:
         import tokenizers
 
-        content = _read(path)
         try:
             description = json.loads(content)
             # Or a transcript that spells "<blank>" would get an id that the model lacks.

@@ -1,57 +1,56 @@
-"""Starting a run from another run's weights, and freezing parts of a model."""
+"""Which weights a run takes from another model, and which of them it trains."""
 
 import dataclasses
-import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal
 
 import gin
 import keras
 import numpy as np
 
 from rnnt.errors import UserError
-from rnnt.module import layers_within, named_weights
+from rnnt.fine_tuning import adapters, freezing
+from rnnt.fine_tuning.loading import LoadingPlan, Transfer
+from rnnt.fine_tuning.parts import by_part, select, within
+from rnnt.models.layers.basic import Linear
+from rnnt.module import named_weights
 
-_WITHOUT_TOKENS = ("frontend", "encoder")
-
-
-class Transfer(NamedTuple):
-    """What became of each weight: its name, and how many numbers it holds."""
-
-    loaded: dict[str, int]
-    new: dict[str, int]
-    left_out: dict[str, int]
-
-    def describe(self) -> list[str]:
-        """A line for each fate, which names the largest parts that share it."""
-        here, there = self.loaded.keys() | self.new.keys(), self.loaded.keys() | self.left_out.keys()
-        fates = ("Loaded", self.loaded, here | there), ("New", self.new, here), ("Left out", self.left_out, there)
-        return [
-            f"{label}: {', '.join(_whole_parts(sizes, among))} ({sum(sizes.values()):,} numbers)."
-            if sizes
-            else f"{label}: nothing."
-            for label, sizes, among in fates
-        ]
+_ADAPTED = ("encoder", "joiner")
+# The backward pass through the first is slow, and the second holds a table of positions that no speaker changes.
+_NOT_ADAPTED = ("encoder/subsampling", "*/attention/distance")
 
 
 @gin.register
 @dataclasses.dataclass
 class FineTuning:
-    """Which weights a new run takes from another, and which it leaves as they are.
+    """Which weights a new run takes from another model, and which of them it trains. `finetune.gin` sets it up.
 
     A part is the start of weights' names: "frontend", "encoder", "encoder/blocks/0", "predictor", "joiner", or the
-    losses' own, "loss" and "ctc".
+    losses' own, "loss" and "ctc". In a part, `*` stands for any text, as in "encoder/blocks/*/attention".
 
     Attributes:
-        source: A run folder or a pretrained model, or None to start from scratch. It is read only until the first
-            checkpoint.
+        source: A run folder or a pretrained model, or None to start from scratch.
         checkpoint: As `--checkpoint`.
-        parts: To load. By default every weight that both runs have; with a new vocabulary, the front end and encoder.
+        parts: To load. By default every weight that both have; with a new vocabulary, see `carry_tokens`.
         new_vocabulary: Trains a tokenizer on the new corpus, rather than keep the source's.
         frozen: Parts that training leaves alone, their batch statistics included.
+        fresh: Parts that are not loaded, but start anew.
+        inherit_model: Takes the source's front end, architecture, tokenizer, text normaliser, search and feature
+            masking. They replace what `base.gin` binds; any other binding wins over them.
+        adapter_rank: Above 0, the loaded weights are frozen, and low-rank adapters of this rank are trained. Weights
+            that are new or were converted are trained themselves.
+        adapted: The parts whose linear layers get adapters. By default the encoder, without its subsampling and its
+            table of positions, and the joiner.
+        frozen_statistics: Keeps the loaded statistics of batch normalisation, whatever else is trained.
+        frozen_dtype: "bfloat16" holds the frozen matrices in half the memory. They are rounded for inference too.
+        extend_vocabulary: Adds a token for each character of the corpus that the source's tokenizer lacks.
+        carry_tokens: With a new vocabulary, loads the predictor and the joiner too, and starts each token from the
+            source's tokens that spell it. Otherwise only the front end and the encoder are loaded.
+        save_only_changes: Leaves frozen weights out of checkpoints, so that the run needs its source for good.
+            Otherwise the source is read only until the first checkpoint.
 
     Raises:
-        UserError: If there are settings for loading, but no `source`.
+        UserError: If there are settings for loading but no `source`, or settings contradict each other.
     """
 
     source: str | None = None
@@ -59,12 +58,31 @@ class FineTuning:
     parts: Sequence[str] | None = None
     new_vocabulary: bool = False
     frozen: Sequence[str] = ()
+    fresh: Sequence[str] = ()
+    inherit_model: bool = False
+    adapter_rank: int = 0
+    adapted: Sequence[str] | None = None
+    frozen_statistics: bool = False
+    frozen_dtype: Literal["float32", "bfloat16"] = "float32"
+    extend_vocabulary: bool = False
+    carry_tokens: bool = False
+    save_only_changes: bool = False
 
     def __post_init__(self) -> None:
-        self.parts = [self.parts] if isinstance(self.parts, str) else self.parts
-        self.frozen = [self.frozen] if isinstance(self.frozen, str) else self.frozen
-        if self.source is None and (self.parts is not None or self.checkpoint is not None or self.new_vocabulary):
+        for name in ("parts", "frozen", "fresh", "adapted"):
+            if isinstance(value := getattr(self, name), str):
+                setattr(self, name, [value])
+        loads = self.new_vocabulary or self.extend_vocabulary or self.inherit_model or self.adapter_rank or self.fresh
+        if self.source is None and (self.parts is not None or self.checkpoint is not None or loads):
             raise UserError("FineTuning has settings for loading, but no run to load. Pass --gin.INIT_FROM=RUN.")
+        if not isinstance(self.adapter_rank, int) or self.adapter_rank < 0:
+            raise UserError(f"ADAPTER_RANK is {self.adapter_rank!r}. Give a whole number, or 0 to train the weights.")
+        if self.adapted is not None and not self.adapter_rank:
+            raise UserError("FineTuning.adapted names parts, but ADAPTER_RANK is 0. Raise it, or leave them out.")
+        if self.frozen_dtype not in ("float32", "bfloat16"):
+            raise UserError(f"FineTuning.frozen_dtype is {self.frozen_dtype!r}; choose 'float32' or 'bfloat16'.")
+        if self.new_vocabulary and self.extend_vocabulary:
+            raise UserError("FineTuning has both new_vocabulary and extend_vocabulary. Set only one of them.")
 
     def load(self, objective: keras.layers.Layer, arrays: Mapping[str, np.ndarray]) -> Transfer:
         """Gives the chosen parts of `objective` their values from the source's checkpoint.
@@ -76,69 +94,40 @@ class FineTuning:
         Raises:
             UserError: If `parts` names none that both have, or a chosen weight has another shape in the source.
         """
-        weights = _by_part(named_weights(objective))
-        stored = _by_part({name: name for name in arrays})
-        shared = [name for name in weights if name in stored]
-        parts = _WITHOUT_TOKENS if self.parts is None and self.new_vocabulary else self.parts
-        chosen = shared if parts is None else _select("parts", parts, shared, f"both this model and {self.source}")
-        for name in chosen:
-            array = arrays[stored[name]]
-            if array.shape != tuple(weights[name].shape):
-                raise UserError(
-                    f"{name} is {array.shape} in {self.source}, but {tuple(weights[name].shape)} here. Include the "
-                    "source's config.gin, which `rnnt convert` writes for a pretrained model, or name FineTuning.parts "
-                    "without it."
-                )
-            weights[name].assign(array)
-        return Transfer(
-            loaded={name: math.prod(weights[name].shape) for name in chosen},
-            new={name: math.prod(weight.shape) for name, weight in weights.items() if name not in chosen},
-            left_out={name: arrays[key].size for name, key in sorted(stored.items()) if name not in chosen},
-        )
+        return LoadingPlan(self, objective, arrays).load()
 
-    def freeze(self, objective: keras.layers.Layer) -> None:
-        """Makes the `frozen` parts untrainable. Raises a `UserError` if one is unknown, or nothing else is left."""
-        weights = _by_part(named_weights(objective))
-        frozen = {id(weights[name]) for name in _select("frozen", self.frozen, weights, "this model")}
-        for weight in objective.weights:
-            weight.trainable &= id(weight) not in frozen
-        for layer in layers_within(objective):
-            if layer.weights and all(id(weight) in frozen for weight in layer.weights):
-                layer.trainable = False  # Which is what batch normalisation looks at.
+    def freeze(self, objective: keras.layers.Layer, inherited: Collection[str] = ()) -> None:
+        """Freezes what is not to be trained, and adds the adapters. Call it in the scope that built `objective`.
+
+        Args:
+            objective: With its model.
+            inherited: The names of the weights that are the source's, unchanged.
+
+        Raises:
+            UserError: If a part is unknown, or nothing is left to train.
+        """
+        weights, inherited = by_part(named_weights(objective)), set(inherited)
+        named = set(select("frozen", self.frozen, weights, "this model"))
+        frozen = named | (inherited if self.adapter_rank else set())
+        if self.frozen_statistics:
+            frozen |= {name for name in inherited if not weights[name].trainable}
+        layers = adapters.linear_layers(objective)
+        for name in self._adapted(layers):
+            if f"{name}/kernel" in inherited:
+                adapters.add_adapter(layers[name], self.adapter_rank)
+        for name, layer in layers.items():
+            if isinstance(layer, Linear) and f"{name}/kernel" in frozen and self.frozen_dtype != "float32":
+                layer.store_kernel_as(self.frozen_dtype)
+        weights = by_part(named_weights(objective))
+        frozen.update(select("frozen", self.frozen, weights, "this model"))  # With the adapters in those parts.
+        freezing.freeze(objective, (weights[name] for name in frozen))
         if not objective.trainable_weights:
             raise UserError("FineTuning.frozen leaves nothing to train. Name fewer parts.")
 
-
-def _by_part(named: Mapping[str, object]) -> dict:
-    return {name.removeprefix("model/"): value for name, value in named.items()}
-
-
-def _within(part: str, name: str) -> bool:
-    return f"{name}/".startswith(f"{part.rstrip('/')}/")
-
-
-def _select(setting: str, parts: Sequence[str], names: Collection[str], where: str) -> list[str]:
-    for part in parts:
-        if not any(_within(part, name) for name in names):
-            known = max(
-                (start for name in names for start in _starts(name) if _within(start, part)), key=len, default=""
-            )
-            depth = known.count("/") + 1 if known else 0
-            choices = dict.fromkeys(_starts(name)[depth] for name in names if name.startswith(f"{known}/".lstrip("/")))
-            raise UserError(
-                f"FineTuning.{setting} names {part!r}, which is not a part of {where}. "
-                f"Choose from {', '.join(choices) or known}."
-            )
-    return [name for name in names if any(_within(part, name) for part in parts)]
-
-
-def _starts(name: str) -> list[str]:
-    """`a/b/c` to `a`, `a/b` and `a/b/c`."""
-    steps = name.split("/")
-    return ["/".join(steps[:count]) for count in range(1, len(steps) + 1)]
-
-
-def _whole_parts(names: Collection[str], among: Collection[str]) -> list[str]:
-    """The shortest starts of `names` under which nothing else of `among` lies."""
-    mixed = {start for other in among if other not in names for start in _starts(other)}
-    return list(dict.fromkeys(next(start for start in _starts(name) if start not in mixed) for name in names))
+    def _adapted(self, layers: Collection[str]) -> list[str]:
+        if not self.adapter_rank:
+            return []
+        if self.adapted is not None:
+            return select("adapted", self.adapted, layers, "this model that has linear layers")
+        wanted = (name for name in layers if any(within(part, name) for part in _ADAPTED))
+        return [name for name in wanted if not any(within(part, name) for part in _NOT_ADAPTED)]

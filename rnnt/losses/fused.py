@@ -4,6 +4,7 @@ No [B, T, U+1, V] or [B, T, U+1, J] tensor exists: the forward pass keeps K scor
 runs the joiner again on the cells that matter. A block always has the same shape, so XLA compiles it once.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -102,6 +103,7 @@ class _Blocks:
     def __init__(self, joiner: Joiner, cells: tf.Tensor, next_labels: tf.Tensor, key: tf.Tensor | None, size: int):
         self._joiner, self._cells, self._key, self._size = joiner, cells, key, size
         self._next_labels = tf.reshape(next_labels, [-1])
+        self._wanted = [True, True, *(weight.trainable for weight in joiner.weights)]  # Of the inputs' gradients.
 
     def forward(self, frames: tf.Tensor, prefixes: tf.Tensor, *weights: tf.Tensor) -> tf.Tensor:
         order, count, ranks = self._schedule(self._cells)
@@ -118,7 +120,7 @@ class _Blocks:
         scores = tf.gather(tf.reshape(results.stack(), [-1, kinds]), tf.reshape(ranks, tf.shape(self._cells)))
         return tf.where(self._cells[..., None], tf.ensure_shape(scores, [None, None, None, kinds]), IMPOSSIBLE)
 
-    def backward(self, upstream: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
+    def backward(self, upstream: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor | None]:
         frames, prefixes, *weights = inputs
         kinds, input_gradients = len(self._joiner.moves), self._compiled(self._input_gradients)
         upstream = tf.where(self._cells[..., None], tf.ensure_shape(upstream, [None, None, None, kinds]), 0.0)
@@ -140,9 +142,12 @@ class _Blocks:
                 *(total if part is None else total + part for total, part in zip(sums[2:], parts[2:], strict=True)),
             ]
 
-        start = 0, [tf.zeros_like(x, tf.float32) for x in inputs]
+        start = 0, [tf.zeros_like(x, tf.float32) for x in itertools.compress(inputs, self._wanted)]
         sums = tf.while_loop(lambda block, _: block * self._size < count, body, start, parallel_iterations=1)[1]
-        return [tf.cast(total, x.dtype) for total, x in zip(sums, inputs, strict=True)]
+        totals = iter(sums)
+        return [
+            tf.cast(next(totals), x.dtype) if wanted else None for x, wanted in zip(inputs, self._wanted, strict=True)
+        ]
 
     def _schedule(self, wanted: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """The wanted cells' flat indices in [blocks, size], their count, and each cell's place among them.
@@ -171,10 +176,11 @@ class _Blocks:
     def _input_gradients(
         self, inputs: Sequence[tf.Tensor], labels: tf.Tensor, keys: tf.Tensor | None, upstream: tf.Tensor
     ) -> list[tf.Tensor | None]:
+        wanted = list(itertools.compress(inputs, self._wanted))
         with tf.GradientTape() as tape:
-            tape.watch(inputs)
+            tape.watch(wanted)
             scores = self._score(inputs, labels, keys)
-        return [None if part is None else tf.cast(part, tf.float32) for part in tape.gradient(scores, inputs, upstream)]
+        return [None if part is None else tf.cast(part, tf.float32) for part in tape.gradient(scores, wanted, upstream)]
 
     @staticmethod
     def _compiled(function: Callable) -> Callable:

@@ -67,10 +67,17 @@ class PretrainedFolder(ModelFolder):
     def weights(self, checkpoint: str | int | None = None) -> tuple[ConvertedWeights, str]:
         if checkpoint not in (None, "best", "last"):
             raise UserError(f"{self.name} is a pretrained model, with one set of weights. Leave out --checkpoint.")
-        folder = self._hub.fetch("*.safetensors", layout.has_weights) if self._hub else self.path
+        folder = self._weights_folder()
         rules, unused = conversion_rules(self._architecture), unused_tensors(self._architecture)
         weights = ConvertedWeights(self.name, layout.Tensors(folder), rules, unused).with_prefix(MODEL_PREFIX)
         return weights, f"revision {str(self._hub.revision)[:8]}" if self._hub else "the pretrained weights"
+
+    def pin(self, checkpoint: str | int | None = None) -> dict[str, Any]:
+        name = str(self._hub) if self._hub else os.path.abspath(self.path)
+        return {"name": name, "checkpoint": None, "digest": layout.weights_digest(self._weights_folder())}
+
+    def _weights_folder(self) -> str:
+        return self._hub.fetch("*.safetensors", layout.has_weights) if self._hub else self.path
 
     def _pieces(self) -> list[str]:
         if self._architecture.kind == CTC:

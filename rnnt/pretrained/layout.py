@@ -1,5 +1,6 @@
 """The files of a model in the layout of `transformers`. Nothing here unpickles, or runs a model's code."""
 
+import hashlib
 import os
 from typing import Any
 
@@ -44,6 +45,17 @@ def has_settings(folder: str) -> bool:
 def has_weights(folder: str) -> bool:
     """Says whether the folder has all of its model's safetensors files."""
     return all(_has(folder, name) for name in _weight_files(folder))
+
+
+def weights_digest(folder: str) -> str:
+    """Returns the SHA-256 of each safetensors file, as the Hub lists it. Raises a `UserError` if one is missing."""
+    digests = []
+    for name in _weight_files(folder):
+        if not _has(folder, name):
+            raise UserError(f"{folder} has no {name}.")
+        with open(os.path.join(folder, name), "rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return " ".join(digests)
 
 
 class Tensors:

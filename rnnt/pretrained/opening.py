@@ -2,7 +2,8 @@
 
 import os
 
-from rnnt.runs.folder import ModelFolder, RunFolder
+from rnnt.pretrained.tuned_run import TunedRun
+from rnnt.runs.folder import ModelFolder
 
 
 def open_model(name: str | os.PathLike[str]) -> ModelFolder:
@@ -18,7 +19,7 @@ def open_model(name: str | os.PathLike[str]) -> ModelFolder:
         UserError: If a pretrained model does not exist, or is not supported.
         Failure: If its download fails.
     """
-    run = RunFolder(name)
+    run = TunedRun(name, open_model)
     on_hub = run.path.startswith("hf://")
     if not on_hub and (os.path.exists(run.file("run.json")) or not os.path.exists(run.file("config.json"))):
         return run

@@ -1,9 +1,10 @@
 """From a config to the parts of a `Runner`, each built in the strategy's scope. Building writes no file."""
 
+import contextlib
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import gin
@@ -16,12 +17,12 @@ from rnnt.config.registry import build
 from rnnt.config.supplying import build_with
 from rnnt.data.corpus import Corpus
 from rnnt.data.plan import Draws
-from rnnt.data.reports.audit import audit_training_data
 from rnnt.data.sources import load_corpus
 from rnnt.errors import UserError
 from rnnt.models.transducer import Transducer
-from rnnt.module import Module
-from rnnt.recipe import ModelRecipe, Recipe, has_unbuilt_layers, named_sets
+from rnnt.module import Module, is_frozen, is_frozen_parameter, named_weights, uninitialized
+from rnnt.recipe import ModelRecipe, Recipe, has_unbuilt_layers
+from rnnt.runners import completing, corpora
 from rnnt.runners.distribute.devices import describe, make_strategy, spans_hosts
 from rnnt.runners.distribute.hosts import Hosts
 from rnnt.runners.evaluation.evaluator import Evaluator
@@ -32,7 +33,7 @@ from rnnt.runners.loss_scale import LossScale
 from rnnt.runners.stepper import Stepper
 from rnnt.runners.train_runner import TrainRunner
 from rnnt.runners.training_data import TrainingData
-from rnnt.runners.warm_start import WarmStart
+from rnnt.runners.warm_start import WarmStart, prepare_to_resume
 from rnnt.runs import resuming
 from rnnt.runs.folder import RunFolder
 from rnnt.structs import Context
@@ -60,9 +61,9 @@ def assemble(
     audio_root: str | None,
     skip_bad: bool,
     given_data: Mapping[str, Any] | None = None,
-    stored_config: Config | None = None,
+    allow_changes: bool = False,
 ) -> Parts:
-    """Joins the devices, reads the corpora, and builds the model and its steps, with initial weights.
+    """Joins the devices, reads the corpora, and builds the model and its steps, with the weights of step 0.
 
     Args:
         config: What to build.
@@ -71,56 +72,67 @@ def assemble(
         audio_root: As for `load_corpus`.
         skip_bad: As for `load_corpus`.
         given_data: `train_data` and `eval_data` in the place of the config's.
-        stored_config: What the folder is to record, if that is not `config`.
+        allow_changes: As `--allow_changes`.
 
     Raises:
         UserError: If the config or a corpus is faulty, or the folder holds something else than this run.
     """
     config.check_values(allow_none=True)
     resuming.check_claimable(folder)
-    resumes = bool(folder.checkpoints.steps())
-    warm_start = WarmStart(config) if not resumes and config.value("FineTuning.source") else None
+    resumes, given = bool(folder.checkpoints.steps()), dict(given_data or {})
     load = functools.partial(load_corpus, audio_root=audio_root, skip_bad=skip_bad)
+    unset = dict.fromkeys(name.upper() if name.upper() in config.values() else f"Recipe.{name}" for name in given)
+    config = completing.with_source_model(config, folder)
+    if completing.unsized(config):
+        source = given.get("train_data", config.value("Recipe.train_data"))
+        given["train_data"] = corpora.read_training_corpus(source, config.value("Recipe.extra_columns"), load)
+        config = config.with_values(completing.sizes_for(config, given["train_data"], folder), "The corpus's size")
+    warm_start = WarmStart(config) if not resumes and config.value("FineTuning.source") else None
     with config.active():
-        recipe: Recipe = gin.get_configurable(Recipe)(**(given_data or {}))
+        recipe: Recipe = gin.get_configurable(Recipe)(**given)
         model_recipe: ModelRecipe = build(ModelRecipe)
         hosts = _join_devices(devices, recipe, model_recipe)
         with hosts.watchdog.watching("waiting for data", slow=True):
-            corpus, eval_sets = _read_corpora(recipe, load)
-            run = resuming.RunDefinition(folder, stored_config or config, corpus.fingerprint(), model_recipe.tokenizer)
+            corpus, eval_sets, held_out = corpora.read_corpora(recipe, load, folder if resumes else None)
+            stored = config.with_values(unset, "Data from Python")  # It is to name no corpus that was not used.
+            run = resuming.RunDefinition(folder, stored, corpus.fingerprint(), model_recipe.tokenizer)
+            run.held_out, run.allow_changes = held_out, allow_changes
             _prepare_tokenizer(run, recipe, model_recipe, corpus, warm_start, resumes)
-            for note in audit_training_data(corpus, eval_sets, model_recipe.normalizer, model_recipe.tokenizer):
-                _log.warning("%s", note)
+            corpora.report_on_text(corpus, eval_sets, model_recipe, extendable=bool(warm_start))
             views = hosts.exchange([run.corpus_fingerprint, run.tokenizer.pieces, resumes])
         if any(view != views[0] for view in views):
             raise UserError("The workers see different corpora or run folders. Put both where every host reads them.")
         with hosts.together(slow=True):
             with hosts.strategy.scope(), model_recipe.building(recipe.seed):
-                model = model_recipe.build_model()
+                with uninitialized() if resumes or warm_start else contextlib.nullcontext():
+                    model = model_recipe.build_model()
                 data = TrainingData(corpus, recipe, model_recipe, model.frontend.sample_rate, hosts, skip_bad)
                 objective = _build_objective(recipe, model, data)
-            if not resumes:
-                data.measure_features(model.frontend)
-            if warm_start:
-                run.fine_tuning_report = warm_start.load_weights(recipe.fine_tuning, objective)
+                _prepare_weights(recipe, objective, data, run, warm_start, resumes)
             data.log_summary()
-            _freeze(recipe, model, objective)
             trainer = _build_trainer(recipe, model_recipe.precision, objective, data, hosts)
-            run.clip_seconds = round(float(np.percentile(data.corpus.durations, 99)), 2)
-            evaluator = Evaluator(model_recipe, model, hosts, skip_bad, clip_seconds=run.clip_seconds)
+            weights = named_weights(objective)
+            inherited = (run.base or {}).get("weights", ())
+            trainer.unsaved = {name for name in inherited if name in weights and is_frozen(weights[name])}
+            evaluator = Evaluator(model_recipe, model, hosts, skip_bad)
         run.operative_config = config.refuse_unused()
+    run.clip_seconds = round(float(np.percentile(data.corpus.durations, 99)), 2)
+    if recipe.fine_tuning.inherit_model:  # Short clips do not make the model forget how to hear long ones.
+        before = warm_start.clip_seconds if warm_start else folder.record()["clip_seconds"]
+        run.clip_seconds = max(run.clip_seconds, before)
     validation = Validation(eval_sets, evaluator, Inspector(model_recipe, model), load)
     return Parts(config, recipe, model, objective, hosts, Stepper(trainer, data, hosts), validation, run)
 
 
-def unsetting(config: Config, settings: Iterable[str]) -> list[str]:
-    """Overrides that empty some of `Recipe`'s settings, so that a stored config names no corpus that was not used."""
-    return [f"{name.upper() if name.upper() in config.values() else f'Recipe.{name}'}=None" for name in settings]
+def count_parameters(layer: keras.layers.Layer) -> tuple[int, int]:
+    """Returns how many numbers of a layer's weights are trained, and how many parameters are frozen."""
+    trained = sum(math.prod(weight.shape) for weight in layer.trainable_weights)
+    return trained, sum(math.prod(weight.shape) for weight in layer.weights if is_frozen_parameter(weight))
 
 
-def count_parameters(layer: keras.layers.Layer) -> int:
-    """Returns how many numbers a layer's trainable weights hold."""
-    return sum(math.prod(weight.shape) for weight in layer.trainable_weights)
+def describe_parameters(layer: keras.layers.Layer) -> str:
+    trained, frozen = count_parameters(layer)
+    return f"{trained + frozen:,}" + f" ({frozen:,} frozen)" * bool(frozen)
 
 
 def _join_devices(devices: str, recipe: Recipe, model_recipe: ModelRecipe) -> Hosts:
@@ -137,21 +149,6 @@ def _join_devices(devices: str, recipe: Recipe, model_recipe: ModelRecipe) -> Ho
     return Hosts(strategy, watchdog)
 
 
-def _read_corpora(recipe: Recipe, load: Callable[..., Corpus]) -> tuple[Corpus, dict[str, Corpus]]:
-    """The training corpus within the batch plan's limits, and the evaluation sets."""
-
-    def load_as(macro: str, source: Any, **options: Any) -> Corpus:
-        try:
-            return load(source, **options)
-        except UserError as error:  # The faulty corpus may be one that the user left as the recipe has it.
-            raise UserError(f"{macro}: {error}") from error
-
-    corpus, notes = recipe.batch_plan.usable(load_as("TRAIN_DATA", recipe.train_data, columns=recipe.extra_columns))
-    for note in notes:
-        _log.warning("%s", note)
-    return corpus, {name: load_as("EVAL_DATA", source) for name, source in named_sets(recipe.eval_data).items()}
-
-
 def _prepare_tokenizer(
     run: resuming.RunDefinition,
     recipe: Recipe,
@@ -164,9 +161,11 @@ def _prepare_tokenizer(
     if resumes:
         run.check_unchanged()
         run.log_changes()
-        run.tokenizer.load(run.folder.tokenizer)
+        run.folder.load_tokenizer(run.tokenizer)
     elif warm_start and not recipe.fine_tuning.new_vocabulary:
         warm_start.load_tokenizer(run.tokenizer)
+        if recipe.fine_tuning.extend_vocabulary:
+            corpora.extend_vocabulary(model_recipe, corpus)
     else:
         run.tokenizer.train(map(model_recipe.normalizer, corpus.texts()))
 
@@ -181,12 +180,34 @@ def _build_objective(recipe: Recipe, model: Transducer, data: TrainingData) -> M
     return objective
 
 
-def _freeze(recipe: Recipe, model: Transducer, objective: Module) -> None:
-    parameters = count_parameters(model)
-    recipe.fine_tuning.freeze(objective)
-    frozen = parameters - count_parameters(model)
-    size = f"{parameters:,} parameters" + f" ({frozen:,} frozen)" * bool(frozen)
-    _log.info("Model: %s, %d tokens.", size, model.joiner.vocabulary)
+def _prepare_weights(
+    recipe: Recipe,
+    objective: Module,
+    data: TrainingData,
+    run: resuming.RunDefinition,
+    warm_start: WarmStart | None,
+    resumes: bool,
+) -> None:
+    """Loads, freezes and adapts, and measures the features' statistics unless they are loaded."""
+    model, loaded = objective.model, set()
+    if resumes:
+        prepare_to_resume(recipe.fine_tuning, objective, run)
+    elif warm_start:
+        loaded = warm_start.load_weights(recipe.fine_tuning, objective, run)
+    else:
+        recipe.fine_tuning.freeze(objective)
+    if not resumes and "frontend/mean" not in loaded:
+        data.measure_features(model.frontend)
+    if recipe.recompute:
+        lists = (value for name, value in vars(model.encoder).items() if isinstance(value, list) and name[0] != "_")
+        if not (blocks := [layer for layers in lists for layer in layers if isinstance(layer, Module)]):
+            raise UserError(
+                f"Recipe.recompute needs an encoder that holds its blocks in a list, and a "
+                f"{type(model.encoder).__name__} does not. Set `recompute = True` on its layers instead."
+            )
+        for block in blocks:
+            block.recompute = True
+    _log.info("Model: %s parameters, %d tokens.", describe_parameters(model), model.joiner.vocabulary)
 
 
 def _build_trainer(recipe: Recipe, precision: str, objective: Module, data: TrainingData, hosts: Hosts) -> TrainRunner:

@@ -2,7 +2,8 @@
 
 import collections
 import itertools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 import keras
 import numpy as np
@@ -13,6 +14,8 @@ from rnnt.optimizers import Optimizer, Rule, Weight
 from rnnt.runners.distribute.packing import Packed, Packing, assign_locally, zero_variable
 
 Arrays = dict[str, np.ndarray]
+
+_GROUP_NUMBERS = 1 << 25  # Updating a group takes a few copies of it, so a large model goes a part at a time.
 
 
 class OptimizerState:
@@ -43,7 +46,9 @@ class OptimizerState:
         self._groups: list[tuple[int, _Group]] = []
         for number, (each, share) in enumerate(zip(self._optimizers, shares.values(), strict=True)):
             if type(each).weight_direction is Optimizer.weight_direction:
-                self._groups.append((number, _Group(each, share, variables, average_decay)))
+                self._groups += [
+                    (number, _Group(each, part, variables, average_decay)) for part in _divided(share, weights)
+                ]
             else:
                 self._groups += [
                     (number, _OneWeight(weights[name], each, {name: rule}, variables, average_decay))
@@ -61,25 +66,31 @@ class OptimizerState:
             vector, factor = gradients.vector, gradients.factor  # Multiplied inside the fused kernel.
         else:
             vector, factor = self.packing.pack(gradients), tf.constant(1.0)
-        parts = tf.split(vector, [group.packing.size for _, group in self._groups])
-        for (number, group), part in zip(self._groups, parts, strict=True):
-            group.apply(part, factor, learning_rates[number], count)
+        start = 0
+        earlier: list[tf.Tensor] = []
+        for number, group in self._groups:
+            with tf.control_dependencies(earlier):
+                part = tf.slice(vector, [start], [group.packing.size])
+                updated = group.apply(part, factor, learning_rates[number], count)
+            start += group.packing.size
+            earlier = [updated] if self.packing.size > _GROUP_NUMBERS else []
 
     def averages(self) -> Arrays:
         """Returns each weight's moving average by name; nothing if none is kept."""
         return {name: array for _, group in self._groups for name, array in group.averages().items()}
 
-    def state(self) -> Arrays:
+    def state(self, with_averages: bool = True) -> Arrays:
         """Returns `optimizer/SLOT/WEIGHT` and `average/WEIGHT` for each weight."""
         slots = {name: array for _, group in self._groups for name, array in group.slot_arrays().items()}
-        return slots | {f"average/{name}": array for name, array in self.averages().items()}
+        return slots | {f"average/{name}": array for name, array in (self.averages() if with_averages else {}).items()}
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
-        """Takes back a `state`. An average that it lacks starts from its `weights/WEIGHT`."""
+        """Takes back a `state`. A slot that it lacks starts at zero, and an average from the present weight."""
         for _, group in self._groups:
             group.restore_slots(state)
             if group.average is not None:
-                arrays = {name: state.get(f"average/{name}", state[f"weights/{name}"]) for name in group.rules}
+                weights = group.packing.variables.items()
+                arrays = {name: state.get(f"average/{name}", weight.numpy()) for name, weight in weights}
                 group.average.assign(group.packing.from_arrays(arrays))
 
 
@@ -98,9 +109,10 @@ class _Group:
         self.slots = {name: zero_variable(shape) for name, shape in zip(optimizer.slots, self._shapes(), strict=True)}
         self.average = zero_variable([self.packing.size]) if average_decay else None
 
-    def apply(self, gradient: tf.Tensor, factor: tf.Tensor, rate: tf.Tensor, count: tf.Tensor) -> None:
+    def apply(self, gradient: tf.Tensor, factor: tf.Tensor, rate: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
         descend = tf.function(self._descend, jit_compile=True, autograph=False)  # One shape: compiled once.
-        self.packing.write(descend(self.packing.read(), gradient, factor, rate, count))
+        self.packing.write(updated := descend(self.packing.read(), gradient, factor, rate, count))
+        return updated
 
     def averages(self) -> Arrays:
         return {} if self.average is None else self.packing.to_arrays(self.average.numpy())
@@ -114,8 +126,10 @@ class _Group:
 
     def restore_slots(self, state: Mapping[str, np.ndarray]) -> None:
         for slot, variable in self.slots.items():
-            vector = self.packing.from_arrays({name: state[f"optimizer/{slot}/{name}"] for name in self.rules})
-            variable.assign(vector.reshape(variable.shape))
+            zeros = np.zeros(variable.shape, np.float32).ravel()
+            fresh = self.packing.to_arrays(zeros) if len(self.rules) > 1 else dict.fromkeys(self.rules, zeros)
+            arrays = {name: state.get(f"optimizer/{slot}/{name}", fresh[name]) for name in self.rules}
+            variable.assign(self.packing.from_arrays(arrays).reshape(variable.shape))
 
     def _shapes(self) -> Sequence[Sequence[int]]:
         return [[self.packing.size]] * len(self.optimizer.slots)
@@ -165,9 +179,10 @@ class _OneWeight(_Group):
         self._weight = weight
         super().__init__(optimizer, rules, variables, average_decay)
 
-    def apply(self, gradient: tf.Tensor, factor: tf.Tensor, rate: tf.Tensor, count: tf.Tensor) -> None:
+    def apply(self, gradient: tf.Tensor, factor: tf.Tensor, rate: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
         # Not under XLA, which would compile once for each of hundreds of weights.
-        self.packing.write(self._descend(self.packing.read(), gradient, factor, rate, count))
+        self.packing.write(updated := self._descend(self.packing.read(), gradient, factor, rate, count))
+        return updated
 
     def slot_arrays(self) -> Arrays:
         (name,) = self.rules
@@ -184,6 +199,18 @@ class _OneWeight(_Group):
             self._weight, tf.reshape(weights, shape), tf.reshape(gradient, shape), slots, count
         )
         return tf.reshape(tf.ensure_shape(direction, shape), [-1]), slots
+
+
+def _divided(rules: Mapping[str, Rule], weights: Mapping[str, Weight]) -> Iterator[dict[str, Rule]]:
+    part: dict[str, Rule] = {}
+    size = 0
+    for name, rule in rules.items():
+        if size >= _GROUP_NUMBERS:
+            yield part
+            part, size = {}, 0
+        part[name] = rule
+        size += math.prod(weights[name].shape)
+    yield part
 
 
 def _short(name: str, taken: Mapping[str, object]) -> str:

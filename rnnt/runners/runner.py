@@ -11,6 +11,7 @@ from rnnt.runners.checkpointing import Checkpointing
 from rnnt.runners.evaluation.inspection import Lattice
 from rnnt.runners.evaluation.validation import ScheduledEvaluation
 from rnnt.runners.faults.divergence import DivergenceCheck
+from rnnt.runners.faults.rate_jump import RateJumpWarning
 from rnnt.runners.faults.signals import stop_signals
 from rnnt.runners.hooks import Hook, as_hook
 from rnnt.runners.reporting.examples import Examples
@@ -54,6 +55,7 @@ class Runner:
             DivergenceCheck(self._stepper, self._checkpointing, self.recipe.max_skips),
             self._checkpointing,
             ScheduledEvaluation(self._validation, self._checkpointing, self._hosts, examples, self._log.write),
+            RateJumpWarning(),
             Profiler(self.recipe.profile_steps),
         ]
         self._user_hooks = self._gather_hooks()
@@ -73,6 +75,7 @@ class Runner:
         hooks: Sequence[Hook | Callable] = (),
         train_data: Any = None,
         eval_data: Any = None,
+        allow_changes: bool = False,
     ) -> "Runner":
         """Builds what the config describes, and loads the folder's last checkpoint if it has one. Writes nothing.
 
@@ -89,14 +92,14 @@ class Runner:
             hooks: Called after those of `Recipe.hooks`.
             train_data: In the place of TRAIN_DATA: whatever `load_corpus` takes, such as a sequence of mappings.
             eval_data: In the place of EVAL_DATA: the same, or a dict of such sets by name.
+            allow_changes: Goes on with the folder's run though its rate, batch, data or frozen parts have changed.
 
         Raises:
             UserError: If the config or a corpus is faulty, or the folder holds a run with other settings.
         """
         given = {name: x for name, x in {"train_data": train_data, "eval_data": eval_data}.items() if x is not None}
         config, folder = resuming.locate(gin_files, overrides, model_dir, search_path)
-        stored, _ = resuming.locate(gin_files, [*overrides, *assembly.unsetting(config, given)], model_dir, search_path)
-        parts = assembly.assemble(config, folder, devices, audio_root, skip_bad, given, stored)
+        parts = assembly.assemble(config, folder, devices, audio_root, skip_bad, given, allow_changes)
         runner = cls(parts, hooks)
         runner._checkpointing.resume()
         return runner

@@ -79,7 +79,7 @@ class Stepper:
 
     def next_batch(self) -> Batch:
         """Returns the whole next update as one batch of tensors."""
-        (batch,) = self.data.loader.batches(self.data.epoch(self.position.epoch)[self.position.offset])
+        (batch,) = self.data.loader.batches(next(self.data.planned(self.position))[0])
         return tf.nest.map_structure(tf.constant, batch)
 
     def state(self) -> dict[str, np.ndarray]:

@@ -10,8 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from rnnt.module import layers_within, named_weights
+from rnnt.module import is_frozen, layers_within, named_weights
 from rnnt.ops.compiling import compile_step
+from rnnt.ops.pages import assign_large
 from rnnt.optimizers import Optimizer, check_optimizer
 from rnnt.runners.distribute import replicas
 from rnnt.runners.distribute.packing import Packed, Packing, assign_locally, zero_variable
@@ -87,6 +88,7 @@ class TrainRunner:
         applied: The number of updates applied.
         traces: How often the forward and backward pass was traced.
         trainable_weights: The variables that are trained, by name.
+        unsaved: The names of frozen weights that `state` leaves out, since they are stored elsewhere.
 
     Raises:
         UserError: If the optimizer is Keras's.
@@ -107,6 +109,7 @@ class TrainRunner:
     ) -> None:
         self.step = self.applied = self.traces = 0
         self.loss_scale = loss_scale
+        self.unsaved: set[str] = set()
         self._objective, self._optimizer = objective, check_optimizer(optimizer)
         self._seed, self._jit_compile = seed, jit_compile
         self._strategy = strategy or tf.distribute.get_strategy()
@@ -146,8 +149,8 @@ class TrainRunner:
         """
         values = {name: variable.value for name, variable in self.trainable_weights.items()}
         given = {name: tf.convert_to_tensor(value) for name, value in (weights or {}).items()}
-        with tf.GradientTape() as tape, context._for_layer("pass", self) as context:
-            tape.watch(given)
+        with tf.GradientTape(watch_accessed_variables=False) as tape, context._for_layer("pass", self) as context:
+            tape.watch(values | given)
             # In this scope layers only propose new statistics, and Keras's own random layers draw from our keys.
             mapping = [(seed, tf.cast(context.next_key(), seed.dtype)) for seed in self._keras_seeds]
             mapping += [(self.trainable_weights[name], value) for name, value in given.items()]
@@ -260,8 +263,9 @@ class TrainRunner:
 
     def state(self) -> dict[str, np.ndarray]:
         """Returns all that the next update depends on, as arrays whose names do not depend on the devices."""
-        state = {f"weights/{name}": weight.numpy() for name, weight in self._weights.items()}
-        state |= self._optimizer_state.state()
+        saved = {name: weight for name, weight in self._weights.items() if name not in self.unsaved}
+        state = {f"weights/{name}": _as_stored(weight.numpy()) for name, weight in saved.items()}
+        state |= self._optimizer_state.state(with_averages=bool(self.applied))
         state |= {"counters/step": np.array(self.step), "counters/applied": np.array(self.applied)}
         if self._keys_by_layer:
             state[_KEYS_BY_LAYER] = np.array(1)
@@ -273,12 +277,14 @@ class TrainRunner:
         """Goes back to a `state`, and discards what has been accumulated.
 
         Args:
-            state: From `state`. A loss scale or a moving average that it lacks starts afresh. One that release 0.1.0
-                stored goes on with that release's dropout masks.
+            state: From `state`. A loss scale, a moving average or a slot that it lacks starts afresh, and a weight
+                stays as it is. One that release 0.1.0 stored goes on with that release's dropout masks.
         """
         self.discard()
         for name, weight in self._weights.items():
-            weight.assign(state[f"weights/{name}"])
+            if f"weights/{name}" in state:
+                assign_large(weight, state[f"weights/{name}"])
+                self.unsaved.discard(name)
         self._optimizer_state.restore(state)
         self.step, self.applied = int(state["counters/step"]), int(state["counters/applied"])
         self._keys_by_layer = _KEYS_BY_LAYER in state
@@ -384,12 +390,17 @@ def _sort_variables(
         raise ValueError(f"{model.name} has no trainable weights. Build it first, by calling it once.")
     frozen = (layer for layer in layers_within(model) if not any(part.trainable for part in layers_within(layer)))
     others = trainable | {id(weight) for layer in frozen for weight in layer.weights}
+    others |= {id(weight) for weight in weights.values() if is_frozen(weight)}
     named = {id(weight) for weight in weights.values()}
     return (
         {name: weight for name, weight in weights.items() if id(weight) in trainable},
         {name: w for name, w in weights.items() if id(w) not in others and tf.as_dtype(w.dtype).is_floating},
         [variable for variable in model.variables if id(variable) not in named],
     )
+
+
+def _as_stored(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float32) if array.dtype == tf.bfloat16.as_numpy_dtype else array
 
 
 def _unscaled(gradient: tf.Tensor | tf.IndexedSlices | None, like: tf.Variable, scale: tf.Tensor | None) -> tf.Tensor:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -92,13 +92,17 @@ class TrainingData:
         """Returns the utterances of each update of one epoch, counted from 0. It reads no audio."""
         return self._recipe.batch_plan.epoch(self.corpus, self._recipe.seed, number)
 
+    def planned(self, start: Position) -> Iterator[tuple[Draws, Position]]:
+        """Yields each update's utterances from `start` on, and the position after it. It reads no audio."""
+        return self._recipe.batch_plan.updates(self.corpus, self._recipe.seed, start)
+
     def load(self, draws: Draws) -> list[Batch]:
         """Returns this host's share of the `parts` batches of one update. It reads no other audio."""
         return self.loader.batches(draws, self.parts, slice(self._hosts.index, None, self._hosts.count))
 
     def updates(self, start: Position, count: int) -> contextlib.closing[Generator[Loaded, None, None]]:
         """Returns a context that yields `count` updates from `start` on, loaded ahead on `Recipe.data_threads`."""
-        planned = itertools.islice(self._recipe.batch_plan.updates(self.corpus, self._recipe.seed, start), count)
+        planned = itertools.islice(self.planned(start), count)
         return prefetch(lambda job: Loaded(job[0], self.load(job[0]), job[1]), planned, self._recipe.data_threads)
 
     def measure_features(self, frontend: Module) -> None:

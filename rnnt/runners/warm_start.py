@@ -1,14 +1,26 @@
-"""Reads the run that a new run is fine-tuned from, and reports what it took."""
+"""Where a run's first weights come from: the model that it is fine-tuned from, if there is one."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from rnnt.config.bindings import Config, differences
+from rnnt.config.registry import build
 from rnnt.data.tokenizers import Tokenizer
 from rnnt.errors import UserError
 from rnnt.fine_tuning import FineTuning
-from rnnt.module import Module
+from rnnt.fine_tuning.loading import LOADING_THREADS, LoadingPlan
+from rnnt.fine_tuning.meanings import Settings, changed_meanings
+from rnnt.fine_tuning.parts import by_part, whole_parts
+from rnnt.fine_tuning.vocabulary import TokenMap
+from rnnt.module import Module, initialize, named_weights
+from rnnt.ops.pages import assign_large
 from rnnt.pretrained.opening import open_model
+from rnnt.pretrained.tuned_run import TunedRun
+from rnnt.recipe import ModelRecipe
+from rnnt.runs.resuming import RunDefinition
+from rnnt.system import files
+from rnnt.system.parallel import thread_map
 
 _log = logging.getLogger(__name__)
 
@@ -19,11 +31,16 @@ class WarmStart:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._folder = open_model(str(config.value("FineTuning.source")))
-        self._source = self._folder.config()
+        self._source, self._record = self._folder.config(), self._folder.record()
+
+    @property
+    def clip_seconds(self) -> float:
+        """The length of the clips that the source suits, or 0 if it does not say."""
+        return self._record.get("clip_seconds") or 0.0
 
     def load_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Gives `tokenizer` the source's vocabulary. Raises a `UserError` if the config asks for another."""
-        if self._folder.record().get("encoder_only"):
+        if self._record.get("encoder_only"):
             raise UserError(
                 f"{self._folder.name} is a CTC model, so only its encoder can be fine-tuned here. "
                 "Pass --gin.FineTuning.new_vocabulary=True."
@@ -35,16 +52,79 @@ class WarmStart:
                 )
                 + "\nUndo the change, or pass --gin.FineTuning.new_vocabulary=True."
             )
-        tokenizer.load(self._folder.tokenizer)
+        self._folder.load_tokenizer(tokenizer)
 
-    def load_weights(self, settings: FineTuning, objective: Module) -> dict[str, Any]:
-        """Loads the chosen parts into `objective`, and returns the report that the new run's folder keeps."""
+    def load_weights(self, settings: FineTuning, objective: Module, run: RunDefinition) -> set[str]:
+        """Freezes and adapts `objective`, loads the chosen parts, and gives the others their initial values.
+
+        Args:
+            settings: The run's.
+            objective: Built `uninitialized`, in the present scope.
+            run: Gets the report, and the link to the source, that the run's folder is to keep.
+
+        Returns:
+            The names of the parts' weights that were loaded.
+        """
         arrays, checkpoint = self._folder.weights(settings.checkpoint)
-        transfer = settings.load(objective, arrays)
-        _log.info("\n  ".join([f"Fine-tuning from {checkpoint} of {self._folder.name}.", *transfer.describe()]))
+        changes = changed_meanings(_settings_by_part(self._source), _settings_by_part(self._config))
+        plan = LoadingPlan(settings, objective, arrays, changes, self._token_map(settings, run.tokenizer))
+        for name in plan.weights.keys() - set(plan.chosen):
+            initialize(plan.weights[name])
+        inherited = set(plan.chosen) - plan.converted.keys()
+        settings.freeze(objective, inherited)
+        weights = named_weights(objective)
+        plan.weights = {name: weight for name, weight in by_part(weights).items() if name in plan.weights}
+        transfer = plan.load()
+
+        lines = [f"Fine-tuning from {checkpoint} of {self._folder.name}.", *transfer.describe()]
+        for cause in dict.fromkeys(plan.converted.values()):
+            names = [name for name in plan.converted if plan.converted[name] == cause]
+            lines.append(f"Converted, since {cause}: {', '.join(whole_parts(names, plan.weights)[:4])}.")
+        lines += {f"The features' statistics are measured anew, since {c.cause}." for c in changes if c.remeasured}
+        _log.info("\n  ".join(lines))
         for change in self._changes("ModelRecipe.model"):
-            _log.warning("The model differs from the source's: %s", change)
-        return {"source": self._folder.name, "checkpoint": checkpoint, **transfer._asdict()}
+            if ".dropout: " not in change:
+                _log.warning("The model differs from the source's: %s", change)
+        report = {"source": self._folder.name, "checkpoint": checkpoint, **transfer._asdict()}
+        run.fine_tuning_report = report | {"converted": plan.converted}
+        if settings.save_only_changes and (settings.adapter_rank or settings.frozen):
+            shared = [name for name in weights if name.removeprefix("model/") in inherited and name in arrays]
+            rounded = [name for name in shared if weights[name].dtype == "bfloat16"]
+            run.base = self._folder.pin(settings.checkpoint) | {"weights": shared, "bfloat16": rounded}
+        return set(plan.chosen)
+
+    def _token_map(self, settings: FineTuning, tokenizer: Tokenizer) -> TokenMap | None:
+        if self._record.get("encoder_only") or not (settings.new_vocabulary or settings.extend_vocabulary):
+            return None
+        with self._source.active():
+            theirs = build(ModelRecipe).tokenizer
+        self._folder.load_tokenizer(theirs)
+        return TokenMap(theirs, tokenizer)
 
     def _changes(self, root: str) -> list[str]:
         return differences(self._source.settings([root]), self._config.settings([root]))
+
+
+def prepare_to_resume(settings: FineTuning, objective: Module, run: RunDefinition) -> None:
+    """Freezes and adapts `objective` as the run did at its start, and loads what its checkpoints leave out."""
+    path = run.folder.file("fine_tuning.json")
+    if settings.source and (settings.adapter_rank or settings.frozen_statistics) and not files.exists(path):
+        raise UserError(f"{path} is missing, and only it says which weights are frozen. Restore it from a copy.")
+    report: Mapping[str, Any] = files.read_json(path) if files.exists(path) else {}
+    settings.freeze(objective, report.get("loaded", {}).keys() - report.get("converted", {}).keys())
+    run.base = run.folder.record().get("base")
+    if run.base:
+        base, weights = TunedRun(run.folder.path, open_model).base_weights(), named_weights(objective)
+        names = [name for name in base if name in weights]
+        for _ in thread_map(lambda name: assign_large(weights[name], base[name]), names, threads=LOADING_THREADS):
+            pass
+
+
+def _settings_by_part(config: Config) -> Settings:
+    found = {}
+    for part in ("frontend", "encoder", "joiner"):
+        settings = config.settings([root := f"Transducer.{part}"])
+        prefix = f"{settings[root].lstrip('@')}."
+        own = {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}
+        found[part] = own | {"class": settings[root]}
+    return found

@@ -5,6 +5,7 @@ The marker is written last and removed first, so a checkpoint without one does n
 """
 
 import collections
+import hashlib
 import json
 import logging
 import os
@@ -16,11 +17,13 @@ import numpy as np
 import tensorflow as tf
 
 from rnnt.errors import Failure, UserError
+from rnnt.fine_tuning import adapters
 from rnnt.system import files
 
 _log = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
+_SHARD_BYTES = 1 << 28  # TensorFlow copies what it writes, so a large checkpoint is written in several files.
 _FILE = re.compile(r"step-(\d+)[._](.*)")
 
 
@@ -45,11 +48,7 @@ class Checkpoints:
             files.make_dirs(self.folder)
             self._remove(step)
             with files.as_os_error(prefix), tf.device("CPU"):
-                tensors = [tf.constant(array) for array in arrays.values()]
-                names = list(arrays)
-                tf.raw_ops.SaveV2(
-                    prefix=prefix, tensor_names=names, shape_and_slices=[""] * len(names), tensors=tensors
-                )
+                _write_bundle(prefix, arrays)
             for path in self._paths(step):
                 files.sync(path)
             self.annotate(step, {})
@@ -107,8 +106,15 @@ class Checkpoints:
                 _log.warning("%s\nTrying the next one.", error)
         raise DamagedCheckpoint(f"No checkpoint in {self.folder} can be read. Restore one from a copy, or start anew.")
 
-    def weights(self, which: str | int | None = None) -> tuple[Arrays, str]:
-        """The weights for inference that `--checkpoint` names, and a description of them."""
+    def choose(self, which: str | int | None = None) -> tuple[str, list[int]]:
+        """Reads a `--checkpoint`.
+
+        Returns:
+            It as text, with the default filled in; and the steps to average, or else to try in turn.
+
+        Raises:
+            UserError: If there is no such checkpoint.
+        """
         newest, ranking = self.steps()[::-1], self.ranking()
         if not newest:
             raise UserError(f"{self.folder} holds no checkpoint yet. Train until one is saved.")
@@ -120,27 +126,49 @@ class Checkpoints:
                 f"No checkpoint in {self.folder} was evaluated, so none is the best. Use --checkpoint=last."
             )
         if which in ("best", "last") or (which.isdecimal() and int(which) in newest):
-            step, arrays = self.first_sound([int(which)] if which.isdecimal() else steps, self._inference_arrays)
-            label = f"step {step}" + ("" if which.isdecimal() else f" ({which})")
-            return _inference_weights(arrays), label + ", averaged weights" * _has_average(arrays)
+            return which, [int(which)] if which.isdecimal() else steps
         if kind in ("average", "average-best") and count.isdecimal() and 1 <= int(count) <= len(steps):
-            chosen = sorted(steps[: int(count)])
-            return self._mean(chosen), f"the mean of steps {', '.join(map(str, chosen))}"
+            return which, sorted(steps[: int(count)])
         raise UserError(
             f"--checkpoint={which} names nothing in {self.folder}, which holds steps {', '.join(map(str, newest))}. "
             "Give best, last, one of those steps, average:N or average-best:N."
         )
+
+    def weights(self, which: str | int | None = None) -> tuple[Arrays, str]:
+        """The stored weights for inference that `--checkpoint` names, and a description of them."""
+        which, steps = self.choose(which)
+        if ":" in which:
+            return self._mean(steps), f"the mean of steps {', '.join(map(str, steps))}"
+        step, arrays = self.first_sound(steps, self._inference_arrays)
+        label = f"step {step}" + ("" if which.isdecimal() else f" ({which})")
+        return _inference_weights(arrays), label + ", averaged weights" * _has_average(arrays)
+
+    def pin(self, which: str | int | None = None) -> dict[str, Any]:
+        """Returns a `checkpoint` that names the same weights even if training goes on, and their `digest`."""
+        which, steps = self.choose(which)
+        if ":" not in which:
+            step = self.first_sound(steps, self._inference_arrays)[0]
+            which, steps = str(step), [step]
+        indexes = b"".join(files.read_bytes(f"{self._prefix(step)}.index") for step in steps)  # They hold checksums.
+        return {"checkpoint": which, "digest": hashlib.sha256(indexes).hexdigest()}
 
     def _inference_arrays(self, step: int) -> Arrays:
         return self.read(step, lambda name: name.startswith(("weights/", "average/")))
 
     def _mean(self, steps: list[int]) -> Arrays:
         sums: dict[str, Any] = collections.defaultdict(float)
+        factors: dict[str, list[np.ndarray]] = collections.defaultdict(list)
         for step in steps:
             weights = _inference_weights(self._inference_arrays(step))
+            if step != steps[0] and weights.keys() != sums.keys() | factors.keys():
+                raise UserError(f"Steps {steps[0]} and {step} in {self.folder} trained other parts. Average fewer.")
             for name, array in weights.items():
-                sums[name] += array.astype(np.float64)
-        return {name: (total / len(steps)).astype(weights[name].dtype) for name, total in sums.items()}
+                if adapters.is_adapter(name):
+                    factors[name].append(array)
+                else:
+                    sums[name] += array.astype(np.float64)
+        means = {name: (total / len(steps)).astype(weights[name].dtype) for name, total in sums.items()}
+        return means | {name: adapters.mean_factor(name, each) for name, each in factors.items()}
 
     def _prefix(self, step: int) -> str:
         return os.path.join(self.folder, f"step-{step}")
@@ -155,6 +183,30 @@ class Checkpoints:
     def _remove(self, step: int) -> None:
         for path in sorted(self._paths(step), key=lambda path: not path.endswith(".json")):
             files.remove(path)
+
+
+def _write_bundle(prefix: str, arrays: Mapping[str, np.ndarray]) -> None:
+    """Looks each array up once, and holds only one shard of them at a time."""
+
+    def write(path: str, tensors: dict[str, tf.Tensor]) -> str:
+        names, values = list(tensors), list(tensors.values())
+        tf.raw_ops.SaveV2(prefix=path, tensor_names=names, shape_and_slices=[""] * len(names), tensors=values)
+        return path
+
+    shards: list[str] = []
+    tensors: dict[str, tf.Tensor] = {}
+    size = 0
+    for name, array in arrays.items():
+        if size >= _SHARD_BYTES:
+            shards.append(write(f"{prefix}_part{len(shards)}", tensors))
+            tensors, size = {}, 0
+        tensors[name] = tf.constant(array)
+        size += np.asarray(array).nbytes
+    if not shards:
+        write(prefix, tensors)
+        return
+    shards.append(write(f"{prefix}_part{len(shards)}", tensors))
+    tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=shards, destination_prefix=prefix, delete_old_dirs=False)
 
 
 def _has_average(arrays: Arrays) -> bool:

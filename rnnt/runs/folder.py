@@ -1,6 +1,7 @@
 """A run folder: self-contained, so that it can be moved, and loaded with nothing else."""
 
 import abc
+import hashlib
 import json
 import logging
 import os
@@ -11,18 +12,22 @@ import numpy as np
 
 from rnnt.config.bindings import Config
 from rnnt.config.registry import build
+from rnnt.data.tokenizers import Tokenizer
 from rnnt.errors import UserError
 from rnnt.models import Transducer
-from rnnt.module import assign_large, named_weights, uninitialized
+from rnnt.module import named_weights, uninitialized
+from rnnt.ops.pages import assign_large
 from rnnt.recipe import ModelRecipe
-from rnnt.runs.checkpoints import Checkpoints
+from rnnt.runs.checkpoints import Checkpoints, DamagedCheckpoint
 from rnnt.system import files
 from rnnt.system.parallel import thread_map
 
 _log = logging.getLogger(__name__)
 
 _LOADING_THREADS = 4  # Each holds one weight twice.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest that is read. Only a run that has adapters or needs its source is written in it; others in version 1."""
+TOKENIZER_DIGEST = "tokenizer/digest"
 MODEL_PREFIX = "model/"
 """Where a checkpoint, which holds the whole objective, has the model's weights."""
 
@@ -56,6 +61,14 @@ class ModelFolder(abc.ABC):
     def weights(self, checkpoint: str | int | None = None) -> tuple[Mapping[str, np.ndarray], str]:
         """Returns the weights that `--checkpoint` names, under their names in an objective, and a description."""
 
+    @abc.abstractmethod
+    def pin(self, checkpoint: str | int | None = None) -> dict[str, Any]:
+        """Returns a `name` and a `checkpoint` by which the same weights can be opened later, and their `digest`."""
+
+    def load_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """Gives `tokenizer` the stored vocabulary. Raises a `UserError` if that is damaged, or not the weights'."""
+        tokenizer.load(self.tokenizer)
+
     def config(self, overrides: Iterable[str] = ()) -> Config:
         """Returns the config for inference, which needs none of the classes that only training uses."""
         return self.training_config(overrides).for_inference()
@@ -68,7 +81,7 @@ class ModelFolder(abc.ABC):
                 "with --gin.INIT_FROM and --gin.FineTuning.new_vocabulary=True."
             )
         recipe: ModelRecipe = build(ModelRecipe)
-        recipe.tokenizer.load(self.tokenizer)
+        self.load_tokenizer(recipe.tokenizer)
         return recipe
 
     def build_model(self) -> tuple[ModelRecipe, Transducer]:
@@ -133,8 +146,8 @@ class RunFolder(ModelFolder):
             )
         return record
 
-    def write_record(self, facts: Mapping[str, Any]) -> None:
-        files.write(self.file("run.json"), json.dumps({"format_version": FORMAT_VERSION, **facts}, indent=2) + "\n")
+    def write_record(self, facts: Mapping[str, Any], version: int = 1) -> None:
+        files.write(self.file("run.json"), json.dumps({"format_version": version, **facts}, indent=2) + "\n")
 
     def training_config(self, overrides: Iterable[str] = ()) -> Config:
         self.record()
@@ -142,6 +155,30 @@ class RunFolder(ModelFolder):
 
     def weights(self, checkpoint: str | int | None = None) -> tuple[Mapping[str, np.ndarray], str]:
         return self.checkpoints.weights(checkpoint)
+
+    def pin(self, checkpoint: str | int | None = None) -> dict[str, Any]:
+        self.record()
+        name = self.path if files.is_remote(self.path) else os.path.abspath(self.path)
+        return {"name": name, **self.checkpoints.pin(checkpoint)}
+
+    def load_tokenizer(self, tokenizer: Tokenizer) -> None:
+        tokenizer.load(self.tokenizer)
+        for step in self.checkpoints.steps()[::-1]:
+            try:
+                stored = self.checkpoints.read(step, TOKENIZER_DIGEST.__eq__)  # Release 0.1.0 stored none.
+            except DamagedCheckpoint:
+                continue  # Whoever reads its weights reports that.
+            if stored and not np.array_equal(stored[TOKENIZER_DIGEST], tokenizer_digest(tokenizer)):
+                raise UserError(
+                    f"The tokenizer in {self.tokenizer} is not the one that the checkpoint of step {step} was trained "
+                    "with. Restore that folder from a copy of the run."
+                )
+            return
+
+
+def tokenizer_digest(tokenizer: Tokenizer) -> np.ndarray:
+    """Returns what a checkpoint stores under `TOKENIZER_DIGEST`: a hash of the pieces, in their order."""
+    return np.frombuffer(hashlib.sha256(json.dumps(tokenizer.pieces).encode()).digest(), np.uint8)
 
 
 def load_recipe(model_dir: str) -> ModelRecipe:

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import platform
+import re
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
@@ -15,23 +16,25 @@ import tensorflow as tf
 
 from rnnt import __version__
 from rnnt.config.bindings import Config, differences
+from rnnt.data.corpus import Corpus
 from rnnt.data.tokenizers import Tokenizer
+from rnnt.data.writer import write_manifest
 from rnnt.errors import UserError
-from rnnt.runs.folder import RunFolder
+from rnnt.runs.folder import FORMAT_VERSION, RunFolder
 from rnnt.system import files
 
 _log = logging.getLogger(__name__)
 
-_FIXED = (
+_FIXED = ("ModelRecipe.tokenizer", "ModelRecipe.model", "Recipe.fine_tuning")
+_DELIBERATE = (
     "ModelRecipe.normalizer",
-    "ModelRecipe.tokenizer",
-    "ModelRecipe.model",
+    "ModelRecipe.sentence_style",
     "Recipe.seed",
     "Recipe.batch_plan",
     "Recipe.splicing",
     "Recipe.optimizer",
-    "Recipe.fine_tuning",
 )
+_DELIBERATE_AMONG_FIXED = re.compile(r"(FineTuning\.frozen(_statistics)?|\S*\.(dropout|training_chunks)): ")
 
 
 def locate(
@@ -72,6 +75,10 @@ class RunDefinition:
         clip_seconds: The length that nearly all training clips stay within.
         operative_config: Every setting that was used, as gin text.
         fine_tuning_report: What was taken from another model, if anything.
+        base: The source, if checkpoints leave its weights out: its `name`, `checkpoint` and `digest`, the `weights`
+            that came from it unchanged, and those of them that are held in `bfloat16`.
+        held_out: The part of TRAIN_DATA that is evaluated on, if any.
+        allow_changes: As `--allow_changes`.
     """
 
     folder: RunFolder
@@ -81,18 +88,40 @@ class RunDefinition:
     clip_seconds: float = 0.0
     operative_config: str = ""
     fine_tuning_report: Mapping[str, Any] | None = None
+    base: Mapping[str, Any] | None = None
+    held_out: Corpus | None = None
+    allow_changes: bool = False
 
-    def check_unchanged(self) -> None:
-        """Refuses to go on with another model, tokenizer, corpus, seed, batch, optimizer or starting point."""
+    def check_unchanged(self) -> list[str]:
+        """Compares the definition with the stored one.
+
+        Returns:
+            The changes of rate, batch, data or frozen parts, a line each.
+
+        Raises:
+            UserError: If there are any without `allow_changes`; or if the model, tokenizer or source is another.
+        """
         configs = self.folder.training_config(), self.config
-        changes = differences(*(each.settings(_FIXED, ignoring=["TRAIN_STEPS"]) for each in configs))
-        if not changes and self.folder.record()["corpus"] != self.corpus_fingerprint:
-            changes = ["the training corpus: its ids, durations, texts, order or weights differ"]
-        if changes:
+        fixed, changes = (
+            differences(*(each.settings(roots, ignoring=["TRAIN_STEPS"]) for each in configs))
+            for roots in (_FIXED, _DELIBERATE)
+        )
+        changes += filter(_DELIBERATE_AMONG_FIXED.match, fixed)
+        fixed = [change for change in fixed if change not in changes]
+        if (corpus := self.folder.record()["corpus"]) is None:
             raise UserError(
-                "\n  ".join([f"{self.folder.path} was trained with other settings:", *changes])
-                + "\nUndo the change to go on, or choose another --model_dir to start anew."
+                f"{self.folder.path} was written by `rnnt convert`, so it has no training to go on with. "
+                f"Choose another --model_dir, with --gin_file=finetune.gin --gin.INIT_FROM={self.folder.path}."
             )
+        if corpus != self.corpus_fingerprint:
+            changes.append("the training corpus: its ids, durations, texts, order or weights differ")
+        if fixed or (changes and not self.allow_changes):
+            advice = "" if fixed else "pass --allow_changes if it is deliberate, "
+            raise UserError(
+                "\n  ".join([f"{self.folder.path} was trained with other settings:", *(fixed or changes)])
+                + f"\nUndo the change to go on, {advice}or choose another --model_dir to start anew."
+            )
+        return changes
 
     def log_changes(self) -> None:
         """Logs each setting that differs from the stored config's."""
@@ -101,17 +130,23 @@ class RunDefinition:
         for change in differences(saved.settings(keys), self.config.settings(keys)):
             _log.info("Changed since the run was saved: %s", change)
 
-    def write(self) -> None:
-        """Records the definition in the folder, with the command and the libraries' versions."""
-        folder = self.folder
+    def write(self, step: int) -> None:
+        """Records the definition in the folder, with the command, the libraries' versions and any change at `step`."""
+        folder, begun = self.folder, bool(self.folder.checkpoints.steps())
         versions = {name: importlib.metadata.version(name) for name in ("keras", "numpy", "gin-config")}
         versions |= {"tensorflow": tf.__version__, "python": platform.python_version()}
-        facts = {"corpus": self.corpus_fingerprint, "clip_seconds": self.clip_seconds}
-        folder.write_record(
-            {**facts, "command": shlex.join(sys.orig_argv), "versions": {"rnnt": __version__, **versions}}
-        )
-        if not folder.checkpoints.steps():
+        facts: dict[str, Any] = {"corpus": self.corpus_fingerprint, "clip_seconds": self.clip_seconds}
+        facts |= {"command": shlex.join(sys.orig_argv), "versions": {"rnnt": __version__, **versions}}
+        history = folder.record().get("changes", []) if begun else []
+        if begun and (changes := self.check_unchanged()):
+            history.append({"step": step, "changes": changes})
+        facts |= {name: value for name, value in {"changes": history, "base": self.base}.items() if value}
+        needs_merging = self.base or self.config.value("FineTuning.adapter_rank")
+        folder.write_record(facts, FORMAT_VERSION if needs_merging else 1)
+        if not begun:
             self.tokenizer.save(folder.tokenizer)
+        if self.held_out and not any(each.row_audio or each.record for each in self.held_out):
+            write_manifest(self.held_out, folder.file("held_out.jsonl"))
         files.write(folder.file("config.gin"), self.config.text())
         files.write(folder.file("operative_config.gin"), self.operative_config)
         if self.fine_tuning_report:

@@ -8,10 +8,15 @@ from rnnt.data.reports.report import count_characters, show_character
 from rnnt.data.tokenizers import Tokenizer
 
 _EXAMPLES = 10
+_FIX = "Change the text, the TextNormalizer or the tokenizer."
 
 
 def audit_training_data(
-    train: Corpus, evaluation: Mapping[str, Corpus], normalizer: Callable[[str], str], tokenizer: Tokenizer
+    train: Corpus,
+    evaluation: Mapping[str, Corpus],
+    normalizer: Callable[[str], str],
+    tokenizer: Tokenizer,
+    fix: str | None = None,
 ) -> list[str]:
     """Warns of characters that the tokenizer cannot write, and of utterances or speakers that are not held out.
 
@@ -20,26 +25,28 @@ def audit_training_data(
         evaluation: The evaluation sets by name.
         normalizer: From a transcript as given to the text that is tokenized.
         tokenizer: Already trained or loaded.
+        fix: What to advise about characters of the training corpus, if not to change the text or the tokenizer.
 
     Returns:
         The warnings, for the caller to log.
     """
-    named = {"The training data": train} | {
-        f"The evaluation set {name!r}": corpus for name, corpus in evaluation.items()
-    }
-    warnings = [text for name, corpus in named.items() for text in _unwritable(name, corpus, normalizer, tokenizer)]
+    warnings = list(_unwritable("The training data", train, normalizer, tokenizer, fix or _FIX))
+    for name, corpus in evaluation.items():
+        warnings += _unwritable(f"The evaluation set {name!r}", corpus, normalizer, tokenizer, _FIX)
     return warnings + list(_shared(train, evaluation))
 
 
-def _unwritable(name: str, corpus: Corpus, normalizer: Callable[[str], str], tokenizer: Tokenizer) -> Iterator[str]:
+def _unwritable(
+    name: str, corpus: Corpus, normalizer: Callable[[str], str], tokenizer: Tokenizer, fix: str
+) -> Iterator[str]:
     counts = count_characters(map(normalizer, corpus.texts()))
-    lost = [c for c, _ in counts.most_common() if not c.isspace() and c not in tokenizer.decode(tokenizer.encode(c))]
+    lost = tokenizer.missing(character for character, _ in counts.most_common())
     if lost:
         first = next(utterance for utterance in corpus if lost[0] in normalizer(utterance.text))
         listing = _some([f"{show_character(character)} ({counts[character]:,})" for character in lost])
         yield (
             f"{name} has characters that the tokenizer cannot write, so their words will always be wrong: {listing}. "
-            f"The first is at {first.origin}. Change the text, the TextNormalizer or the tokenizer."
+            f"The first is at {first.origin}. {fix}"
         )
 
 

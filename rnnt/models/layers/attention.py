@@ -138,7 +138,7 @@ class SelfAttention(Module):
         The angle-difference identities split that into a factor for i and a constant one for j. One matrix product
         then takes the place of the usual table of all distances, which is twice as large and has to be shifted.
         """
-        kernel = tf.reshape(self.cast(tf.transpose(self.distance.kernel)), [self.heads, self.head_width, self.width])
+        kernel = tf.reshape(tf.transpose(self.distance.matrix()), [self.heads, self.head_width, self.width])
         by_frame = tf.stack([-1, view.shape[1], self.width])
         straight, swapped = (tf.reshape(query @ each, by_frame) for each in (kernel, _swap_halves(kernel)))
         # (a, b) . (sin(i - j), cos(i - j)) = (b sin i - a cos i, a sin i + b cos i) . (sin j, cos j)

@@ -7,8 +7,9 @@ import keras
 import tensorflow as tf
 
 from rnnt.errors import UserError
-from rnnt.module import Module
+from rnnt.module import Module, is_frozen
 from rnnt.ops.gradients import custom_gradient
+from rnnt.ops.pages import lazy_zeros
 from rnnt.structs import BLANK, Context
 
 
@@ -33,14 +34,57 @@ class Linear(Module):
         super().__init__(name)
         self.kernel = self.parameter("kernel", [inputs, outputs], scaled_uniform(inputs, gain))
         self.bias: keras.Variable = self.parameter("bias", [outputs], "zeros") if bias else None
+        self._adapter_scale = 0.0
+
+    def add_adapter(self, rank: int, scale: float, initializer: keras.initializers.Initializer) -> None:
+        """Adds `scale` times the product of two thin matrices to the kernel. The second starts at zero."""
+        inputs, outputs = self.kernel.shape
+        self.adapter_down = self.parameter("adapter_down", [inputs, rank], initializer)
+        self.adapter_up = self.parameter("adapter_up", [rank, outputs], "zeros")
+        self._adapter_scale = scale
+
+    def store_kernel_as(self, dtype: str) -> None:
+        """Replaces the kernel by one of another type, with its value rounded."""
+        old = self.kernel
+        self._untrack_variable(old)  # As `del` would, which also runs a whole garbage collection.
+        self.kernel = self.add_weight(
+            name="kernel", shape=old.shape, initializer=lazy_zeros, dtype=dtype, autocast=False
+        )
+        if not hasattr(old, "deferred_initializer"):
+            self.kernel.assign(tf.cast(old.value, dtype))
+
+    def matrix(self) -> tf.Tensor:
+        """Returns the [inputs, outputs] kernel with any adapter added, for a layer that multiplies by it itself."""
+        if not self._adapter_scale:
+            return self.cast(self.kernel)
+        change = self._adapter_scale * tf.matmul(self.adapter_down, self.adapter_up)
+        return self.cast(tf.cast(tf.convert_to_tensor(self.kernel), tf.float32) + change)
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         inputs, outputs = self.kernel.shape
         if x.shape.rank != 2:
             y = tf.reshape(self.call(tf.reshape(x, [-1, inputs])), tf.concat([tf.shape(x)[:-1], [outputs]], 0))
             return tf.ensure_shape(y, [*x.shape[:-1], outputs])
-        y = tf.matmul(self.cast(x), self.cast(self.kernel))
+        x = self.cast(x)
+        if is_frozen(self.kernel) and self.kernel.dtype != self.compute_dtype:
+            y = _product_with_cast(x, tf.convert_to_tensor(self.kernel))
+        else:
+            y = tf.matmul(x, self.cast(self.kernel))
+        if self._adapter_scale:
+            thin = self._adapter_scale * tf.matmul(x, self.cast(self.adapter_down))
+            y = tf.add_n([y, tf.matmul(thin, self.cast(self.adapter_up))])
         return y if self.bias is None else tf.nn.bias_add(y, self.cast(self.bias))
+
+
+@custom_gradient
+def _product_with_cast(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+    """`x @ kernel`, for a frozen kernel of another type. Each pass casts it when it is needed, and keeps no copy."""
+
+    def product(rows: tf.Tensor, transposed: bool) -> tf.Tensor:
+        with tf.control_dependencies([rows]):
+            return tf.matmul(rows, tf.cast(kernel, rows.dtype), transpose_b=transposed)
+
+    return product(x, False), lambda upstream: (product(tf.convert_to_tensor(upstream), True), None)
 
 
 class TokenLogits(Linear):
@@ -129,7 +173,7 @@ class MaskedBatchNorm(Module):
     def call(self, x: tf.Tensor, valid: tf.Tensor, context: Context) -> tf.Tensor:
         """Normalises [N, D] finite frames, of which those marked in [N] `valid` count."""
         x = tf.cast(x, tf.float32)
-        if context.training and self.trainable:
+        if context.training and self.trainable and not (is_frozen(self.mean) and is_frozen(self.variance)):
             shares = tf.cast(valid, tf.float32)[None]
             shares /= tf.maximum(tf.reduce_sum(shares), 1.0)
             mean = (shares @ x)[0]

@@ -67,8 +67,8 @@ class Lstm(Module):
 
     def _cell(self) -> Callable[[tf.Tensor, LstmState], LstmState]:
         """One step, on weights that are read and cast once, outside the loop."""
-        kernel = self.cast(self.from_state.kernel)
-        projection = None if self.projection is None else self.cast(self.projection.kernel)
+        kernel = self.from_state.matrix()
+        projection = None if self.projection is None else self.projection.matrix()
         norm = [tf.convert_to_tensor(weight) for weight in (self.gate_scale, self.gate_offset) if weight is not None]
 
         def step(projected_input: tf.Tensor, state: LstmState) -> LstmState:

@@ -105,9 +105,11 @@ class ScheduledEvaluation(Hook):
     def _evaluate_if_due(self, runner: "Runner") -> None:
         recipe, step, sets = runner.recipe, runner.step, self._validation.sets
         checkpoints = self._checkpointing.checkpoints
-        if not (sets and step and (step % recipe.eval_every == 0 or step == recipe.train_steps)):
+        due = step % recipe.eval_every == 0 or step == recipe.train_steps
+        if not (sets and due and (step or (recipe.evaluate_source and runner.until))):
             return
-        self._checkpointing.save_once()
+        if self._checkpointing.saved_step != step:
+            self._checkpointing.save(wait=False)
         if self._hosts.exchange(checkpoints.is_scored(step))[0]:
             return
         scores = self._score(runner)
@@ -115,6 +117,7 @@ class ScheduledEvaluation(Hook):
             _log.info("step %d, %s: %s", step, name, describe_scores(score))
             self._write({"split": "eval", "step": step, "set": name, **score})
         if runner.is_chief:
+            self._checkpointing.wait()
             best = choose_set("Recipe.best_set", recipe.best_set, sets)
             checkpoints.annotate(step, scores[best] | {"data": sets[best].fingerprint(), "metric": recipe.best_metric})
         runner._call_hooks("on_evaluation", scores)
