@@ -145,6 +145,8 @@ class Recipe:
         recompute: Runs each of the encoder's blocks again in the backward pass, rather than keep its activations.
         held_out: Without `eval_data`, the share of the training corpus that is evaluated on instead, by speaker.
         evaluate_source: Saves and evaluates step 0 too, so that the best checkpoint is never worse than the start.
+        onednn: Has `rnnt train` use oneDNN's CPU kernels, which multiply a wide model's matrices faster. A Python
+            program sets TF_ENABLE_ONEDNN_OPTS=1 instead, before it imports this package.
 
     Raises:
         UserError: If there is no training corpus, or a setting is out of range.
@@ -186,6 +188,7 @@ class Recipe:
     recompute: bool = False
     held_out: float = 0.0
     evaluate_source: bool = False
+    onednn: bool = False
 
     def __post_init__(self) -> None:
         if not self.train_data:

@@ -6,6 +6,7 @@ import ctypes
 import gc
 import os
 import platform
+import sys
 from collections.abc import Iterator
 
 DEFAULTS = {
@@ -17,6 +18,7 @@ DEFAULTS = {
     "MALLOC_ARENA_MAX": str(max((os.cpu_count() or 1) // 2, 1)),
 }
 _M_ARENA_MAX = -8
+_USERS_ONEDNN = os.environ.get("TF_ENABLE_ONEDNN_OPTS")
 
 
 def set_defaults() -> None:
@@ -24,6 +26,12 @@ def set_defaults() -> None:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, int(DEFAULTS["MALLOC_ARENA_MAX"]))  # glibc has read its variables.
     for name, value in DEFAULTS.items():
         os.environ.setdefault(name, value)
+
+
+def prefer_onednn() -> None:
+    """Turns oneDNN on, unless the user has decided. TensorFlow reads that once, as it is imported."""
+    if _USERS_ONEDNN is None and "tensorflow" not in sys.modules:
+        os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
 
 
 @contextlib.contextmanager
