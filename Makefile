@@ -45,7 +45,7 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	$(BIN)/python tools/benchmark.py loss step input accumulation decode $(if $(SPEECH),pretrained --speech=$(SPEECH)) \
+	$(BIN)/python tools/benchmark.py loss step input accumulation decode $(if $(SPEECH),pretrained fine_tune --speech=$(SPEECH)) \
 		--peers=$(PEERS) \
 		$(if $(CORPUS),--corpus=$(CORPUS)) $(if $(LENGTHS),--lengths=$(LENGTHS))
 
@@ -55,7 +55,7 @@ compare: install $(PEERS)/transformers/installed
 
 $(PEERS)/transformers/installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install torch==2.13.0 'transformers==5.27.*' librosa soundfile
+	$(@D)/bin/pip install torch==2.13.0 'transformers==5.27.*' 'peft==0.22.*' librosa soundfile
 	touch $@
 
 # Each peer needs a Python and an environment of its own; together they take about 15 GB.

@@ -1,8 +1,9 @@
-"""Writes a pretrained model as an ordinary run folder, which records its name, revision and licence.
+"""Writes a pretrained or a fine-tuned model as a self-contained run folder, which records its source and licence.
 
 examples:
   rnnt convert --source=hf://nvidia/parakeet-tdt-0.6b-v3 --output=runs/parakeet
   rnnt convert --source=downloads/parakeet --output=runs/parakeet
+  rnnt convert --source=runs/finetune --output=runs/merged
 """
 
 import argparse
@@ -19,17 +20,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--source",
         required=True,
         metavar="MODEL",
-        help="hf://OWNER/NAME[@REVISION], or a folder in transformers' layout",
+        help="hf://OWNER/NAME[@REVISION], a folder in transformers' layout, or a fine-tuned run",
     )
     add("--output", required=True, metavar="DIR", help="a new folder, or an earlier conversion")
     cli.add_overwrite_flag(flags)
+    add("--checkpoint", metavar="WHICH", help="of a run: best (the default), last, a step, or average:N")
     return cli.run(flags, _convert, argv)
 
 
 def _convert(flags: argparse.Namespace) -> None:
     from rnnt.pretrained.converting import convert
 
-    convert(flags.source, flags.output, flags.overwrite)
+    convert(flags.source, flags.output, flags.overwrite, flags.checkpoint)
 
 
 if __name__ == "__main__":

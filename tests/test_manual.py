@@ -119,7 +119,7 @@ def test_a_pages_python_runs(page, sandbox, capsys):
         exec(code.replace("until=500", "until=2"), names)
     printed = capsys.readouterr().out
     if page == "data.md":
-        assert sorted(names["runner"].next_batch().labels.lengths > 0) == [True, True]
+        assert (names["runner"].next_batch().labels.lengths.numpy() > 0).tolist() == [True, True]
     elif "runner" in names:
         assert names["runner"].step == 2
         assert printed.splitlines()[-1] == Recognizer.load("runs/try").transcribe(runs.CLIP).text

@@ -7,6 +7,7 @@ cases:
   accumulation  four micro-batches in one update, against the same four as updates of their own
   decode        greedy search against a frame-by-frame loop and beam 4, at batch 32; one stream on one thread
   pretrained    Parakeet beside transformers, and from the command to the text of one clip; needs --speech
+  fine_tune     updates of Parakeet's low-rank adapters, beside transformers with peft; needs --speech
 
 Each contestant runs in a process of its own, in turn with the others. A peer takes part if --peers has a folder of
 its name with a virtual environment in it; `make peers` makes them. Memory is read from Linux's /proc.
@@ -25,11 +26,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnt.data.sources import load_corpus
+from rnnt.fine_tuning.text_style import SentenceStyle
 from rnnt.system import environment
 
 ROOT = Path(__file__).resolve().parent.parent
 MODEL = "hf://nvidia/parakeet-tdt-0.6b-v3"
 BATCH_SIZE = 8  # As in benchmarks/clips.py, which this script cannot import.
+TRAINING_BATCH_SIZE = 6
 ONEDNN = (("TF_ENABLE_ONEDNN_OPTS", "1"),)
 Results = dict[str, dict[str, Any]]
 
@@ -71,6 +74,10 @@ CASES = {
         "transformers": Contestant("peer_transformers", ("time", MODEL), "transformers", once=True),
         "one_clip": Contestant("pretrained", ("command", MODEL)),
     },
+    "fine_tune": {
+        "adapters": Contestant("fine_tune", (MODEL,), once=True, variables=ONEDNN),  # As `rnnt train` has it.
+        "peft": Contestant("peer_peft", (MODEL,), "transformers", once=True),
+    },
 }
 
 
@@ -95,9 +102,15 @@ def case_arguments(case: str, flags: argparse.Namespace, folder: Path) -> list[s
     """What every contestant of a case is given."""
     if case == "input":
         return [str(Path(path).resolve()) for path in (flags.corpus, flags.lengths or flags.corpus)]
-    if case != "pretrained":
+    if case not in ("pretrained", "fine_tune"):
         return []
     utterances = sorted(load_corpus(os.path.abspath(flags.speech)), key=lambda utterance: utterance.duration)
+    if case == "fine_tune":
+        style, stride = SentenceStyle(capitals=True, full_stop=True), TRAINING_BATCH_SIZE * flags.every
+        rows = [{"audio": each.audio_filepath, "text": style(each.text)} for each in utterances]
+        updates = [rows[first : first + TRAINING_BATCH_SIZE] for first in range(0, len(rows), stride)]
+        (folder / "updates.json").write_text(json.dumps(updates))
+        return [str(folder / "updates.json")]
     batches = [utterances[first : first + BATCH_SIZE] for first in range(0, len(utterances), BATCH_SIZE * flags.every)]
     (folder / "clips.txt").write_text("".join(f"{each.audio_filepath}\n" for batch in batches for each in batch))
     return [str(folder / "clips.txt")]
@@ -134,8 +147,8 @@ def add_ratios(results: Results, matmul_rate: float) -> None:
             result["matmul_share"] = result.pop("flops") / result["seconds"] / matmul_rate
         if "audio_seconds" in result:
             result["audio_per_second"] = result.pop("audio_seconds") / result["seconds"]
-        if name in ("exact", "pruned", "parakeet", "parakeet_onednn"):
-            names = ("tensorflowasr", "torchaudio", "k2", "k2_pruned", "transformers")
+        if name in ("exact", "pruned", "parakeet", "parakeet_onednn", "adapters"):
+            names = ("tensorflowasr", "torchaudio", "k2", "k2_pruned", "transformers", "peft")
             peers = (peer for peer in names if peer in results)
             result |= {f"speedup_over_{peer}": results[peer]["seconds"] / result["seconds"] for peer in peers}
 
@@ -149,11 +162,11 @@ def main() -> None:
     parser.add_argument("--only", action="append", metavar="CONTESTANT", help="repeatable")
     parser.add_argument("--corpus", default=os.environ.get("RNNT_BENCH_CORPUS"), help="such as a LibriSpeech split")
     parser.add_argument("--lengths", help="JSON Lines with durations and texts, for the padding (default: the corpus)")
-    parser.add_argument("--speech", help="a corpus of short clips, mono at 16 kHz, for the pretrained case")
+    parser.add_argument("--speech", help="a corpus of short clips, mono at 16 kHz, for the cases with Parakeet")
     parser.add_argument("--every", type=int, default=4, metavar="N", help="time every Nth of its batches (default: 4)")
     flags = parser.parse_args()
-    if "pretrained" in flags.cases and not flags.speech:
-        parser.error("the pretrained case transcribes real audio: give a corpus with --speech")
+    if {"pretrained", "fine_tune"} & set(flags.cases) and not flags.speech:
+        parser.error("the cases with Parakeet need real audio: give a corpus with --speech")
     if "input" in flags.cases and not flags.corpus:
         parser.error("the input case reads real audio: give a corpus, such as a LibriSpeech split, with --corpus")
     with tempfile.TemporaryDirectory() as folder:

@@ -46,12 +46,12 @@ class SentenceStyle:
         for text in texts:
             total += 1
             if (styled := self(text)) != text:
-                changed, example = changed + 1, example or f"{text[:80]!r} becomes {styled[:81]!r}"
+                changed, example = changed + 1, example or f"{text[:80]!r} as {styled[:81]!r}"
         if not changed:
             return None
         return (
             f"{changed:,} of the {total:,} transcripts lack the case or punctuation that the model writes, so they "
-            f"are learnt as sentences: {example}. --gin.ModelRecipe.sentence_style=False leaves them as they are."
+            f"are learnt as sentences ({example}). --gin.ModelRecipe.sentence_style=False leaves them as they are."
         )
 
 

@@ -1,6 +1,5 @@
 """Another toolkit's tensors as our weights, each converted when it is looked up."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -49,12 +48,6 @@ class ConvertedWeights(Mapping[str, np.ndarray]):
                 f"The weights of {name} do not fit its config.json: {'; '.join(faults[:3])}{more}. "
                 "Take both from the same model and revision."
             )
-
-    def with_prefix(self, prefix: str) -> "ConvertedWeights":
-        """Returns the same weights, with `prefix` before each name."""
-        renamed = copy.copy(self)
-        renamed._rules = {prefix + name: rule for name, rule in self._rules.items()}
-        return renamed
 
     def __getitem__(self, name: str) -> np.ndarray:
         rule = self._rules[name]

@@ -69,7 +69,8 @@ class PretrainedFolder(ModelFolder):
             raise UserError(f"{self.name} is a pretrained model, with one set of weights. Leave out --checkpoint.")
         folder = self._weights_folder()
         rules, unused = conversion_rules(self._architecture), unused_tensors(self._architecture)
-        weights = ConvertedWeights(self.name, layout.Tensors(folder), rules, unused).with_prefix(MODEL_PREFIX)
+        rules = {MODEL_PREFIX + name: rule for name, rule in rules.items()}
+        weights = ConvertedWeights(self.name, layout.Tensors(folder), rules, unused)
         return weights, f"revision {str(self._hub.revision)[:8]}" if self._hub else "the pretrained weights"
 
     def pin(self, checkpoint: str | int | None = None) -> dict[str, Any]:

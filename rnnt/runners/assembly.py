@@ -124,15 +124,15 @@ def assemble(
     return Parts(config, recipe, model, objective, hosts, Stepper(trainer, data, hosts), validation, run)
 
 
-def count_parameters(layer: keras.layers.Layer) -> tuple[int, int]:
-    """Returns how many numbers of a layer's weights are trained, and how many parameters are frozen."""
-    trained = sum(math.prod(weight.shape) for weight in layer.trainable_weights)
-    return trained, sum(math.prod(weight.shape) for weight in layer.weights if is_frozen_parameter(weight))
+def count_parameters(layer: keras.layers.Layer) -> int:
+    """Returns how many numbers a layer's weights hold, trained or frozen, apart from statistics."""
+    return sum(math.prod(each.shape) for each in layer.weights if each.trainable or is_frozen_parameter(each))
 
 
 def describe_parameters(layer: keras.layers.Layer) -> str:
-    trained, frozen = count_parameters(layer)
-    return f"{trained + frozen:,}" + f" ({frozen:,} frozen)" * bool(frozen)
+    """Returns that number as text, with how many of them are frozen."""
+    frozen = sum(math.prod(weight.shape) for weight in layer.weights if is_frozen_parameter(weight))
+    return f"{count_parameters(layer):,}" + f" ({frozen:,} frozen)" * bool(frozen)
 
 
 def _join_devices(devices: str, recipe: Recipe, model_recipe: ModelRecipe) -> Hosts:
@@ -207,7 +207,7 @@ def _prepare_weights(
             )
         for block in blocks:
             block.recompute = True
-    _log.info("Model: %s parameters, %d tokens.", describe_parameters(model), model.joiner.vocabulary)
+    _log.info("Model: %d tokens; parameters: %s.", model.joiner.vocabulary, describe_parameters(model))
 
 
 def _build_trainer(recipe: Recipe, precision: str, objective: Module, data: TrainingData, hosts: Hosts) -> TrainRunner:

@@ -1,14 +1,18 @@
 """Tries a config without writing anything."""
 
+import logging
 import time
 
 import numpy as np
 from tqdm import tqdm
 
 from rnnt.data.plan import Draws
-from rnnt.runners.assembly import Parts, count_parameters
+from rnnt.runners.assembly import Parts, count_parameters, describe_parameters
 from rnnt.runners.faults.memory import describe_batch
+from rnnt.runners.memory_report import describe_memory, footprint
 from rnnt.runners.stepper import Stepper
+
+_log = logging.getLogger(__name__)
 
 _TIMED_UPDATES = 3
 
@@ -26,13 +30,14 @@ def dry_run(parts: Parts) -> str:
     costliest = dict.fromkeys(int(np.argmax(cost)) for cost in (padded * longest, padded * wordiest))
 
     layers = {"encoder": model.encoder, "predictor": model.predictor, "joiner": model.joiner, "model": model}
-    counts = {name: count_parameters(part) for name, part in layers.items()}
-    counts["in the losses"] = count_parameters(parts.objective) - counts["model"]
+    counts = {name: describe_parameters(part) for name, part in layers.items()}
+    counts["in the losses"] = f"{count_parameters(parts.objective) - count_parameters(model):,}"
     lines = [
-        "Parameters: " + ", ".join(f"{name} {count:,}" for name, count in counts.items()),
+        "Parameters: " + ", ".join(f"{name} {count}" for name, count in counts.items()),
         f"Data: {sum(map(len, seconds)):,} utterances, {audio / 3600:.2f} hours and {len(updates):,} updates an epoch, "
         f"{1 - audio / padded.sum():.1%} padding; {steps:,} updates are {steps / len(updates):.1f} epochs",
     ]
+    _log.info("Trying the costliest batch, beside %s.", footprint(parts))
     with parts.config.active():
         lines += [f"Costliest batch: {_try(parts.stepper, updates[i])[0]}: it fits" for i in costliest]
         ordinary = updates[:_TIMED_UPDATES]
@@ -41,6 +46,7 @@ def dry_run(parts: Parts) -> str:
                 _try(parts.stepper, draws)  # Compiles its shape.
         shapes, times = zip(*(_try(parts.stepper, draws) for draws in ordinary), strict=True)
     each = float(np.mean(times))
+    lines += describe_memory(parts)
     lines.append(f"First batches: {'; '.join(shapes)}")
     lines.append(f"Time: {each:.2f} s an update, about {tqdm.format_interval(each * steps)} without evaluations")
     return "\n".join(lines)

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -54,6 +55,22 @@ def transcribe_missing(load: Callable[[], Transcribe], paths: Sequence[str], out
         rows = zip(batch, transcribe([read(path) for path in batch]), strict=True)
         with open(output, "a") as file:
             file.writelines(json.dumps({"path": path, "text": text}) + "\n" for path, text in rows)
+
+
+def measure_updates(load: Callable[[], Callable[[list[np.ndarray], list[str]], float]], listing: str) -> dict[str, Any]:
+    """Times a pass over the updates in a JSON file. The first is made once before, to take any one-off cost."""
+    updates = json.loads(Path(listing).read_text())
+    inputs = [([read(row["audio"]) for row in rows], [row["text"] for row in rows]) for rows in updates]
+    began = time.perf_counter()
+    update = load()
+    update(*inputs[0])
+    ready, processor = time.perf_counter(), time.process_time()
+    for audio, texts in inputs:
+        if not np.isfinite(update(audio, texts)):
+            sys.exit("A loss was not finite.")
+    found = {"calls": [time.perf_counter() - ready], "cpu_seconds": time.process_time() - processor}
+    seconds = sum(len(samples) for audio, _ in inputs for samples in audio) / SAMPLE_RATE
+    return found | {"first_seconds": ready - began, "peak_mb": memory_mb("VmHWM"), "audio_seconds": seconds}
 
 
 def measure(load: Callable[[], Transcribe], paths: Sequence[str]) -> None:

@@ -64,7 +64,8 @@ class EvaluationJob:
         if not data and not isinstance(self._folder, RunFolder):
             raise UserError(f"{model_dir} is a pretrained model, which has no EVAL_DATA. Name a corpus with --data.")
         self._config = self._folder.config(overrides)
-        sets = named_sets(data or self._config.value("Recipe.eval_data"))
+        held_out = path if files.exists(path := self._folder.file("held_out.jsonl")) else None
+        sets = named_sets(data or self._config.value("Recipe.eval_data") or held_out)
         if not sets:
             raise UserError(f"{model_dir} was trained without EVAL_DATA. Name a corpus with --data.")
         self._name, source = next(iter(sets.items()))
