@@ -13,40 +13,51 @@ from rnnt.pretrained.folder import PretrainedFolder
 from rnnt.pretrained.opening import open_model
 from rnnt.runs.folder import TOKENIZER_DIGEST, ModelFolder, RunFolder, tokenizer_digest
 from rnnt.system import files
+from rnnt.system.outputs import Outputs, check_folder
 
 _log = logging.getLogger(__name__)
 
 _UNFINISHED = "converting"
 
 
-def convert(source: str | os.PathLike[str], output: str | os.PathLike[str], checkpoint: str | None = None) -> None:
+def convert(
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    overwrite: bool = False,
+    checkpoint: str | None = None,
+) -> None:
     """Writes a run folder that needs neither the source nor the network. Its `run.json` credits the source.
 
     Args:
         source: `hf://OWNER/NAME[@REVISION]`, a folder in the layout of `transformers`, or a fine-tuned run. A run's
             adapters are merged into its weights.
-        output: A folder that is new, empty, or left by a conversion that was cut off.
+        output: A folder that is new, empty, or left by an earlier conversion.
+        overwrite: Allows a folder with other files, though never a run that has been trained.
         checkpoint: Of a run, as `--checkpoint`.
 
     Raises:
         UserError: If `output` holds other files, or `source` is no supported model or needs no converting.
         Failure: If the download fails, or the disk is full.
     """
-    run = RunFolder(output)
-    _check_free(run)
+    run, outputs = RunFolder(output), Outputs("convert", overwrite)
+    _check_free(run, overwrite)
+    outputs.check(run.file("config.gin"))
     model = open_model(source)
     record, config = model.record(), model.training_config()
-    if not (isinstance(model, PretrainedFolder) or record.get("base") or config.value("FineTuning.adapter_rank")):
+    if not isinstance(model, PretrainedFolder) and record["format_version"] == 1:
         raise UserError(
             f"{model.name} is no pretrained model, and has neither adapters nor a source that it needs: it is "
             "self-contained as it is. Give hf://OWNER/NAME, a folder with a config.json, or a run of finetune.gin."
         )
+    if "base" in record and os.path.realpath(record["base"]["name"]) == os.path.realpath(run.path):
+        raise UserError(f"{run.path} is the source that {model.name} needs. Choose another --output.")
     weights, description = model.weights(checkpoint)
     facts = {name: record[name] for name in ("clip_seconds", "encoder_only") if name in record}
     facts["source"] = credit = _credit(model, description)
     files.make_dirs(run.path)
     files.write(run.file(_UNFINISHED), "")
-    files.write(run.file("config.gin"), config.text())
+    files.remove(run.file("run.json"))
+    outputs.write(run.file("config.gin"), config.text())
     more = {}
     if not record.get("encoder_only"):
         with model.config().active():
@@ -81,11 +92,11 @@ class _Checkpoint(Mapping[str, np.ndarray]):
         return len(self._weights) + len(self._more)
 
 
-def _check_free(run: RunFolder) -> None:
-    if not files.exists(run.path):
-        return
-    if not files.is_dir(run.path) or (files.list_dir(run.path) and not files.exists(run.file(_UNFINISHED))):
-        raise UserError(f"{run.path} exists, and is no empty folder. Choose another --output.")
+def _check_free(run: RunFolder, overwrite: bool) -> None:
+    is_run = files.exists(run.file("run.json"))
+    if is_run and (run.record().get("corpus") or any(run.checkpoints.steps())):
+        raise UserError(f"{run.path} is a run that has been trained. Choose another --output, or delete it first.")
+    check_folder(run.path, is_ours=is_run or files.exists(run.file(_UNFINISHED)), overwrite=overwrite)
 
 
 def _credit(model: ModelFolder, checkpoint: str) -> dict[str, Any]:
