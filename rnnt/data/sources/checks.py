@@ -13,6 +13,7 @@ from rnnt.data.sources.cache import Cache
 from rnnt.data.sources.columns import pick_extras
 from rnnt.data.sources.locate import Located, Locator
 from rnnt.data.sources.rows import Row, Rows
+from rnnt.data.sources.unused import watch_unused
 from rnnt.system import files, parallel
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -33,11 +34,12 @@ class RowChecker:
         self._remote = files.is_remote(folder) or files.is_remote(audio_root or "")
         self._durations, self._columns = durations, columns
         self._file_seconds = functools.lru_cache(maxsize=1 << 12)(self._measure)
+        self._rate = functools.lru_cache(maxsize=1 << 12)(_sample_rate)
         self._channels = functools.lru_cache(maxsize=1 << 12)(lambda path: audio.read_header(path).channels)
 
     def check(self, rows: Rows) -> Iterator[Utterance | Problem]:
         """Yields one result for each row. An utterance's id is empty where its row gives none."""
-        for block in parallel.blocks(rows, 1024):
+        for block in parallel.blocks(watch_unused(rows, self._columns or ()), 1024):
             # Threads hide the wait for headers and for remote storage, but would slow a local `stat` down.
             waits = self._remote or any(isinstance(row, Row) and row.audio and row.duration is None for row in block)
             yield from (parallel.thread_map if waits and len(block) > 1 else map)(self._check, block)
@@ -53,6 +55,8 @@ class RowChecker:
     def _utterance(self, row: Row) -> Utterance:
         recording = row.row_audio or self._find_file(row.audio)
         path = recording.path if isinstance(recording, Located) else ""
+        if row.in_samples:
+            row = self._in_seconds(row, recording)
         duration = self._seconds_after(recording, row.offset or 0.0) if row.duration is None else row.duration
         offset = None if row.duration is None and not row.offset else row.offset
         channel = None if row.channel_if_several and self._channels(path) == 1 else row.channel
@@ -61,10 +65,18 @@ class RowChecker:
             row.id or "", path, duration, row.text, offset, channel, row.speaker, row.origin, row.record, extras,
             row.row_audio,
         )  # fmt: skip
-        if offset or row.row_audio:  # Segments share their recordings, so this opens few files.
+        if offset or row.row_audio or row.in_samples:  # Segments share their recordings, so this opens few files.
             audio.check_span(utterance, self._seconds(recording))
         _check_plausible(utterance)
         return utterance
+
+    def _in_seconds(self, row: Row, recording: Located | RowAudio) -> Row:
+        """Converts times that count samples. Those that span the whole recording make no segment."""
+        rate = self._rate(recording)
+        offset, duration = (None if count is None else count / rate for count in (row.offset, row.duration))
+        if not offset and duration and abs(duration - self._seconds(recording)) < 2 / rate:
+            offset = duration = None
+        return row._replace(offset=offset, duration=duration)
 
     def _find_file(self, written: str) -> Located:
         file = self._locator.find(written)
@@ -84,6 +96,11 @@ class RowChecker:
 
     def _measure(self, file: Located) -> float:
         return self._durations.get(file, lambda: audio.read_header(file.path).seconds)
+
+
+def _sample_rate(recording: Located | RowAudio) -> int:
+    path, row_audio = (recording.path, None) if isinstance(recording, Located) else ("", recording)
+    return audio.read_native(Utterance("", path, duration=0.01, text="", offset=0.0, row_audio=row_audio))[1]
 
 
 def _check_plausible(utterance: Utterance) -> None:

@@ -3,13 +3,17 @@
 import itertools
 import os
 
+from rapidfuzz import fuzz
+
 from rnnt.data import lines
 from rnnt.data.problems import Problem
+from rnnt.data.scripts import split_words
 from rnnt.data.sources import listing
 from rnnt.data.sources.rows import Row, Rows
 from rnnt.errors import UserError
 
-_SPEAKER_SAMPLE = 20
+_SAMPLE = 1000
+_LEAST_SIMILARITY = 60
 
 
 def is_ljspeech(path: str) -> bool:
@@ -41,11 +45,21 @@ def read_ljspeech(path: str) -> Rows:
 
 
 def _refuse_speaker_column(path: str) -> None:
-    """Some look-alikes end in a speaker, which must not be learnt as the transcript."""
-    rows = (line.split("|") for _, line in itertools.islice(lines.stripped_lines(path), _SPEAKER_SAMPLE))
-    pairs = [(row[1].split(), row[2].split()) for row in rows if len(row) == 3 and row[2].strip()]
-    if all(len(last) == 1 for _, last in pairs) and any(len(middle) > 2 for middle, _ in pairs):
+    """Some look-alikes end in a speaker, a language or phonemes, which must not be learnt as the transcript."""
+    rows = (line.split("|") for _, line in itertools.islice(lines.stripped_lines(path), _SAMPLE))
+    pairs = [(row[1].strip(), row[2].strip()) for row in rows if len(row) == 3 and row[2].strip()]
+    middles, lasts = ({pair[column] for pair in pairs} for column in (0, 1))
+    speaker_first = len(middles) < len(lasts) and all(len(split_words(middle)) < 2 for middle in middles)
+    if pairs and not speaker_first and 2 * sum(itertools.starmap(_may_spell_out, pairs)) <= len(pairs):
+        middle, last = next(pair for pair in pairs if not _may_spell_out(*pair))
         raise UserError(
-            f"{path}: the third column does not look like a normalised transcript. "
+            f"{path}: it is unclear which column is the transcript, {middle!r:.60} or {last!r:.60}. "
             "Add a header that names the columns, such as path|text|speaker."
         )
+
+
+def _may_spell_out(raw: str, normalized: str) -> bool:
+    """Whether the second text could be the first with its numbers and abbreviations written out."""
+    if any(map(str.isdigit, raw)) and not any(map(str.isdigit, normalized)) and len(normalized) > len(raw):
+        return True
+    return not raw or fuzz.ratio(raw[:1000], normalized[:1000], processor=str.casefold) >= _LEAST_SIMILARITY

@@ -2,7 +2,7 @@
 
 from rnnt.data.problems import Problem
 from rnnt.data.sources.json_rows import json_rows
-from rnnt.data.sources.rows import Rows, find_fields, row_from_fields
+from rnnt.data.sources.rows import Rows, row_from_fields
 
 
 def read_manifest(path: str, require_text: bool) -> Rows:
@@ -11,4 +11,4 @@ def read_manifest(path: str, require_text: bool) -> Rows:
             yield entry
         else:
             origin, values = entry
-            yield row_from_fields(origin, find_fields(tuple(values)), list(values.values()), values, require_text)
+            yield row_from_fields(origin, tuple(values), list(values.values()), values, require_text)

@@ -10,13 +10,16 @@ from typing import Any, NamedTuple, TypeAlias
 from rnnt.data import limits
 from rnnt.data.problems import BadRow, Problem
 from rnnt.data.row_audio import RowAudio
+from rnnt.data.sources import times
+from rnnt.errors import UserError
 
 
 class Row(NamedTuple):
     """An utterance as its corpus states it. Its audio has not been looked for, and `duration` may be unknown.
 
     `channel_if_several` marks a channel that may have been split off already, so that a mono file is taken whole.
-    `columns` has all of the row's named cells, from which extra columns are picked. The rest is as in `Utterance`.
+    `columns` has all of the row's named cells, from which extra columns are picked. `in_samples` marks an offset and
+    a duration that count the audio's samples. The rest is as in `Utterance`.
     """
 
     origin: str
@@ -31,6 +34,7 @@ class Row(NamedTuple):
     channel_if_several: bool = False
     columns: Mapping[str, Any] = MappingProxyType({})
     row_audio: RowAudio | None = None
+    in_samples: bool = False
 
 
 Rows: TypeAlias = Iterator[Row | Problem]
@@ -46,10 +50,14 @@ FIELD_NAMES = {
     "channel": "channel",
     "speaker": "speaker speaker_id client_id speaker_name spk_id",
 }
-"""The names that each field goes by, best first. Letter case, spaces and punctuation in a name do not matter."""
+"""The names that each field goes by, best first. Letter case, spaces and punctuation in a name do not matter.
 
-_NUMBER = re.compile(r"[+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][+-]?\d+)?")
+Times go by further names and units, which `times` knows.
+"""
+
+_NUMBER = re.compile(r"[+-]?(?:\d++[.,]?\d*|[.,]\d+)(?:[eE][+-]?\d+)?")
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:[.,]\d+)?)")
+_ZERO_PADDED = re.compile(r"0\d")
 _MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
@@ -66,7 +74,16 @@ def find_fields(names: tuple[str, ...]) -> dict[str, int]:
     """The position in `names` of each field that is there."""
     simple = [simplify(name) for name in names]
     best = {field: next((name for name in known if name in simple), None) for field, known in _SIMPLE_NAMES.items()}
-    return {field: simple.index(name) for field, name in best.items() if name is not None}
+    plain = {field: simple.index(name) for field, name in best.items() if name is not None}
+    return plain | times.find_times(simple, plain)
+
+
+def missing_column(where: str, names: Sequence[str], field: str) -> UserError:
+    choices = ", ".join(FIELD_NAMES[field].split()[:4])
+    return UserError(
+        f"{where}: none of the columns ({', '.join(names):.200}) is known to hold the {field}. "
+        f"Name it one of: {choices}."
+    )
 
 
 def names_of_field(field: str, names: Sequence[str]) -> list[str]:
@@ -76,21 +93,73 @@ def names_of_field(field: str, names: Sequence[str]) -> list[str]:
 
 
 def row_from_fields(
-    origin: str, fields: dict[str, int], values: Sequence[Any], columns: Mapping[str, Any], require_text: bool
+    origin: str, names: tuple[str, ...], values: Sequence[Any], columns: Mapping[str, Any], require_text: bool
 ) -> Row | Problem:
-    """Makes a row of the `values` at the positions that `find_fields` gave. `columns` goes into it as it is."""
-    get = {field: values[position] for field, position in fields.items()}.get
+    """Makes a row of the `values` that go by `names`. `columns` goes into it as it is."""
+    get = {field: values[position] for field, position in find_fields(names).items()}.get
     try:
         audio, text = audio_path(get("audio")), transcript(get("text"), require_text)
-        offset, duration = seconds(get("offset"), "offset"), seconds(get("duration"), "duration")
-        if (end := seconds(get("end"), "end")) is not None:
-            offset = offset or 0.0
-            duration = _agreed(duration, length(offset, end))
+        offset, duration, in_samples = _segment(names, values)
         name, speaker = label(get("id"), "id"), label(get("speaker"), "speaker")
         channel = _channel_number(get("channel"))
-        return Row(origin, audio, text, name, duration, offset, channel, speaker, columns=columns)
+        return Row(
+            origin, audio, text, name, duration, offset, channel, speaker, columns=columns, in_samples=in_samples
+        )
     except BadRow as bad:
         return bad.at(origin)
+
+
+@functools.lru_cache(maxsize=256)
+def _time_columns(names: tuple[str, ...]) -> list[tuple[str, int, float | None]]:
+    """The field, the position and the unit in seconds of each column of times."""
+    fields = find_fields(names)
+    found = [(field, fields[field]) for field in ("offset", "end", "duration") if field in fields]
+    return [
+        (field, i, column.seconds if (column := times.time_column(simplify(names[i]))) else 1.0) for field, i in found
+    ]
+
+
+def _segment(names: tuple[str, ...], values: Sequence[Any]) -> tuple[float | None, float | None, bool]:
+    """A row's offset and duration, and whether they are in samples rather than in seconds."""
+    given: dict[str, float] = {}
+    counted: dict[str, float] = {}
+    for field, position, unit in _time_columns(names):
+        name, value = names[position], values[position]
+        if field != "duration" and times.is_loose_pair(simplify(name)) and not is_time(value):
+            continue
+        if (number := _number_in(name, value, field, unit)) is not None:
+            (counted if unit == times.SAMPLES else given)[field] = number
+    if counted and (rate := _stated_rate(names, values)):
+        given, counted = given | {field: count / rate for field, count in counted.items()}, {}
+    if counted and given and not ("end" in counted and given.keys() == {"duration"}):
+        raise BadRow("malformed row", "some times are in samples and others are not. Give them all in one unit.")
+    get = (counted or given).get
+    offset, duration = get("offset"), get("duration")
+    if (end := get("end")) is not None:
+        offset = offset or 0.0
+        duration = _agreed(duration, length(offset, end))
+    return offset, duration, bool(counted)
+
+
+def _number_in(name: str, value: object, field: str, unit: float | None) -> float | None:
+    """A time in seconds, or a count of samples."""
+    if value is None or value == "":
+        return None
+    if unit == 1 or (unit and isinstance(value, str) and ":" in value):
+        return seconds(value, field)
+    if unit is None:
+        raise BadRow("malformed row", f"the unit of {name!r} has no known length. Give it in seconds, ms or samples.")
+    if isinstance(value, str) and may_be_thousands(value.replace(".", ",")):
+        raise BadRow("malformed row", f"the time {value} is ambiguous. Write it with no separator of thousands.")
+    number = float(value.replace(",", ".")) if isinstance(value, str) and is_number(value.strip()) else value
+    if isinstance(number, bool) or not isinstance(number, int | float) or not 0 <= number < 1e15:
+        raise malformed(name, value, "a number, 0 or more")
+    return number if unit == times.SAMPLES else round(number * unit, 9)
+
+
+def _stated_rate(names: tuple[str, ...], values: Sequence[Any]) -> float | None:
+    stated = (i for i, name in enumerate(names) if simplify(name) in ("samplerate", "samplingrate", "sr"))
+    return next((_number_in(names[i], values[i], "sample rate", times.SAMPLES) for i in stated), None)
 
 
 def transcript(value: object, required: bool) -> str:
@@ -120,6 +189,19 @@ def may_be_thousands(cell: str) -> bool:
 
 def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell) is not None
+
+
+def is_plain_number(cell: str) -> bool:
+    """Whether text stands for a quantity. A code such as 007 does not."""
+    return is_number(cell) and not _ZERO_PADDED.match(cell)
+
+
+def is_time(value: object) -> bool:
+    """Whether a cell holds what `seconds` reads."""
+    try:
+        return seconds(value, "time") is not None
+    except BadRow:
+        return False
 
 
 def length(start: float, end: float) -> float:

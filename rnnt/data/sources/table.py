@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -9,22 +10,25 @@ from typing import NamedTuple
 
 from rnnt.data import lines
 from rnnt.data.problems import Problem
+from rnnt.data.scripts import split_words
 from rnnt.data.sources import cells
 from rnnt.data.sources.rows import (
-    FIELD_NAMES,
     Row,
     Rows,
     find_fields,
     is_number,
+    is_plain_number,
     may_be_thousands,
+    missing_column,
     row_from_fields,
     simplify,
 )
 from rnnt.errors import UserError
 from rnnt.system import files
 
+_log = logging.getLogger(__name__)
+
 _TITLE_LINES = 50
-_ZERO_PADDED = re.compile(r"0\d")
 _INTEGER = re.compile(r"[+-]?\d{1,100}")
 
 
@@ -53,24 +57,34 @@ def find_layout(path: str, require_text: bool) -> Layout | None:
             if half_header and half_header[1] == "text" and not require_text:
                 return _checked(path, half_header[0])
             if half_header:
-                raise _missing_column(path, *half_header)
+                raise missing_column(
+                    lines.origin(path, half_header[0].first_line - 1), half_header[0].names, half_header[1]
+                )
             return _without_header(path, number, line, match["delimiter"], titled=index > 0)
     return None
 
 
 def read_table(path: str, layout: Layout, require_text: bool) -> Rows:
-    fields = find_fields(tuple(layout.names))
+    names = tuple(layout.names)
+    fields = find_fields(names)
     clips = _Clips(path, layout)
     positions = {name: layout.names.index(name) for name in layout.names if name}
     numeric = functools.cache(lambda: _numeric_columns(path, layout))  # A pass of its own, made only for extras.
-    width = None
+    width, short_rows = None, []
     for number, values in _records(path, layout):
         origin, width = lines.origin(path, number), width or len(values)
         padded = values + [""] * (len(layout.names) - len(values))
         columns = _TypedCells(positions, padded, numeric)
         problem = _misshapen(origin, values, layout, fields, width, require_text)
-        row = problem or row_from_fields(origin, fields, padded, columns, require_text)
+        row = problem or row_from_fields(origin, names, padded, columns, require_text)
+        if isinstance(row, Row) and len(values) < _named_columns(layout):
+            short_rows.append(number)
         yield clips.complete(row) if isinstance(row, Row) else row
+    if short_rows:
+        _log.warning(
+            "%s: this row has fewer cells than the header (%d in all do). The last columns are taken to be empty.",
+            lines.origin(path, short_rows[0]), len(short_rows),
+        )  # fmt: skip
 
 
 class _TypedCells(Mapping[str, str | float | None]):
@@ -95,14 +109,13 @@ class _TypedCells(Mapping[str, str | float | None]):
 def _numeric_columns(path: str, layout: Layout) -> set[int]:
     """The positions of the columns whose filled cells are all numbers. A code such as 007 is not one, nor is 1,250."""
 
-    def is_plain_number(cell: str) -> bool:
-        ambiguous = layout.delimiter != ";" and may_be_thousands(cell)
-        return is_number(cell) and not ambiguous and not _ZERO_PADDED.match(cell)
+    def is_quantity(cell: str) -> bool:
+        return is_plain_number(cell) and (layout.delimiter == ";" or not may_be_thousands(cell))
 
     numeric = set(range(len(layout.names)))
     for _, values in _records(path, layout):
         if not any(values[len(layout.names) :]):  # Else its cells are shifted, and it is a bad row.
-            numeric -= {i for i in numeric if i < len(values) and values[i] and not is_plain_number(values[i])}
+            numeric -= {i for i in numeric if i < len(values) and values[i] and not is_quantity(values[i])}
     return numeric
 
 
@@ -113,15 +126,6 @@ def _checked(path: str, layout: Layout) -> Layout:
             where = lines.origin(path, layout.first_line - 1)
             raise UserError(f"{where}: two columns are named {layout.names[position]!r}. Rename or remove one.")
     return layout
-
-
-def _missing_column(path: str, layout: Layout, field: str) -> UserError:
-    number, names = layout.first_line - 1, layout.names
-    choices = ", ".join(FIELD_NAMES[field].split()[:4])
-    return UserError(
-        f"{lines.origin(path, number)}: none of the columns ({', '.join(names):.200}) is known to hold the {field}. "
-        f"Name it one of: {choices}."
-    )
 
 
 def _without_header(path: str, number: int, line: str, delimiter: str, titled: bool) -> Layout | None:
@@ -164,9 +168,7 @@ def _misshapen(
     origin: str, values: list[str], layout: Layout, fields: dict[str, int], width: int, require_text: bool
 ) -> Problem | None:
     """What is wrong with a row's cells, if anything. `width` is that of the first row."""
-    named = len(layout.names)
-    while not layout.names[named - 1]:
-        named -= 1
+    named = _named_columns(layout)
     shifted = len(values) > max(width, len(layout.names)) and fields.get("text", 0) < named - 1
     if shifted or any(values[named:]):
         fix = "Put text that holds one in quotes." if layout.delimiter in ",;" else "Remove it from the text."
@@ -178,12 +180,30 @@ def _misshapen(
     if "text" not in filled and require_text:
         advice = 'A clip without words needs a JSON manifest with "text": "".'
         return Problem(origin, "missing text", f"the {layout.names[fields['text']]!r} cell is empty. {advice}")
+    if len(values) < named and _may_be_shifted(values, fields):
+        counts = f"only {len(values)} cells for {named} columns"
+        fix = f"Give every column a cell, with a {layout.delimiter!r} for each empty one."
+        return Problem(origin, "malformed row", f"the row has {counts}, so it is unclear which are missing. {fix}")
     # A duration is checked against its file, but nothing would expose a start that is 1,000 times off.
     for position in (fields[field] for field in ("offset", "end") if field in filled and layout.delimiter != ";"):
         if may_be_thousands(values[position]):
             advice = "Write it with a decimal point and no separator of thousands."
             return Problem(origin, "malformed row", f"the time {values[position]} is ambiguous. {advice}")
     return None
+
+
+def _named_columns(layout: Layout) -> int:
+    named = len(layout.names)
+    while not layout.names[named - 1]:
+        named -= 1
+    return named
+
+
+def _may_be_shifted(values: list[str], fields: dict[str, int]) -> bool:
+    """Editors trim a row's last empty cells. That is the cause only if no time is lost, and the text is a sentence."""
+    if any(fields.get(field, 0) >= len(values) for field in ("offset", "end", "channel")):
+        return True
+    return fields.get("text", len(values)) < len(values) and len(split_words(values[fields["text"]])) < 2
 
 
 class _Clips:

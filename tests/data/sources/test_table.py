@@ -4,7 +4,7 @@ import pytest
 
 from rnnt.data.sources import load_corpus
 from rnnt.errors import UserError
-from tests.data.corpora import faults, noise, write_audio, write_csv, write_lines
+from tests.data.corpora import faults, noise, write_audio, write_csv, write_jsonl, write_lines
 
 CLEAN = 'path,duration,text\na.wav,1.5,"Été, ""oui"""\nb.wav,1.5,007\n'
 EXPECTED = [("a", 1.5, 'Été, "oui"'), ("b", 1.5, "007")]
@@ -90,3 +90,92 @@ def test_start_and_end_make_a_segment(table):
     assert (utterance.offset, utterance.duration) == (0.5, 0.75)
     with pytest.raises(UserError, match="line 3: the time 1,250 is ambiguous"):
         load_corpus(table)
+
+
+@pytest.mark.parametrize(
+    ("names", "times"),
+    [
+        ("start,stop", "0.4,1.2"),
+        ("start,length", "0.4,0.8"),
+        ("Start (sec),End (sec)", "0.4,1.2"),
+        ("start_ms,end_ms", "400,1200"),
+        ("offsetMillis,Duration [ms]", "400,800"),
+        ("Begin Time - hh:mm:ss.ms,End Time - hh:mm:ss.ms", "00:00:00.400,00:00:01.200"),
+        ("segment_start,segment_end", "0.4,1.2"),
+        ("onset,offset", "0.4,1.2"),
+        ("tmin,tmax", "0.4,1.2"),
+        ("from,to", "0:00.4,0:01.2"),
+        ("start_sample,end_sample", "6400,19200"),
+        ("sample_start,sample_end,sample_rate", "3200,9600,8000"),
+        ("start_frame,start_ms,dur", "40,400,0.8"),
+    ],
+)
+def test_times_under_other_names_and_units(table, names, times):
+    write_lines(table, [f"path,text,{names}", f"a.wav,one,{times}"])
+    row = dict(
+        zip(["path", "text", *names.split(",")], [str(table.parent / "a.wav"), "one", *times.split(",")], strict=True)
+    )
+    for source in (table, write_jsonl(table.parent / "m.jsonl", [row]), [row]):
+        assert [(utterance.offset, utterance.duration) for utterance in load_corpus(source)] == [(0.4, 0.8)]
+
+
+@pytest.mark.parametrize(
+    ("names", "cells", "message"),
+    [
+        ("start_frame,end_frame", "40,80", "the unit of 'start_frame' has no known length"),
+        ("start_ms,end_ms", "400,1.200", "the time 1.200 is ambiguous"),
+        ("start_ms,end_ms", "400,soon", "the end_ms is 'soon'"),
+        ("start_sample,end", "400,1", "some times are in samples"),
+        ("start_sample,end_sample", "0,99999", "is 1.50 s long, but the row asks for"),
+        ("start,end", "0.4", "only 3 cells for 4 columns"),
+    ],
+)
+def test_times_that_cannot_be_read_are_refused(table, names, cells, message):
+    with pytest.raises(UserError, match=f"line 2: .*{message}"):
+        load_corpus(write_lines(table, [f"path,text,{names}", f"a.wav,one two,{cells}"]))
+
+
+@pytest.mark.parametrize(("name", "cell"), [("timestamp", "0:01"), ("cueStart", "0.4"), ("length", "3"), ("to", "1")])
+def test_an_unused_time_is_told_once(table, name, cell, caplog):
+    corpus = load_corpus(write_lines(table, [f"path,text,{name}", f"a.wav,one,{cell}", f"b.wav,two,{cell}"]))
+    assert corpus.durations.tolist() == [1.5, 1.5]
+    assert caplog.text.count("looks like a time") == 1 and f"line 2: the column '{name}'" in caplog.text
+
+
+def test_other_columns_and_those_asked_for_are_no_times(table, caplog):
+    write_lines(table, ["path,text,from,to,gender,length", "a.wav,one,en,de,f,3"])
+    assert load_corpus(table, columns=["length"])[0].offset is None and not caplog.text
+
+
+def test_a_column_of_several_splits_is_told(table, caplog):
+    load_corpus(write_lines(table, ["path,text,split", "a.wav,one,train", "b.wav,two,train", "c.wav,x,test"]))
+    assert "line 4: the column 'split' names several splits (test, train)" in caplog.text
+
+
+def test_a_short_row_is_reported_unless_only_its_last_cells_are_trimmed(table, caplog):
+    rows = ["client_id\tpath\tsentence\tup_votes", "s1\ta.wav\tone\t2", "s2\tb.wav\t3", "s3\tc.wav\tyes please"]
+    assert faults(write_lines(table, rows)) == [("t.csv, line 3", "malformed row")]
+    assert "line 4: this row has fewer cells" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("rows", "texts"),
+    [
+        (["a.wav|yes please|anna"], None),
+        (["a.wav|yes|anna", "b.wav|no|anna"], None),
+        (["a.wav|call 911 now|Anna Smith"], None),
+        (["a.wav|你好世界|小王"], None),
+        (
+            ["a|Dr. Who came.|Doctor Who came.", "b|1984|nineteen eighty-four"],
+            ["Doctor Who came.", "nineteen eighty-four"],
+        ),
+        (["a.wav|anna|yes please", "b.wav|anna|no"], ["yes please", "no"]),
+        (["a.wav|12|yes please"], ["yes please"]),
+    ],
+)
+def test_the_last_of_three_unnamed_columns_is_the_text_only_where_that_is_clear(table, rows, texts):
+    if texts:
+        assert list(load_corpus(write_lines(table, rows)).texts()) == texts
+    else:
+        with pytest.raises(UserError, match="unclear which column is the transcript"):
+            load_corpus(write_lines(table, rows))
