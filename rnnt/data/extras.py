@@ -7,14 +7,14 @@ import numpy as np
 
 from rnnt.data.corpus import Corpus
 from rnnt.data.sources.columns import SPEAKER
-from rnnt.data.sources.rows import is_number
+from rnnt.data.sources.rows import is_number, is_plain_number, may_be_thousands
 from rnnt.errors import UserError
 
 _log = logging.getLogger(__name__)
 
 
 def encode_extras(corpus: Corpus, columns: Sequence[str]) -> tuple[dict[str, np.ndarray], dict[str, list[str]]]:
-    """Encodes numbers as they are, and text as class indices.
+    """Encodes numbers as they are, even in quotes, and text as class indices.
 
     Args:
         corpus: N utterances, each with all of `columns` in its `extras`.
@@ -30,6 +30,8 @@ def encode_extras(corpus: Corpus, columns: Sequence[str]) -> tuple[dict[str, np.
     arrays, classes = {}, {}
     for name in columns:
         values = [utterance.extras[name] for utterance in corpus]
+        if name != SPEAKER and all(map(_is_quantity, values)):
+            values = [float(value.replace(",", ".")) if isinstance(value, str) else value for value in values]
         is_text = np.array([isinstance(value, str) for value in values])
         if not is_text.any():
             arrays[name] = np.array(values, np.float32)
@@ -45,6 +47,13 @@ def encode_extras(corpus: Corpus, columns: Sequence[str]) -> tuple[dict[str, np.
                 f"{text.extras[name]!r:.60} at {text.origin}. Make it all numbers or all text."
             )
     return arrays, classes
+
+
+def _is_quantity(value: object) -> bool:
+    """Whether a value is a number, in quotes or not."""
+    if not isinstance(value, str):
+        return True
+    return is_plain_number(value) and not may_be_thousands(value) and abs(float(value.replace(",", "."))) < 1e38
 
 
 def _warn_of_numbers_in_text(name: str, values: list[str]) -> None:

@@ -94,6 +94,15 @@ def test_a_table_s_column_is_numbers_only_if_all_of_it_is(tmp_path, caplog):
     assert "'hex' is text such as '1f', so even '12e5' becomes a class" in caplog.text
 
 
+def test_numbers_in_quotes_are_numbers(tmp_path):
+    path = str(write_audio(tmp_path / "a.wav"))
+    rows = [
+        {"audio": path, "offset": i / 4, "text": "x", "weight": w, "code": f"00{i}"} for i, w in enumerate(["0.5", 2])
+    ]
+    arrays, classes = encode_extras(load_corpus(rows, columns=["weight", "code"]), ["weight", "code"])
+    assert arrays["weight"].tolist() == [0.5, 2] and classes == {"code": ["000", "001"]}
+
+
 def test_numbers_mixed_with_text_are_refused(tmp_path):
     rows = python_rows(tmp_path)
     rows[2]["weight"] = "heavy"
