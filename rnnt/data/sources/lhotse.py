@@ -4,9 +4,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from rnnt.data import limits
 from rnnt.data.problems import BadRow, Problem
 from rnnt.data.sources import listing, rows
 from rnnt.data.sources.json_rows import is_json, json_rows
+from rnnt.data.sources.overlaps import without_overlaps
 from rnnt.data.sources.rows import Row, Rows
 from rnnt.errors import UserError
 
@@ -78,7 +80,7 @@ def _read_supervisions(path: str, recordings_path: str) -> Rows:
         yield _row(origin, supervision, recordings[name], 0.0, supervision.get("channel", 0), {})
 
     yield from _each(recordings_path, index_recording)
-    yield from _each(path, convert)
+    yield from without_overlaps(lambda: _each(path, convert))
 
 
 def _cut_rows(origin: str, cut: _Object) -> Rows:
@@ -91,12 +93,26 @@ def _cut_rows(origin: str, cut: _Object) -> Rows:
     if not supervisions:
         raise BadRow("missing text", "the cut has no supervision.")
     start = rows.seconds(cut.get("start"), "start") or 0.0
+    found: list[Row | Problem] = []
     for supervision in supervisions:
         try:
-            channels = cut.get("channel", supervision.get("channel", 0))
-            yield _row(origin, supervision, cut["recording"], start, channels, _custom(cut))
+            found.append(_row(origin, supervision, cut["recording"], start, _channels(cut, supervision), _custom(cut)))
         except BadRow as bad:
-            yield bad.at(origin)
+            found.append(bad.at(origin))
+    yield from without_overlaps(found.__iter__)
+
+
+def _channels(cut: _Object, supervision: _Object) -> list[Any]:
+    """Those of a cut's channels that a supervision is on."""
+    stated = [_listed(each["channel"]) for each in (cut, supervision) if each.get("channel") is not None] or [[0]]
+    if not (shared := [channel for channel in stated[0] if channel in stated[-1]]):
+        where = f"the supervision is on the channels {stated[-1]!s:.60}, and its cut on {stated[0]!s:.60}"
+        raise BadRow("wrong channel", f"{where}. Correct one of them.")
+    return shared
+
+
+def _listed(channels: object) -> list[Any]:
+    return channels[: limits.MAX_CHANNELS + 1] if isinstance(channels, list) else [channels]
 
 
 def _row(
@@ -105,7 +121,7 @@ def _row(
     if recording.get("transforms"):
         names = ", ".join(str(transform.get("name")) for transform in _objects(recording, "transforms"))
         raise BadRow("unsupported audio", f"the recording has transforms ({names}), which are not applied. {_EXPORT}")
-    path, channel = _source(recording, channels if isinstance(channels, list) else [channels])
+    path, channel = _source(recording, _listed(channels))
     start = supervision.get("start", 0)  # Negative where a supervision began before its cut.
     if not isinstance(start, int | float) or not abs(start) < 1e9:
         raise rows.malformed("start", start, "a number of seconds")

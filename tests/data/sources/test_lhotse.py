@@ -55,3 +55,25 @@ def test_either_file_of_a_pair_finds_its_twin(folder):
         write_jsonl(folder / f"x_supervisions_{split}.jsonl", [SUPERVISION | {"recording_id": split, "text": text}])
     assert load_corpus(folder / "x_recordings_dev.jsonl.gz")[0].text == "two"
     assert load_corpus(folder / "x_supervisions_train.jsonl")[0].text == "one"
+
+
+def test_each_supervision_of_a_many_channel_cut_is_read_on_its_own_channel(folder):
+    both = [SUPERVISION | {"id": f"s{channel}", "channel": channel} for channel in (1, 2)]
+    cut = CUT | {"type": "MultiCut", "channel": [1, 2], "supervisions": both}
+    for channel, utterance in zip((1, 2), load_corpus(write_jsonl(folder / "cuts.jsonl", [cut])), strict=True):
+        np.testing.assert_array_equal(read_utterance(utterance, 16000), PCM[20000:28000, channel] / 32768)
+    with pytest.raises(UserError, match=r"the supervision is on the channels \[1\], and its cut on \[0\]"):
+        load_corpus(write_jsonl(folder / "cuts.jsonl", [CUT | {"supervisions": both}]))
+
+
+@pytest.mark.parametrize("kind", ["cuts", "supervisions"])
+def test_supervisions_that_overlap_are_reported_and_those_that_touch_are_not(folder, kind):
+    spans = {"long": (0, 1), "touching": (0.95, 0.5), "first": (0.1, 0.3), "second": (0.5, 0.3), "last": (1.5, 0.4)}
+    supervisions = [SUPERVISION | {"id": name, "start": a, "duration": b} for name, (a, b) in spans.items()]
+    write_jsonl(folder / "recordings.jsonl", [RECORDING])
+    path = write_jsonl(
+        folder / f"{kind}.jsonl", [CUT | {"supervisions": supervisions}] if kind == "cuts" else supervisions
+    )
+    assert list(load_corpus(path, skip_bad=True).ids()) == ["touching", "last"]
+    with pytest.raises(UserError, match="the segment overlaps 'long'"):
+        load_corpus(path)
