@@ -16,7 +16,7 @@ from rnnt.system import files
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV UTF-8",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV UTF-8",
-    b"PAR1": "a Parquet file. Export it as audio files and a metadata.csv, or load it in Python and pass its rows",
+    b"PAR1": "a Parquet file, where text is needed. A corpus in Parquet is read only without gzip",
     b"mmap lm ": "a language model in KenLM's binary form. Give the ARPA file that it was built from",
 }
 _UNDECODED = re.compile("[\udc80-\udcff]")

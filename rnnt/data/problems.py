@@ -46,7 +46,7 @@ class BadRow(UserError):
 
 def origin_files(origins: Iterable[str]) -> Iterator[str]:
     """The file that each origin names: "train.tsv" for "train.tsv, line 212"."""
-    return (re.sub(r", [a-z]+ \d+$", "", origin) for origin in origins)
+    return (re.sub(r"(?:, tier .*)?, [a-z]+ \d+$", "", origin) for origin in origins)
 
 
 def _count_problems(problems: Sequence[Problem]) -> str:

@@ -34,7 +34,7 @@ def write_manifest(utterances: Iterable[Utterance], path: str) -> None:
 def manifest_line(utterance: Utterance) -> bytes:
     """Returns one line of `write_manifest`. An extra never replaces a standard field."""
     if utterance.row_audio or utterance.record:
-        place = "a Python row" if utterance.row_audio else "a shard"
+        place = "a Python or Parquet row" if utterance.row_audio else "a shard"
         raise UserError(
             f"{utterance.origin or utterance.id}: the audio is in {place}, and a manifest can only point to audio "
             "files. Write shards instead, or start from the files."

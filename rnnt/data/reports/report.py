@@ -70,7 +70,7 @@ def inspect_corpus(corpus: Corpus, problems: list[Problem], verified: Cache | No
         try:
             if verified is None:
                 return audio.read_native(utterance)[1]
-            key = utterance.audio_key, utterance.duration, files.stat(utterance.audio_filepath)
+            key = utterance.audio_key, utterance.duration, utterance.row_audio or files.stat(utterance.audio_filepath)
             return int(verified.get(key, lambda: audio.read_native(utterance)[1]))
         except BadRow as bad:
             return bad.problem

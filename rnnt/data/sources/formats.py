@@ -3,16 +3,19 @@
 import os
 
 from rnnt.data import lines
-from rnnt.data.sources import kaldi, lhotse, librispeech, listing, ljspeech, mls, pairs, shard_index, table
+from rnnt.data.sources import kaldi, lhotse, librispeech, listing, ljspeech, mls, pairs, parquet, shard_index, table
 from rnnt.data.sources.json_rows import is_json
 from rnnt.data.sources.locate import absolute
 from rnnt.data.sources.manifest import read_manifest
 from rnnt.data.sources.rows import Rows
+from rnnt.data.sources.splits import split_kind
 from rnnt.errors import UserError
 from rnnt.system import files
 
 _MANIFEST_EXTENSIONS = (".jsonl", ".json", ".tsv", ".csv")
-_METADATA = ("metadata.csv", "metadata.jsonl")
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json")  # Of a Hugging Face dataset.
+_PARQUET = ".parquet"
 
 
 def read_rows(path: str, require_text: bool = True) -> Rows:
@@ -25,6 +28,8 @@ def _read_file(path: str, require_text: bool) -> Rows:
     folder, name = os.path.split(absolute(path))
     if listing.is_audio(name):
         return pairs.read_clip(absolute(path))
+    if name.lower().endswith(listing.TEXTGRID):
+        return pairs.read_annotated(absolute(path))
     if name == shard_index.SUMMARY or (name == shard_index.INDEX and _has_shards(folder)):
         return shard_index.read_shard_index(folder)
     if shard_index.SHARD_EXTENSION in name:
@@ -37,6 +42,8 @@ def _read_file(path: str, require_text: bool) -> Rows:
 
 
 def _read_by_content(path: str, require_text: bool) -> Rows:
+    if parquet.is_parquet(path):
+        return parquet.read_parquet([path], require_text)
     if not lines.first_character(path):
         return iter(())
     if is_json(path):
@@ -68,7 +75,7 @@ def _read_folder(folder: str, require_text: bool) -> Rows:
     if len(manifests) > 1:  # Most likely training and test sets, which must not be merged.
         names = ", ".join(map(os.path.basename, manifests))
         raise UserError(f"{folder} holds several manifests ({names:.300}). Give the path of the one to read.")
-    return _read_file(manifests[0], require_text) if manifests else _read_tree(absolute(folder))
+    return _read_file(manifests[0], require_text) if manifests else _read_tree(absolute(folder), require_text)
 
 
 def _has_shards(folder: str) -> bool:
@@ -80,19 +87,51 @@ def _manifests(folder: str) -> list[str]:
     if metadata := [path for name in _METADATA if (path := lines.find_file(folder, name))]:
         return metadata
     names = listing.visible_names(folder)
-    clips = listing.audio_by_stem(names)
-    if any(listing.is_transcript(name) and os.path.splitext(name)[0] in clips for name in names):
+    if _has_sidecars(names):
         return []
+    if "state.json" in names and any(name.endswith(".arrow") for name in names):
+        raise UserError(f"{folder} is a dataset in Arrow files. Save it with to_parquet, or pass its rows in Python.")
+    names = [name for name in names if name not in _DESCRIPTIONS]
     paths = [os.path.join(folder, name) for name in names if name.removesuffix(".gz").endswith(_MANIFEST_EXTENSIONS)]
     if not paths:
         return []
     return lhotse.lhotse_files(folder, "cuts") or lhotse.lhotse_files(folder, "supervisions") or paths
 
 
-def _read_tree(root: str) -> Rows:
-    for folder, names in listing.walk(root):
+def _read_tree(root: str, require_text: bool) -> Rows:
+    tree = list(listing.walk(root))
+    _refuse_splits(root, [folder for folder, names in tree if any(map(_is_data, names))])
+    tables = [os.path.join(folder, name) for folder, names in tree for name in names if name.endswith(_PARQUET)]
+    if tables and not any(_has_sidecars(names) for _, names in tree):
+        yield from parquet.read_parquet_folder(root, tables, require_text)
+        return
+    for folder, names in tree:
         listed = {"wav.scp", "transcripts.txt", *_METADATA, shard_index.SUMMARY}.intersection(names)
         if listed and folder != root:
             raise UserError(f"{root} holds corpora in folders of their own. Give one of them, such as {folder}.")
         chapter = any(map(librispeech.is_chapter_transcript, names))
         yield from (librispeech.read_chapter if chapter else pairs.read_pairs)(folder, names)
+
+
+def _is_data(name: str) -> bool:
+    return listing.is_audio(name) or name.endswith(_PARQUET)
+
+
+def _has_sidecars(names: list[str]) -> bool:
+    clips = listing.audio_by_stem(names)
+    return any(listing.is_transcript(name) and os.path.splitext(name)[0] in clips for name in names)
+
+
+def _refuse_splits(root: str, folders: list[str]) -> None:
+    """Refuses a root if `folders`, which hold its data, lie in folders named as different splits."""
+    splits = {}
+    for folder in folders:
+        parts = folder.removeprefix(root).strip("/").split("/")
+        if depth := next((i for i, part in enumerate(parts, 1) if split_kind(part)), None):
+            splits["/".join(parts[:depth])] = split_kind(parts[depth - 1])
+    if len(set(splits.values())) > 1:
+        example = os.path.join(root, min(splits, key=lambda name: splits[name] != "train"))
+        raise UserError(
+            f"{root} holds several splits ({', '.join(splits):.300}), which must not be merged. "
+            f"Give one or more of them, such as {example}."
+        )

@@ -14,6 +14,7 @@ from rnnt.errors import UserError
 Entry: TypeAlias = tuple[str, dict[str, Any]] | Problem
 
 _COMMENTS = ("#", "//")
+_COMMENT_LINE = re.compile(r"(?<![^\r\n])[ \t]*+(?:#|//)[^\r\n]*")
 _NEXT_VALUE = re.compile(r"[^\s,]")
 _TOO_DEEP = f"the JSON nests deeper than the limit of {limits.MAX_JSON_DEPTH}."
 
@@ -32,8 +33,8 @@ _DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
 
 def is_json(path: str) -> bool:
     """Whether a file starts like JSON Lines or like an array of objects, rather than like a table."""
-    if lines.first_character(path) == "[":
-        return re.match(r"\s*\[\s*[\[\]{]", lines.read_start(path, 1 << 16)) is not None
+    if _opening(path).startswith("["):
+        return re.match(r"\[\s*[\[\]{]", _opening(path)) is not None
     opening = itertools.islice(lines.stripped_lines(path), 3)  # The first line may be the bad one.
     return _first_line(path).startswith("{") or any(line.startswith('{"') for _, line in opening)
 
@@ -44,10 +45,15 @@ def json_rows(path: str) -> Iterator[Entry]:
     Raises:
         UserError: If a document of several lines is not valid, since its later rows cannot be found.
     """
-    if lines.first_character(path) == "[" or _first_line(path) == "{":
+    if _opening(path).startswith("[") or _first_line(path) == "{":
         return _document_rows(path)
     numbered = lines.stripped_lines(path)
     return (_line_row(lines.origin(path, number), line) for number, line in numbered if not line.startswith(_COMMENTS))
+
+
+def _opening(path: str) -> str:
+    """The start of a file without its comments and white space. An array may be one line, too long to read as such."""
+    return _COMMENT_LINE.sub("", lines.read_start(path, 1 << 16)).lstrip()
 
 
 def _first_line(path: str) -> str:
@@ -70,6 +76,7 @@ def _document_rows(path: str) -> Iterator[Entry]:
         limit = f"{limits.MAX_JSON_ARRAY_CHARACTERS:,} characters"
         raise UserError(f"{path} is a JSON document over the limit of {limit}. Write it as JSON Lines.")
     lines.check_decoded(path, 1, text)
+    text = _COMMENT_LINE.sub("", text)
     in_array = text.lstrip().startswith("[")
     number, start, end = 1, 0, text.index("[") + 1 if in_array else 0
     while found := _NEXT_VALUE.search(text, end):

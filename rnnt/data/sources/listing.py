@@ -7,7 +7,8 @@ from rnnt.data.audio import reading as audio
 from rnnt.data.problems import Problem
 from rnnt.system import files
 
-_TEXT_EXTENSIONS = (".txt", ".lab")
+TEXTGRID = ".textgrid"
+_TEXT_EXTENSIONS = (".txt", ".lab", TEXTGRID)
 
 
 def is_audio(name: str) -> bool:

@@ -1,9 +1,12 @@
 """Rows given in Python: a list of dicts, a Hugging Face dataset, or anything else with a length and an index."""
 
+import datetime
+import decimal
+import functools
 import math
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +14,8 @@ import numpy as np
 from rnnt.data import row_audio
 from rnnt.data.audio import reading as audio
 from rnnt.data.problems import BadRow, Problem
-from rnnt.data.row_audio import Dataset, RowAudio
-from rnnt.data.sources.rows import Row, Rows, find_fields, names_of_field, row_from_fields
+from rnnt.data.row_audio import Dataset, RowAudio, Waveform
+from rnnt.data.sources.rows import Row, Rows, names_of_field, row_from_fields
 
 
 def read_python_rows(dataset: Dataset, prefix: str = "", require_text: bool = True) -> Rows:
@@ -26,24 +29,44 @@ def read_python_rows(dataset: Dataset, prefix: str = "", require_text: bool = Tr
     for index in range(len(dataset)):
         origin = f"{prefix}row {index}"
         try:
-            yield _row(dataset, index, origin, require_text)
+            cells = row_audio.fetch_row(dataset, index)
+            yield python_row(origin, cells, require_text, f"row-{index}", functools.partial(_in_place, dataset, index))
         except BadRow as bad:
             yield bad.at(origin)
 
 
-def _row(dataset: Dataset, index: int, origin: str, require_text: bool) -> Row | Problem:
-    cells = row_audio.fetch_row(dataset, index)
+def python_row(
+    origin: str,
+    cells: Mapping[str, Any],
+    require_text: bool,
+    default_id: str,
+    keep: Callable[[str, bytes | Waveform], tuple[Dataset, int, str]],
+) -> Row | Problem:
+    """Makes a row of Python values.
+
+    Args:
+        default_id: Of a row that holds its audio itself and gives no id.
+        keep: Takes the column and the content of such audio. Returns the dataset, row and column to read it from.
+
+    Raises:
+        BadRow: If the audio is of no known form, or cannot be measured.
+    """
     names = [name for name in cells if isinstance(name, str)]
     column = _best_audio_column(cells, names_of_field("audio", names))
     content = row_audio.audio_cell(cells, column)
-    path = content if isinstance(content, str) else f"row-{index}"
     others = (name for name in names if name not in (column, "audio_filepath"))
-    values = {"audio_filepath": path} | {name: _scalar(cells[name]) for name in others}
-    row = row_from_fields(origin, find_fields(tuple(values)), list(values.values()), values, require_text)
+    values = {"audio_filepath": content if isinstance(content, str) else origin}
+    values |= {name: _scalar(cells[name]) for name in others}
+    row = row_from_fields(origin, tuple(values), list(values.values()), values, require_text)
     if isinstance(row, Problem) or isinstance(content, str):
         return row
-    reference = RowAudio(dataset, index, column, row_audio.digest(content), audio.content_seconds(content))
-    return row._replace(audio="", id=row.id or path, row_audio=reference)
+    seconds = audio.content_seconds(content)
+    reference = RowAudio(*keep(column, content), row_audio.digest(content), seconds)
+    return row._replace(audio="", id=row.id or default_id, row_audio=reference)
+
+
+def _in_place(dataset: Dataset, index: int, column: str, content: bytes | Waveform) -> tuple[Dataset, int, str]:
+    return dataset, index, column
 
 
 def _best_audio_column(cells: Mapping[str, Any], names: list[str]) -> str:
@@ -58,6 +81,8 @@ def _scalar(value: Any) -> Any:
         value = np.asarray(value).item()
     if isinstance(value, uuid.UUID | os.PathLike):
         return str(value)
+    if isinstance(value, decimal.Decimal | datetime.timedelta):
+        return float(value) if isinstance(value, decimal.Decimal) else value.total_seconds()
     if isinstance(value, float) and math.isnan(value):  # How pandas marks an empty cell.
         return None
     return value if isinstance(value, str | int | float | None) else type(value)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from rnnt import prepare
 from rnnt.data.audio import read_utterance
 from rnnt.data.sources import load_corpus
+from rnnt.data.sources.formats import read_rows
 from rnnt.errors import UserError
 from tests.data import corpora
 from tests.data.corpora import FORMATS, faults, make_clips, write_audio, write_jsonl, write_lines
@@ -170,3 +171,32 @@ def test_a_manifest_with_a_recording_id_is_not_lhotse(tmp_path):
     write_audio(tmp_path / "a.wav")
     row = {"id": "x", "recording_id": "a", "audio_filepath": "a.wav", "text": "words"}
     assert load_corpus(write_jsonl(tmp_path / "m.jsonl", [row]))[0].text == "words"
+
+
+@pytest.mark.parametrize("splits", [("train-clean-5", "test-clean"), ("a/TRAIN/dr1", "b/Dev")])
+@pytest.mark.parametrize("write", [corpora.librispeech, corpora.plain_folder])
+def test_a_root_with_several_splits_is_refused_with_the_choice(write, splits, tmp_path):
+    for split in splits:
+        write(tmp_path / split, make_clips(["one"]))
+    with pytest.raises(UserError, match=f"several splits .*{splits[1]}.* such as {tmp_path}/{splits[0][:7]}"):
+        load_corpus(tmp_path)
+    assert len(load_corpus([tmp_path / split for split in splits])) == 2
+
+
+def test_parts_of_one_split_are_one_corpus(tmp_path):
+    for name in ("train-clean-100", "train-other-500/test", "contest"):
+        corpora.librispeech(tmp_path / name, make_clips(["one"])).joinpath("test").mkdir(exist_ok=True)
+    assert len(list(read_rows(str(tmp_path)))) == 3
+
+
+def test_a_json_array_may_have_comments_and_keeps_its_line_numbers(tmp_path):
+    write_audio(tmp_path / "a.wav")
+    rows = [
+        "# exported [today]",
+        "[",
+        '{"path": "a.wav", "text": "# x"},',
+        "  // gone",
+        '{"path": "b.wav", "text": "y"}]',
+    ]
+    assert faults(write_lines(tmp_path / "m.json", rows)) == [("m.json, line 5", "missing audio")]
+    assert load_corpus(tmp_path / "m.json", skip_bad=True)[0].text == "# x"

@@ -1,0 +1,154 @@
+"""Parquet files as Hugging Face saves a dataset: a row for each utterance, with its audio file's bytes or path."""
+
+import itertools
+import os
+import re
+import tempfile
+import threading
+import weakref
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from rnnt.data import limits
+from rnnt.data.problems import BadRow
+from rnnt.data.row_audio import Dataset, Waveform
+from rnnt.data.sources.python_rows import python_row
+from rnnt.data.sources.rows import Row, Rows, find_fields, missing_column
+from rnnt.data.sources.splits import mixes_splits
+from rnnt.errors import UserError
+from rnnt.system import files
+
+_MAGIC = b"PAR1"
+_BATCH_ROWS = 16
+_BUFFER_BYTES = 1 << 20
+_SHARD = re.compile(r"(?P<split>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?:-[0-9a-f]+)?\.parquet")
+
+
+class _Spool:
+    """Audio files end to end in a temporary file that has no name, as a `Dataset` with the column "audio".
+
+    Parquet gives up a row only with the hundreds in its group, while training reads rows in random order. The corpora
+    that a thread loads share one spool, which is removed with the last of them.
+    """
+
+    _shared: ClassVar[weakref.WeakValueDictionary[int, "_Spool"]] = weakref.WeakValueDictionary()
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._bounds = array("q", [0])
+
+    @classmethod
+    def of_this_thread(cls) -> "_Spool":
+        key = threading.get_native_id()
+        if (spool := cls._shared.get(key)) is None:
+            spool = cls._shared[key] = cls()
+        return spool
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, index: int) -> dict[str, bytes]:
+        start, stop = self._bounds[index : index + 2]
+        return {"audio": os.pread(self._file.fileno(), stop - start, start)}
+
+    def append(self, content: bytes) -> None:
+        try:
+            if os.pwrite(self._file.fileno(), content, self._bounds[-1]) < len(content):
+                raise OSError("the disk is full")
+        except OSError as error:
+            raise UserError(
+                f"The audio of a Parquet corpus is unpacked into {tempfile.gettempdir()}, which failed: {error}. "
+                "Set TMPDIR to a folder with room for it."
+            ) from error
+        self._bounds.append(self._bounds[-1] + len(content))
+
+
+def is_parquet(path: str) -> bool:
+    with files.open_binary(path) as file:
+        return file.read(len(_MAGIC)) == _MAGIC
+
+
+def read_parquet_folder(root: str, paths: Sequence[str], require_text: bool) -> Rows:
+    """The files below `root`, which must be the whole of one split."""
+    shards = {path: match for path in paths if (match := _SHARD.fullmatch(os.path.basename(path)))}
+    patterns = {os.path.join(os.path.dirname(path), f"{match['split']}-*.parquet") for path, match in shards.items()}
+    if len({match["split"] for match in shards.values()}) > 1 or mixes_splits(map(os.path.basename, paths)):
+        choices = ", ".join(sorted(patterns | (set(paths) - shards.keys())))
+        raise UserError(f"{root} holds several splits, which must not be merged. Give one of them: {choices:.1000}")
+    for folder, group in itertools.groupby(shards, key=os.path.dirname):
+        matches = [shards[path] for path in group]
+        if len(matches) != (count := int(matches[0]["count"])):
+            raise UserError(
+                f"{folder} holds {len(matches)} Parquet files of a split that has {count}. "
+                f"Download it whole, or give just these as {os.path.join(folder, '*.parquet')}"
+            )
+    return read_parquet(paths, require_text)
+
+
+def read_parquet(paths: Sequence[str], require_text: bool) -> Rows:
+    """An id that the row does not give is the name of its embedded file or, if that is taken, the row's place."""
+    spool, taken = _Spool.of_this_thread(), set()
+    for path in paths:
+        stem = os.path.splitext(os.path.basename(path))[0]
+        for index, cells in enumerate(_read_cells(path, require_text)):
+            origin = f"{path}, row {index}"
+            try:
+                row = python_row(origin, cells, require_text, "", lambda _, content: _store(spool, content))
+            except BadRow as bad:
+                row = bad.at(origin)
+            if isinstance(row, Row) and row.row_audio and not row.id:
+                name = next(filter(None, map(_embedded_name, cells.values())), "")
+                row = row._replace(id=name if name and name not in taken else f"{stem}-{index}")
+                taken.add(name)
+            yield _whole_if_cut_already(row) if isinstance(row, Row) else row
+
+
+def _whole_if_cut_already(row: Row) -> Row:
+    """Many datasets embed a clip, and keep as its start and end where it lay in the recording that it was cut from."""
+    if row.row_audio and row.offset and row.duration:
+        is_cut = abs(row.duration - row.row_audio.seconds) <= limits.DURATION_TOLERANCE
+        return row._replace(offset=None, duration=None) if is_cut else row
+    return row
+
+
+def _store(spool: _Spool, content: bytes | Waveform) -> tuple[Dataset, int, str]:
+    if not isinstance(content, bytes):
+        raise BadRow(
+            "unsupported audio", "the audio is an array. Cast its column to datasets.Audio, and save it again."
+        )
+    spool.append(content)
+    return spool, len(spool) - 1, "audio"
+
+
+def _embedded_name(cell: object) -> str:
+    path = cell.get("path") if isinstance(cell, dict) and "bytes" in cell else None
+    return os.path.splitext(re.split(r"[/\\]", path)[-1])[0] if isinstance(path, str) else ""
+
+
+def _read_cells(path: str, require_text: bool) -> Iterator[dict[str, Any]]:
+    import pyarrow.parquet
+
+    try:
+        with files.open_binary(path) as file:
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+            names = _column_names(path, table.schema_arrow, require_text)
+            for batch in table.iter_batches(_BATCH_ROWS, use_threads=False):
+                yield from batch.rename_columns(names).to_pylist()
+    except UserError:
+        raise
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise UserError(f"{path} is a truncated or damaged Parquet file ({error!s:.200}). Copy it again.") from error
+
+
+def _column_names(path: str, schema: Any, require_text: bool) -> list[str]:
+    """The names, with "audio" for the only column of embedded files, whatever that was called."""
+    names = schema.names
+    embedded = [field.name for field in schema if "bytes" in getattr(field.type, "names", ())]
+    if len(embedded) == 1 and "audio" not in names:
+        names = ["audio" if name in embedded else name for name in names]
+    for field in ("audio", "text") if require_text else ("audio",):
+        if field not in find_fields(tuple(names)):
+            raise missing_column(path, names, field)
+    return names

@@ -1,0 +1,121 @@
+import pytest
+from praatio import textgrid
+
+from rnnt.data.sources import load_corpus
+from rnnt.errors import UserError
+from rnnt.inference import Transcript, Word, render
+from tests.data.corpora import noise, write_audio
+
+SEGMENTS = [(0.1, 0.8, "three one"), (1.0, 1.0, "four")]
+INTERVALS = [(0.1, 0.9, "three one"), (1.0, 2.0, "four")]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_audio(tmp_path / "a.wav", noise(17920), 8000)
+    return tmp_path
+
+
+def read(source):
+    return [(utterance.offset, utterance.duration, utterance.text) for utterance in load_corpus(source)]
+
+
+def save_grid(folder, tiers, form="long_textgrid"):
+    grid = textgrid.Textgrid()
+    for name, intervals in tiers.items():
+        grid.addTier(textgrid.IntervalTier(name, intervals, 0, 2.24))
+    grid.addTier(textgrid.PointTier("beats", [(0.5, "x")], 0, 2.24))
+    grid.save(str(folder / "a.TextGrid"), form, includeBlankSpaces=True)
+    return folder / "a.TextGrid"
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("0.10\t0.90\tthree one\n\\\t100.0\t3000.0\n1,0\t2,0\tfour\n", SEGMENTS),
+        ("0.1\t0.9\tthree one", SEGMENTS[:1]),
+        ("0.1 0.9 three one\n1.0 2.0 four", SEGMENTS),
+        ("[00:00.100 --> 00:00.900]  three one\n[00:01.000 --> 00:02.000]  four", SEGMENTS),
+        ("0 17920 Three one four.\n", [(None, 2.24, "Three one four.")]),
+        ("0 8000 Three.\n", [(0, 1, "Three.")]),
+        *(
+            (text, [(None, 2.24, text)])
+            for text in ["1914 1918 was the war", "0 1 2 3", "10:30 is late", "3.5 percent"]
+        ),
+    ],
+)
+def test_a_sidecars_times_are_not_its_text(folder, content, expected):
+    (folder / "a.txt").write_text(content)
+    assert read(folder) == read(folder / "a.wav") == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("0 4000000 three\n4000000 9000000 one", "may be samples, milliseconds or HTK's units"),
+        ("100\t1900\tthree", "may be samples"),
+        ("0 22400000 three", "is 2.24 s long"),
+        ("1\n00:00:00,100 --> 00:00:00,900\nthree", "line 2: the line seems to hold a time"),
+        ("[00:00.10] three", "line 1: the line seems"),
+        ("0:00 three\n0:01 one", "line 1: the line seems"),
+        ("0.1 0.9 three", "line 1: the line seems"),
+        ("0.1\t0.9\tthree\none", "line 1: the line seems"),
+        ("0.1\t0.9\tanna\tthree", "a further column"),
+        ("0.1\t0.9\t", "the label has no text"),
+        ("0.5\t0.5\tthree", "not after its start"),
+        ("0.1\t0.9\tthree\n0.5\t2\tone", "overlaps"),
+    ],
+)
+def test_times_that_are_unclear_are_refused(folder, content, message):
+    (folder / "a.txt").write_text(content)
+    with pytest.raises(UserError, match=message):
+        load_corpus(folder)
+
+
+@pytest.mark.parametrize("form", ["long_textgrid", "short_textgrid"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_each_tier_of_a_textgrid_is_a_speaker(folder, form, encoding):
+    path = save_grid(folder, {"Zoé": [(0.1, 0.9, 'say "é"\nnow')], "Robert": INTERVALS[1:], "notes": INTERVALS}, form)
+    path.write_text(path.read_text().rstrip(), encoding, newline="\r\n")
+    assert read(folder) == read(path) == read(folder / "a.wav") == [(0.1, 0.8, 'say "é" now'), SEGMENTS[1]]
+    assert [utterance.speaker for utterance in load_corpus(path)] == ["Zoé", "Robert"]
+
+
+def test_utterances_come_before_words_and_words_are_joined(folder):
+    words = {
+        "al - words": [(0.1, 0.5, "three"), (0.5, 0.6, "sp"), (0.6, 0.9, "one")],
+        "al - phones": [(0.1, 0.2, "TH")],
+    }
+    assert read(save_grid(folder, words)) == SEGMENTS[:1] and load_corpus(folder)[0].speaker == "al"
+    assert read(save_grid(folder, words | {"Sentence": INTERVALS, "mood": INTERVALS})) == SEGMENTS
+    assert read(save_grid(folder, {"words": INTERVALS})) == SEGMENTS
+
+
+def test_a_long_transcript_that_we_wrote_comes_back_cut_at_its_pauses(tmp_path):
+    write_audio(tmp_path / "a.wav", noise(40_000), 1000)
+    words = [Word(f"w{second}", second, second + 0.9, 1) for second in range(1, 35) if second != 15]
+    (tmp_path / "a.TextGrid").write_text(render(Transcript.of(words), "textgrid", seconds=40))
+    texts = [" ".join(word.word for word in part) for part in (words[:14], words[14:])]
+    assert read(tmp_path) == [(1, 13.9, texts[0]), (16, 18.9, texts[1])]
+
+
+@pytest.mark.parametrize("form", ["long_textgrid", "short_textgrid"])
+def test_a_textgrid_that_is_cut_off_anywhere_loses_no_interval_in_silence(folder, form):
+    lines = (path := save_grid(folder, {"al": INTERVALS[:1], "bo": INTERVALS[1:]}, form)).read_text().splitlines()
+    refused = 0
+    for count in range(len(lines)):
+        path.write_text("\n".join(lines[:count]))
+        try:
+            assert read(path) == SEGMENTS
+        except UserError:
+            refused += 1
+    assert refused > 30
+
+
+def test_what_is_wrong_with_a_textgrid_is_named(folder):
+    with pytest.raises(UserError, match="tier 'al', interval 2: the segment overlaps"):
+        load_corpus(save_grid(folder, {"al": INTERVALS, "english": INTERVALS}))
+    with pytest.raises(UserError, match="no interval tier with utterances or words"):
+        load_corpus(save_grid(folder, {"phones": INTERVALS}))
+    with pytest.raises(UserError, match="no recording beside it"):
+        load_corpus((folder / "a.TextGrid").rename(folder / "b.TextGrid"))
