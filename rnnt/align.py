@@ -56,7 +56,7 @@ def _align(flags: argparse.Namespace) -> None:
                 raise UserError(f"{problem}\nCorrect the row, or pass --skip_bad to leave it out.") from error
             _log.warning("Skipping %s", problem)
         else:
-            output.write(utterance.id, {"id": utterance.id}, aligned)
+            output.write(utterance.id, {"id": utterance.id}, aligned, utterance)
 
 
 if __name__ == "__main__":

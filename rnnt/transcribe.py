@@ -167,7 +167,7 @@ def _write(output: "Output", source: "Input", result: "Transcript | UserError") 
     if isinstance(result, UserError):
         output.write_failure(source.fields(), result)
         return result
-    output.write(source.name, source.fields(), result)
+    output.write(source.name, source.fields(), result, source.utterance())
     return None
 
 

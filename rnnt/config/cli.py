@@ -112,11 +112,11 @@ def add_transcript_flags(flags: argparse.ArgumentParser, default_format: str, mo
 
     Args:
         flags: From `parser`.
-        default_format: One of text, json, srt, vtt, ctm and `more`.
+        default_format: One of text, json, srt, vtt, ctm, textgrid and `more`.
         more: Formats that only this command has.
     """
     add = flags.add_argument
-    formats = ["text", "json", "srt", "vtt", "ctm", *more]
+    formats = ["text", "json", "srt", "vtt", "ctm", "textgrid", *more]
     add("--format", choices=formats, default=default_format, help=f"(default: {default_format})")
     add("--output_dir", metavar="DIR", help="write a file for each recording, rather than print")
     add("--segment_seconds", type=float, metavar="S", help="cut longer recordings (default: as suits the training)")

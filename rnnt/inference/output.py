@@ -6,12 +6,16 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rnnt.decoding.transcript import Transcript
+from rnnt.data.audio.reading import read_header
+from rnnt.data.corpus import Utterance
+from rnnt.decoding.transcript import Transcript, join_words
 from rnnt.errors import UserError
 from rnnt.inference.formats import json_line, render, safe_name
 from rnnt.inference.inputs import Input
 from rnnt.system import files
 from rnnt.system.outputs import STANDARD_OUTPUT, Outputs
+
+_SUFFIXES = {"text": "txt", "textgrid": "TextGrid"}
 
 
 class Output:
@@ -20,7 +24,7 @@ class Output:
     def __init__(self, format: str, folder: str | None, count: int, outputs: Outputs | None = None) -> None:
         self._format = format
         self._folder = None if folder is None or folder == STANDARD_OUTPUT else files.resolve(folder)
-        if self._format in ("srt", "vtt") and count > 1 and self._folder is None:
+        if self._format in ("srt", "vtt", "textgrid") and count > 1 and self._folder is None:
             raise UserError(
                 f"One {self._format} file holds one recording, and there are {count:,}. Pass --output_dir=DIR."
             )
@@ -46,11 +50,14 @@ class Output:
 
     def _path(self, name: str) -> str:
         assert self._folder is not None
-        return os.path.join(self._folder, f"{safe_name(name)}.{'txt' if self._format == 'text' else self._format}")
+        return os.path.join(self._folder, f"{safe_name(name)}.{_SUFFIXES.get(self._format, self._format)}")
 
-    def write(self, name: str, fields: Mapping[str, Any], transcript: Transcript) -> None:
-        """A final result. `name` serves CTM and the file; `fields` start a JSON object."""
-        content = render(transcript, self._format, name, fields)
+    def write(
+        self, name: str, fields: Mapping[str, Any], transcript: Transcript, audio: Utterance | None = None
+    ) -> None:
+        """A final result. `name` serves CTM and the file, `fields` start JSON, and a TextGrid spans `audio`."""
+        seconds = _seconds(audio) if audio and self._format == "textgrid" else 0.0
+        content = render(transcript, self._format, name, fields, seconds)
         if self._folder is not None:
             self._outputs.write(self._path(name), content)
         else:
@@ -68,7 +75,7 @@ class Output:
             first = len(self._shown.words)
             first -= self._shown.words[-1:] != transcript.words[max(first - 1, 0) : first]
             words = [dataclasses.asdict(word) for word in transcript.words[first:]]
-            text = " ".join(word["word"] for word in words)
+            text = join_words(transcript.words[first:])
             self.print(json_line({**fields, "partial": True, "first_word": first, "text": text, "words": words}))
         self._shown = transcript
 
@@ -83,3 +90,13 @@ class Output:
         """Writes to standard output at once."""
         sys.stdout.write(content)
         sys.stdout.flush()
+
+
+def _seconds(audio: Utterance) -> float:
+    """The length of an utterance or a file. It is 0 for a file without samples, and for a pipe, which is gone."""
+    if audio.duration or not (files.is_remote(audio.audio_filepath) or os.path.isfile(audio.audio_filepath)):
+        return audio.duration
+    try:
+        return read_header(audio.audio_filepath).seconds
+    except UserError:
+        return 0.0
