@@ -1,3 +1,4 @@
+import ast
 import gc
 import signal
 import weakref
@@ -28,6 +29,21 @@ def test_the_quickstart_runs_and_its_cells_can_run_again(tmp_path):
     shown = [output.data for output in outputs if "data" in output]
     assert sum("image/png" in data for data in shown) == 3
     assert shown[-1]["text/plain"] == "12"
+
+
+def test_the_fine_tuning_notebook_runs_on_a_small_pretrained_model(tmp_path):
+    notebook = nbformat.read(support.ROOT / "notebooks/fine_tuning.ipynb", as_version=4)
+    (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
+    parameters.source += f"\nSOURCE = {str(support.ROOT / 'tests/fixtures/pretrained/tdt')!r}"
+    parameters.source += '\nSETTINGS += ["TRAIN_STEPS=2", "LOG_EVERY=1", "Recipe.examples=0"]'
+    for split in ("train", "dev"):
+        support.write_rows(tmp_path / f"{split}.jsonl", support.demo_rows(split, 4))
+    nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    *_, scores, texts = (
+        out.data["text/plain"] for cell in notebook.cells for out in cell.get("outputs", ()) if "data" in out
+    )
+    assert list(ast.literal_eval(scores)) == [0, 1, 2]
+    assert ast.literal_eval(texts)[0] == support.demo_rows("dev", 4)[0]["text"]
 
 
 def test_an_interrupted_runner_goes_on_as_if_it_had_not_been_and_is_freed(tiny, trained, tmp_path):
