@@ -76,15 +76,14 @@ def loss(name: str) -> None:
     workloads.measure(lambda: lambda: run(*tensors), 1 if name == "long" else 5, facts)
 
 
-def conformer_s(loss_name: str, parts: int = 1) -> tuple[TrainRunner, list[Batch], int]:
+def conformer_s(loss_name: str, parts: int = 1, precision: str = "float32") -> tuple[TrainRunner, list[Batch], int]:
     """The step workload's runner, its batch cut into `parts`, and its parameter count."""
     files = ["base.gin", "models/conformer_s.gin", f"losses/{loss_name}.gin"]
-    with Config(
-        files, ["TRAIN_DATA=unused", "WARMUP_STEPS=0", "LEARNING_RATE=1e-4", "Recipe.optimizer=@Adam()"]
-    ).active():
-        strategy, recipe = make_strategy("auto"), build(Recipe)
-        with strategy.scope():
-            model = build(ModelRecipe).model(vocabulary=workloads.VOCABULARY)
+    settings = ["TRAIN_DATA=unused", "Recipe.optimizer=@Adam()", "Adam.learning_rate=1e-4", f"PRECISION={precision}"]
+    with Config(files, settings).active():
+        strategy, recipe, model_recipe = make_strategy("auto"), build(Recipe), build(ModelRecipe)
+        with strategy.scope(), model_recipe.building():
+            model = model_recipe.model(vocabulary=workloads.VOCABULARY)
             objective = recipe.objective(model=model)
     samples, lengths, labels, counts = workloads.step_inputs()
     batch = Batch(
