@@ -1,4 +1,4 @@
-"""Transcribes audio files, folders of them, a corpus, or raw 16-bit mono PCM on standard input.
+"""Transcribes audio files, folders of them, a corpus, or standard input: an audio file, or raw 16-bit mono PCM.
 
 examples:
   rnnt transcribe --model_dir=hf://nvidia/parakeet-tdt-0.6b-v3 --format=srt meeting.mp3 > meeting.srt
@@ -14,6 +14,7 @@ import dataclasses
 import io
 import itertools
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, cast
@@ -23,9 +24,12 @@ from rnnt.errors import UserError
 from rnnt.system.outputs import Outputs
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from rnnt.inference import Recognizer, Transcript
     from rnnt.inference.inputs import Input
     from rnnt.inference.output import Output
+    from rnnt.inference.pipe import Pipe
 
 _log = logging.getLogger("rnnt.transcribe")
 
@@ -41,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     cli.add_model_flags(flags)
     cli.add_transcript_flags(flags, default_format="text", more=["manifest"])
     add("--stream", action="store_true", help="recognise chunk by chunk, and print words as they come")
-    add("--sample_rate", type=int, metavar="HZ", help="of standard input (default: the model's)")
+    add("--sample_rate", type=int, metavar="HZ", help="of raw PCM on standard input (default: the model's)")
     cli.add_search_flags(flags)
     cli.add_override_flags(flags)
     cli.add_corpus_flags(flags)
@@ -92,9 +96,9 @@ def _check(flags: argparse.Namespace) -> None:
         raise UserError(f"--format={flags.format} has room for one transcript. Pass --format=json with --nbest.")
     if flags.files.count("-") > 1:
         raise UserError("Standard input can be read only once. Give - once.")
-    if flags.sample_rate is not None and "-" not in flags.files:
+    if flags.sample_rate is not None and not any(map(_is_pipe, flags.files)):
         raise UserError("--sample_rate describes standard input, and files state their own. Leave it out.")
-    if flags.format == "manifest" and (flags.stream or "-" in flags.files):
+    if flags.format == "manifest" and (flags.stream or any(map(_is_pipe, flags.files))):
         raise UserError("A manifest points to segments of audio files. Give files, and leave out --stream.")
     if flags.format == "manifest" and flags.output_dir not in (None, "-"):
         raise UserError("A manifest is one file for all recordings. Leave out --output_dir, and add > FILE.jsonl.")
@@ -120,12 +124,15 @@ def _inputs(flags: argparse.Namespace) -> "tuple[Callable[[], Iterable[Input]], 
 def _write_batched(
     recognizer: "Recognizer", inputs: "Iterable[Input]", output: "Output", flags: argparse.Namespace
 ) -> Outcomes:
-    from rnnt.inference.pipe import spooled
-
-    rate = recognizer.sample_rate if flags.sample_rate is None else flags.sample_rate
     inputs, ahead = itertools.tee(inputs)
-    with spooled(_stdin(), rate) if "-" in flags.files else contextlib.nullcontext("") as piped:
-        results = recognizer.transcribe_many(piped if each.audio == "-" else each.audio for each in ahead)
+    with contextlib.ExitStack() as stack:
+        copies = {}
+        for path in dict.fromkeys(filter(_is_pipe, flags.files)):
+            with _pipe(path, recognizer, flags) as pipe:
+                copies[path] = stack.enter_context(pipe.spooled())
+        results = recognizer.transcribe_many(
+            copies.get(each.audio, each.audio) if isinstance(each.audio, str) else each.audio for each in ahead
+        )
         for result, each in zip(results, inputs, strict=True):
             yield _write(output, each, result)
 
@@ -145,14 +152,10 @@ def _write_manifest(
 def _write_streamed(
     recognizer: "Recognizer", inputs: "Iterable[Input]", output: "Output", flags: argparse.Namespace
 ) -> Outcomes:
-    from rnnt.data.audio.reading import read_blocks
-    from rnnt.inference.pipe import read_pcm
-
     for each in inputs:
-        path = cast(str, each.audio)
-        stream = recognizer.stream(flags.sample_rate if path == "-" else None)
+        stream = recognizer.stream()
         try:
-            for block in read_pcm(_stdin()) if path == "-" else read_blocks(path, recognizer.sample_rate):
+            for block in _blocks(cast(str, each.audio), recognizer, flags):
                 output.write_partial(each.fields(), stream.feed(block))
         except UserError as error:
             yield _write(output, each, error)
@@ -171,10 +174,31 @@ def _write(output: "Output", source: "Input", result: "Transcript | UserError") 
     return None
 
 
-def _stdin() -> io.BufferedIOBase:
-    if sys.stdin.isatty():
-        raise UserError("- stands for audio on standard input, which is a terminal. Pipe raw 16-bit PCM into it.")
-    return cast(io.BufferedIOBase, sys.stdin.buffer)
+def _blocks(path: str, recognizer: "Recognizer", flags: argparse.Namespace) -> "Iterator[np.ndarray]":
+    from rnnt.data.audio.reading import read_blocks
+
+    if _is_pipe(path):
+        with _pipe(path, recognizer, flags) as pipe:
+            yield from pipe.blocks(recognizer.sample_rate)
+    else:
+        yield from read_blocks(path, recognizer.sample_rate)
+
+
+def _is_pipe(path: str) -> bool:
+    """Whether a path can be read only once, as `-` and the shell's `<(...)` can."""
+    return path == "-" or (os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path))
+
+
+@contextlib.contextmanager
+def _pipe(path: str, recognizer: "Recognizer", flags: argparse.Namespace) -> "Iterator[Pipe]":
+    from rnnt.inference.pipe import Pipe
+
+    with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as stream:
+        name = "standard input" if path == "-" else path
+        if stream.isatty():
+            raise UserError(f"{path} stands for audio on {name}, which is a terminal. Pipe audio into it.")
+        rate = recognizer.sample_rate if flags.sample_rate is None else flags.sample_rate
+        yield Pipe(cast(io.BufferedIOBase, stream), name, rate)
 
 
 if __name__ == "__main__":

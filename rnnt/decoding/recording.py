@@ -11,11 +11,13 @@ import numpy as np
 
 from rnnt.data.audio.reading import read_blocks, read_utterance
 from rnnt.data.audio.samples import convert_samples
+from rnnt.data.audio.sound import NamedFile
 from rnnt.data.corpus import Utterance
+from rnnt.data.problems import ignore
 from rnnt.decoding import pauses
 from rnnt.errors import UserError
 
-Audio = str | os.PathLike[str] | bytes | np.ndarray | Utterance
+Audio = str | os.PathLike[str] | bytes | np.ndarray | Utterance | NamedFile
 
 SHORTEST_SECONDS = 0.1
 """Less audio holds no word, though a model might make one up."""
@@ -98,13 +100,12 @@ def _without_dead_air(clip: Clip, sample_rate: int) -> list[Clip]:
 
 
 def _reader(audio: Audio, its_rate: int | None, sample_rate: int) -> Callable[[], Iterator[np.ndarray]]:
-    if isinstance(audio, Utterance):
-        is_whole_file = all(part is None for part in (audio.offset, audio.channel, audio.record, audio.row_audio))
-        if is_whole_file and audio.duration > _HELD_SECONDS:
-            return _reader(audio.audio_filepath, None, sample_rate)
+    if isinstance(audio, Utterance) and audio.duration <= _HELD_SECONDS:
         return _blocks_of(read_utterance(audio, sample_rate))
-    if isinstance(audio, str | os.PathLike | bytes):
-        return lambda: read_blocks(audio if isinstance(audio, bytes) else os.fspath(audio), sample_rate)
+    if isinstance(audio, str | os.PathLike | bytes | NamedFile | Utterance):
+        source = os.fspath(audio) if isinstance(audio, os.PathLike) else audio
+        warns = iter([None])  # Only the first pass logs what is wrong.
+        return lambda: read_blocks(source, sample_rate, next(warns, ignore))
     if its_rate is None:
         raise UserError("An array of samples does not say how fast it was recorded. Pass sample_rate= with it.")
     return _blocks_of(convert_samples(audio, its_rate, sample_rate))

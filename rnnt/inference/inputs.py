@@ -12,6 +12,7 @@ from rnnt.errors import UserError
 from rnnt.system import files
 
 STANDARD_INPUT = "-"
+_MORE_EXTENSIONS = (".3gp", ".avi", ".m4b", ".m4v", ".mka", ".mkv", ".mov", ".weba")
 
 
 class Input(NamedTuple):
@@ -59,10 +60,14 @@ def files_of(inputs: Iterable[Input]) -> Iterator[str]:
         yield from (utterance.audio_filepath, *origin_files([utterance.origin]))
 
 
+def _is_recording(name: str) -> bool:
+    return listing.is_audio(name) or name.lower().endswith(_MORE_EXTENSIONS)
+
+
 def _expand(path: str) -> list[str]:
     if path == STANDARD_INPUT or not files.is_dir(files.resolve(path)):
         return [path]
     tree = listing.walk(files.resolve(path))
-    if found := [os.path.join(folder, name) for folder, names in tree for name in names if listing.is_audio(name)]:
+    if found := [os.path.join(folder, name) for folder, names in tree for name in names if _is_recording(name)]:
         return found
     raise UserError(f"{path} holds no audio file. If it is a corpus that lists audio elsewhere, pass --data={path}.")

@@ -7,6 +7,7 @@ import pytest
 import soundfile
 
 from rnnt.data.audio import read_audio, read_utterance
+from rnnt.data.audio.reading import read_header
 from rnnt.data.audio.samples import convert_samples
 from rnnt.data.corpus import Utterance
 from rnnt.errors import UserError
@@ -80,7 +81,7 @@ def test_a_wav_streamed_without_its_length_is_whole():
 
 
 @pytest.mark.parametrize("as_path", [False, True])
-def test_an_mp3_that_would_lose_its_end_is_refused(tmp_path, as_path):
+def test_an_mp3_that_states_no_length_is_read_to_its_end(tmp_path, as_path):
     def without_header(mode):
         samples = np.concatenate([noise(16000) / 32768, np.zeros(16000), chirp(2, 16000)])
         content = encode(samples, 16000, "MP3", bitrate_mode=mode, compression_level=0.5)
@@ -89,8 +90,10 @@ def test_an_mp3_that_would_lose_its_end_is_refused(tmp_path, as_path):
         return str(tmp_path / "a.mp3") if as_path else (tmp_path / "a.mp3").read_bytes()
 
     assert len(read_audio(without_header("CONSTANT"), 16000)) >= 64000
-    with pytest.raises(UserError, match="its end would be lost"):
-        read_audio(without_header("VARIABLE"), 16000)
+    assert len(read_audio(without_header("VARIABLE"), 16000)) >= 64000
+    assert read_header(without_header("VARIABLE")).seconds == pytest.approx(4, abs=0.15)
+    stored = soundfile.info(io.BytesIO(source) if isinstance(source := without_header("CONSTANT"), bytes) else source)
+    assert read_header(source).seconds == stored.duration  # Which the fingerprints of stored runs hold.
 
 
 def test_a_segment_is_read_by_seeking(tmp_path, monkeypatch):
@@ -121,7 +124,7 @@ def test_threads_read_the_same_samples(tmp_path):
         (encode(np.zeros(0), 16000, "WAV"), "no samples"),
         (encode(np.full(16000, np.nan), 16000, "WAV", "FLOAT"), "NaN"),
         (encode(np.zeros(48000), 16000, "WAV"), "3.00 s long, but the row says 1.00 s"),
-        (b"\0\0\0\x20ftypM4A " + bytes(200), "M4A.*ffmpeg -i"),
+        (b"\0\0\0\x20ftypM4A " + bytes(200), "M4A.*never finished"),
         (b"NIST_1A\n   1024\nsample_coding -s26 pcm,embedded-shorten-v2.00\nend_head\n".ljust(2000), "sph2pipe -f"),
         (b"<html>Not found</html>", "unknown format"),
     ],

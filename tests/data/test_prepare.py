@@ -71,7 +71,7 @@ def test_bad_rows_stop_the_command_and_are_all_listed(good, bad, tmp_path, capsy
 def test_writing_shards_again_decodes_nothing(good, tmp_path, monkeypatch):
     flags = ["--data", good, "--output", str(tmp_path / "shards"), "--shards", "2"]
     assert main(flags) == 0
-    monkeypatch.setattr(audio, "read_native", lambda utterance: pytest.fail("decoded again"))
+    monkeypatch.setattr(audio, "open_utterance", lambda *_: pytest.fail("decoded again"))
     assert main(flags) == 0
     assert load_corpus(tmp_path / "shards").fingerprint() == load_corpus(good).fingerprint()
 

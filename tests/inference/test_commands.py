@@ -1,6 +1,7 @@
 """The commands, called in this process."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -12,6 +13,7 @@ from rnnt.data.audio import read_utterance
 from rnnt.data.sources import load_corpus
 from rnnt.inference import render
 from tests import support
+from tests.data import media
 from tests.inference import test_long_form as tones
 from tests.inference.runs import CLIP, RATE, SPEECH
 
@@ -47,7 +49,6 @@ def test_streaming_files_and_pipes(call, run_of, recognizer_of):
     ("flags", "message"),
     [
         (["--stream", "-"], "cannot stream"),
-        (["-"], "stands for raw 16-bit PCM"),
         (["-", "-"], "only once"),
         (["--nbest=2", CLIP], "--format=json"),
         (["--sample_rate=8000", CLIP], "files state their own"),
@@ -184,3 +185,15 @@ def test_evaluation_spares_its_corpus_and_replaces_its_own_rows(call, run_of, tm
     (tmp_path / "rows.jsonl").write_text(json.dumps(json.loads(printed) | {"hypothesis": "earlier"}))
     call(evaluate, *flags, "--output", tmp_path / "rows.jsonl")
     assert (tmp_path / "rows.jsonl").read_text() == printed
+
+
+@pytest.mark.parametrize("more", [[], ["--stream"]])
+def test_standard_input_takes_files_too(call, run_of, more):
+    flags, content = ["--model_dir", run_of("streaming"), *more], media.encode(SPEECH, RATE, "ipod", "alac")
+    assert call(transcribe, *flags, "-", stdin=content)[0] == call(transcribe, *flags, CLIP)[0] != "\n"
+    assert "standard input is an M4A" in call(transcribe, *flags, "-", stdin=content[:999], code=2)[1]
+    reader, writer = os.pipe()
+    with open(writer, "wb") as file:
+        file.write(content)
+    assert call(transcribe, *flags, f"/dev/fd/{reader}")[0] == call(transcribe, *flags, "-", stdin=CLIP.read_bytes())[0]
+    os.close(reader)

@@ -1,24 +1,31 @@
 """Audio files, segments, shard records and Python rows, as mono float32 samples. Every function is thread-safe."""
 
-import itertools
-from collections.abc import Iterator
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import soxr
 
 from rnnt.data import limits, tfrecord
-from rnnt.data.audio.samples import BlockConverter, as_frames, pick_channel, resample, to_mono
-from rnnt.data.audio.sound_file import decode_frames, open_sound
+from rnnt.data.audio.mixing import Mixer
+from rnnt.data.audio.opening import measure, open_sound
+from rnnt.data.audio.samples import as_frames, resample
+from rnnt.data.audio.sound import NamedFile, Sound, Source
 from rnnt.data.corpus import Utterance
-from rnnt.data.problems import BadRow
+from rnnt.data.problems import BadRow, Warn, log_for_row, log_once
 from rnnt.data.row_audio import Waveform
 from rnnt.system import files
 
-_DECODABLE = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".sph", ".nist", ".aif", ".aiff", ".au", ".caf", ".w64")
-EXTENSIONS = (*_DECODABLE, ".m4a", ".aac", ".mp4", ".webm", ".wma", ".amr")
-"""What counts as audio in a folder. The kinds that do not decode deserve an error rather than silence."""
+EXTENSIONS = (
+    *(".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".sph", ".nist", ".aif", ".aiff", ".au", ".caf", ".w64"),
+    *(".m4a", ".aac", ".mp4", ".webm", ".wma", ".amr"),
+)
+"""What counts as audio in a corpus's folder, best first."""
 
-_BLOCK_FRAMES = 1 << 19
+READER_VERSION = 2
+"""Part of the key of whatever is cached about a file. Raise it when a file may read differently."""
 
 
 class Header(NamedTuple):
@@ -31,8 +38,10 @@ class Header(NamedTuple):
 def read_audio(source: str | bytes, sample_rate: int) -> np.ndarray:
     """Decodes a whole audio file, mixes it down and resamples it.
 
+    Damaged frames, channels that cancel each other and the like are logged as warnings that name the file.
+
     Args:
-        source: The file's path or its bytes, in any format that soundfile reads.
+        source: The file's path or its bytes: WAV, FLAC, MP3, Ogg, M4A, AAC, WebM, MP4 and more.
         sample_rate: The rate of the result, in hertz.
 
     Returns:
@@ -41,23 +50,41 @@ def read_audio(source: str | bytes, sample_rate: int) -> np.ndarray:
     Raises:
         UserError: If the file is missing, empty, truncated, in an unknown format or over a limit.
     """
-    with open_sound(_resolved(source)) as (sound, name):
-        return resample(decode_frames(sound, name, 0, sound.frames, None), sound.samplerate, sample_rate)
+    warn = log_once()
+    with open_sound(_resolved(source), warn) as sound:
+        _check_size(sound, sound.frames)
+        if not (blocks := list(map(Mixer(sound.name, warn).mix, sound.blocks()))):
+            raise BadRow("empty audio", f"{sound.name} holds no samples.")
+        return resample(_joined(blocks), sound.rate, sample_rate)
 
 
-def read_blocks(source: str | bytes, sample_rate: int) -> Iterator[np.ndarray]:
-    """Decodes a file of any length in bounded memory. The arguments and errors are those of `read_audio`.
+def read_blocks(source: Source | Utterance, sample_rate: int, warn: Warn | None = None) -> Iterator[np.ndarray]:
+    """Decodes audio of any length in bounded memory. The errors are those of `read_audio` and `read_utterance`.
+
+    Args:
+        source: A file's path or its bytes, or an utterance.
+        sample_rate: The rate of the result, in hertz.
+        warn: Takes the warnings, which are otherwise logged.
 
     Yields:
         [samples] float32 blocks, which together are the whole recording. A file without samples is no error here.
     """
-    with open_sound(_resolved(source), may_be_empty=True) as (sound, name):
-        converter = BlockConverter(sound.samplerate, sample_rate)
-        # Equal blocks, since a short last one might hold nothing but the padding that an MP3's header counts.
-        bounds = np.linspace(0, sound.frames, -(-sound.frames // _BLOCK_FRAMES) + 1).round().astype(int).tolist()
-        for start, stop in itertools.pairwise(bounds):
-            yield converter.convert(decode_frames(sound, name, start, stop, None))
-        yield converter.flush()
+    if isinstance(source, Utterance):
+        with open_utterance(source, warn) as (blocks, rate):
+            yield from resampled(blocks, rate, sample_rate)
+    else:
+        with open_sound(_resolved(source), warn := warn or log_once()) as sound:
+            yield from resampled(map(Mixer(sound.name, warn).mix, sound.blocks()), sound.rate, sample_rate)
+
+
+def resampled(blocks: Iterable[np.ndarray], from_rate: int, to_rate: int) -> Iterator[np.ndarray]:
+    """Resamples [samples] blocks as one signal."""
+    if from_rate == to_rate:
+        yield from blocks
+        return
+    resampler = soxr.ResampleStream(from_rate, to_rate, 1)
+    yield from map(resampler.resample_chunk, blocks)
+    yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
 def read_utterance(utterance: Utterance, sample_rate: int) -> np.ndarray:
@@ -79,13 +106,24 @@ def read_utterance(utterance: Utterance, sample_rate: int) -> np.ndarray:
 
 def read_native(utterance: Utterance) -> tuple[np.ndarray, int]:
     """Returns an utterance's [samples] float32 at the rate that they are stored at, and that rate."""
+    with open_utterance(utterance) as (blocks, rate):
+        return _joined(list(blocks)), rate
+
+
+@contextlib.contextmanager
+def open_utterance(utterance: Utterance, warn: Warn | None = None) -> Iterator[tuple[Iterator[np.ndarray], int]]:
+    """Gives an utterance's [samples] float32 in blocks, at the rate that they are stored at, and that rate.
+
+    Args:
+        utterance: As for `read_utterance`, which also says what is raised.
+        warn: Takes the warnings. By default the first few of each kind in a corpus are logged.
+    """
+    warn = warn or log_for_row(utterance.origin)
     try:
         content = stored_audio(utterance)
-        if isinstance(content, Waveform):
-            return _cut_waveform(utterance, content), content.sample_rate
-        with open_sound(content) as (sound, name):
-            start, stop = _frame_range(utterance, sound.frames, sound.samplerate)
-            return decode_frames(sound, name, start, stop, utterance.channel), sound.samplerate
+        until = math.inf if utterance.offset is None else utterance.offset + utterance.duration
+        with _open(content, warn, until) as sound:
+            yield map(Mixer(sound.name, warn, utterance.channel).mix, _blocks_of(utterance, sound)), sound.rate
     except BadRow as bad:
         raise BadRow(bad.problem.kind, bad.problem.message, utterance.origin) from bad
 
@@ -106,20 +144,47 @@ def content_seconds(content: bytes | Waveform) -> float:
     return frames / content.sample_rate
 
 
-def _frame_range(utterance: Utterance, frames: int, rate: int) -> tuple[int, int]:
-    check_span(utterance, frames / rate)
-    if utterance.offset is None:
-        return 0, frames
-    start = round(utterance.offset * rate)
-    return start, min(frames, start + round(utterance.duration * rate))
+class _Array:
+    """A `Sound` from a Python row's samples."""
+
+    def __init__(self, waveform: Waveform) -> None:
+        self._samples, self.name, self.rate = as_frames(*waveform), "the array", waveform.sample_rate
+        self.frames, self.channels = self._samples.shape
+
+    def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
+        yield self._samples[start:stop]
 
 
-def _cut_waveform(utterance: Utterance, waveform: Waveform) -> np.ndarray:
-    samples = as_frames(*waveform)
-    start, stop = _frame_range(utterance, len(samples), waveform.sample_rate)
-    if start == stop:
-        raise BadRow("empty audio", f"the array holds no samples from {utterance.offset} s on.")
-    return to_mono(pick_channel(samples[start:stop], utterance.channel, "the array"), "the array")
+def _open(content: str | bytes | Waveform, warn: Warn, until: float) -> contextlib.AbstractContextManager[Sound]:
+    return (
+        contextlib.nullcontext(_Array(content)) if isinstance(content, Waveform) else open_sound(content, warn, until)
+    )
+
+
+def _blocks_of(utterance: Utterance, sound: Sound) -> Iterator[np.ndarray]:
+    """A segment is held against its file's length only if it comes up short, since measuring may take a pass."""
+    start, wanted, count = round((utterance.offset or 0) * sound.rate), round(utterance.duration * sound.rate), 0
+    _check_size(sound, wanted)
+    if utterance.offset is None and sound.frames:
+        check_span(utterance, sound.frames / sound.rate)
+    for block in sound.blocks(start, None if utterance.offset is None else start + wanted):
+        count += len(block)
+        yield block
+    if count < wanted and sound.frames:
+        check_span(utterance, sound.frames / sound.rate)
+    if not count:
+        span = f" from {utterance.offset:g} s on" if utterance.offset else ""
+        raise BadRow("empty audio", f"{sound.name} holds no samples{span}.")
+
+
+def _check_size(sound: Sound, frames: int) -> None:
+    if frames > limits.MAX_CLIP_SECONDS * sound.rate or frames * sound.channels > limits.MAX_CLIP_SAMPLES:
+        bounds = f"{limits.MAX_CLIP_SECONDS // 3600} hours or {limits.MAX_CLIP_SAMPLES:,} samples"
+        raise BadRow("over a limit", f"{sound.name} is longer than the limit of {bounds}. Cut it into segments.")
+
+
+def _joined(blocks: list[np.ndarray]) -> np.ndarray:
+    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
 
 def read_record(utterance: Utterance) -> bytes:
@@ -137,8 +202,7 @@ def read_record(utterance: Utterance) -> bytes:
 
 def read_header(source: str | bytes) -> Header:
     """Measures a file, given its path or its bytes, without decoding it."""
-    with open_sound(source) as (sound, _):
-        return Header(sound.frames / sound.samplerate, sound.channels)
+    return Header(*measure(source))
 
 
 def check_span(utterance: Utterance, seconds: float) -> None:
@@ -153,5 +217,5 @@ def check_span(utterance: Utterance, seconds: float) -> None:
         raise BadRow("wrong duration", f"{path} is {seconds:.2f} s long, but the row asks for {span}.")
 
 
-def _resolved(source: str | bytes) -> str | bytes:
-    return source if isinstance(source, bytes) else files.resolve(source)
+def _resolved(source: Source) -> Source:
+    return source if isinstance(source, bytes | NamedFile) else files.resolve(source)

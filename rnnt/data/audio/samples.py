@@ -5,7 +5,8 @@ import numpy.typing as npt
 import soxr
 
 from rnnt.data import limits
-from rnnt.data.problems import BadRow
+from rnnt.data.audio.mixing import Mixer
+from rnnt.data.problems import BadRow, log_once
 from rnnt.errors import UserError
 
 
@@ -14,7 +15,7 @@ def convert_samples(array: npt.ArrayLike, from_rate: int, to_rate: int) -> np.nd
 
     Args:
         array: [samples], [samples, channels] or [channels, samples]; the shorter axis holds the channels.
-            Floats are taken as they are. Integers of 8, 16 or 32 bits are scaled from their full range to [-1, 1).
+            Floats have full scale at 1. Integers of 8, 16 or 32 bits are scaled from their full range to [-1, 1).
         from_rate: The rate of `array`, in hertz.
         to_rate: The rate of the result.
 
@@ -25,12 +26,13 @@ def convert_samples(array: npt.ArrayLike, from_rate: int, to_rate: int) -> np.nd
         UserError: If the array has another shape or type, is not finite, or exceeds a limit on channels or rate.
     """
     samples = as_frames(array, from_rate)
-    return resample(to_mono(samples, "The array"), from_rate, to_rate) if samples.size else np.zeros(0, np.float32)
+    mono = Mixer("The array", log_once()).mix(samples)
+    return resample(mono, from_rate, to_rate) if samples.size else mono
 
 
 def as_frames(array: npt.ArrayLike, sample_rate: int) -> np.ndarray:
     """Returns what `convert_samples` takes as a new [samples, channels] float32 array."""
-    samples = _as_float(np.asarray(array))
+    samples = as_float(np.asarray(array))
     if samples.ndim not in (1, 2):
         shape = list(samples.shape)
         raise BadRow("malformed row", f"Audio must have the shape [samples] or [samples, channels], not {shape}.")
@@ -58,7 +60,7 @@ class BlockConverter:
     def __init__(self, from_rate: int, to_rate: int) -> None:
         check_format("The audio", from_rate, 1)
         self._resampler = None if from_rate == to_rate else soxr.ResampleStream(from_rate, to_rate, 1)
-        self._half_sample = b""
+        self._mixer, self._half_sample = Mixer("The audio", log_once()), b""
 
     def convert(self, block: npt.ArrayLike | bytes) -> np.ndarray:
         """Converts the next block.
@@ -75,12 +77,12 @@ class BlockConverter:
         if isinstance(block, bytes | bytearray):
             data = self._half_sample + block
             block, self._half_sample = np.frombuffer(data, "<i2", len(data) // 2), data[len(data) // 2 * 2 :]
-        samples = _as_float(np.asarray(block))
+        samples = as_float(np.asarray(block))
         if samples.ndim < 2:
             samples = samples.reshape(-1, 1)
         if samples.ndim > 2 or not 1 <= samples.shape[1] <= limits.MAX_CHANNELS:
             raise UserError(f"A block must have the shape [samples] or [samples, channels], not {list(samples.shape)}.")
-        mono = to_mono(samples, "The block")
+        mono = self._mixer.mix_live(samples)
         return mono if self._resampler is None else self._resampler.resample_chunk(mono)
 
     def flush(self) -> np.ndarray:
@@ -98,21 +100,8 @@ def check_format(name: str, rate: int, channels: int) -> None:
         raise BadRow("over a limit", f"{name} has a sample rate of {rate:,} Hz, and the limits are {bounds}.")
 
 
-def pick_channel(samples: np.ndarray, channel: int | None, name: str) -> np.ndarray:
-    """[samples, channels] to [samples, 1], or unchanged if `channel` is None."""
-    if channel is not None and channel >= samples.shape[1]:
-        raise BadRow("wrong channel", f"{name} has no channel {channel}: it has {samples.shape[1]}, counted from 0.")
-    return samples if channel is None else samples[:, channel : channel + 1]
-
-
-def to_mono(samples: np.ndarray, name: str) -> np.ndarray:
-    """[samples, channels] to [samples]."""
-    if not np.isfinite(samples).all():
-        raise BadRow("NaN samples", f"{name} holds NaN or infinite samples.")
-    return np.ascontiguousarray(samples[:, 0]) if samples.shape[1] == 1 else samples.mean(axis=1)
-
-
-def _as_float(array: np.ndarray) -> np.ndarray:
+def as_float(array: np.ndarray) -> np.ndarray:
+    """Returns a new float32 array, in which integers are scaled from their full range to [-1, 1)."""
     if array.dtype.kind == "f":
         return array.astype(np.float32)
     if array.dtype.kind not in "iu" or array.itemsize > 4:

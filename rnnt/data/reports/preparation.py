@@ -7,7 +7,7 @@ import logging
 import sys
 
 from rnnt.data.corpus import Corpus
-from rnnt.data.problems import origin_files, refuse_or_skip
+from rnnt.data.problems import count_problems, list_problems, origin_files, refuse_or_skip
 from rnnt.data.reports.report import inspect_corpus
 from rnnt.data.shards import check_destination, write_shards
 from rnnt.data.sources.cache import Cache
@@ -62,7 +62,9 @@ def prepare(
     elif report.corpus:
         print(report.as_text(), file=sys.stderr if is_standard_output(output) else sys.stdout)
     sys.stdout.flush()
-    refuse_or_skip(report.problems, skip_bad, shown=len(report.problems))
+    if report.warnings:
+        _log.warning("%s:\n%s", count_problems(report.warnings, "warning"), list_problems(report.warnings))
+    refuse_or_skip(report.problems, skip_bad)
     require_utterances(report.corpus, data)
     if not output:
         return

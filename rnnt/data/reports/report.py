@@ -1,11 +1,13 @@
 """The full check of a corpus, which decodes every clip, and the report of what it holds."""
 
 import dataclasses
+import functools
+import re
 import textwrap
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,15 +20,25 @@ from rnnt.system import files, parallel
 _BIN_STARTS = (0, 1, 2, 4, 6, 8, 10, 15, 20, 30, 60)
 _BAR_WIDTH = 40
 _CHARACTERS_SHOWN = 200
+_SILENCE = 2.0**-24  # Less than a step of 24 bits. Lossy codecs do not give exact zeros back.
+_TAG = re.compile(r"\[[^][]*\]|<[^<>]*>")
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """The good utterances of a corpus, how many have each sample rate, and the problems of the others."""
+    """What a corpus holds.
+
+    Attributes:
+        corpus: The good utterances.
+        sample_rates: How many of them have each rate.
+        problems: Of the other rows.
+        warnings: What is wrong with the audio of utterances that can be used all the same.
+    """
 
     corpus: Corpus
     sample_rates: Counter[int]
     problems: list[Problem]
+    warnings: list[Problem]
 
     def as_dict(self) -> dict[str, Any]:
         """Returns what `rnnt prepare --json` prints."""
@@ -42,6 +54,7 @@ class Report:
             "sample_rates": {str(rate): count for rate, count in self.sample_rates.most_common()},
             "characters": dict(count_characters(self.corpus.texts()).most_common()),
             "problems": [problem._asdict() for problem in self.problems],
+            "warnings": [warning._asdict() for warning in self.warnings],
         }
 
     def as_text(self) -> str:
@@ -55,6 +68,7 @@ class Report:
                 f"Speakers:     {facts['speakers'] or 'not given'}",
                 f"Sample rates: {rates}",
                 f"Problems:     {len(self.problems):,}",
+                f"Warnings:     {len(self.warnings):,}",
                 "Lengths:",
                 *_histogram(facts["lengths"]),
                 f"Characters ({len(facts['characters']):,}, most frequent first):",
@@ -65,20 +79,53 @@ class Report:
 
 def inspect_corpus(corpus: Corpus, problems: list[Problem], verified: Cache | None = None) -> Report:
     """Decodes every utterance, and adds those that fail to `problems`. Those cached in `verified` are skipped."""
+    checks = parallel.thread_map(lambda utterance: _check(utterance, verified), corpus)
+    good, rates, problems, warnings = [], Counter[int](), list(problems), list[Problem]()
+    for rate, faults in parallel.progress(checks, "Checking", "clips", len(corpus)):
+        good.append(bool(rate))
+        rates.update([rate] if rate else [])
+        (warnings if rate else problems).extend(faults)
+    return Report(corpus.select(good), rates, problems, warnings)
 
-    def sample_rate(utterance: Utterance) -> int | Problem:
-        try:
-            if verified is None:
-                return audio.read_native(utterance)[1]
-            key = utterance.audio_key, utterance.duration, utterance.row_audio or files.stat(utterance.audio_filepath)
-            return int(verified.get(key, lambda: audio.read_native(utterance)[1]))
-        except BadRow as bad:
-            return bad.problem
 
-    results = list(parallel.progress(parallel.thread_map(sample_rate, corpus), "Checking", "clips", len(corpus)))
-    good = corpus.select([not isinstance(result, Problem) for result in results])
-    rates = Counter(result for result in results if not isinstance(result, Problem))
-    return Report(good, rates, problems + [result for result in results if isinstance(result, Problem)])
+class _Check(NamedTuple):
+    """A good utterance's sample rate and its warnings, or 0 and a bad one's problem."""
+
+    rate: int
+    faults: list[Problem]
+
+
+def _check(utterance: Utterance, verified: Cache | None) -> _Check:
+    decode = functools.cache(lambda: _decode(utterance))
+    if verified is None:
+        return decode()
+    stamp = utterance.row_audio or files.stat(utterance.audio_filepath)
+    key = utterance.audio_key, utterance.duration, _has_words(utterance), stamp, audio.READER_VERSION
+    rate = int(verified.get(key, lambda: 0 if decode().faults else decode().rate))
+    return _Check(rate, []) if rate else decode()
+
+
+def _decode(utterance: Utterance) -> _Check:
+    warnings, low, high = dict[str, str](), np.inf, -np.inf
+
+    def warn(kind: str, message: str) -> None:
+        warnings.setdefault(kind, message)
+
+    try:
+        with audio.open_utterance(utterance, warn) as (blocks, rate):
+            for block in blocks:
+                low, high = block.min(initial=low), block.max(initial=high)
+    except BadRow as bad:
+        return _Check(0, [bad.problem])
+    if high - low < _SILENCE and _has_words(utterance):
+        name = utterance.audio_filepath or "the audio"
+        message = f"{name} holds only digital silence, but the row has a transcript. Check the clip and channel."
+        return _Check(0, [Problem(utterance.origin, "silent audio", message)])
+    return _Check(rate, [Problem(utterance.origin, *warning) for warning in warnings.items()])
+
+
+def _has_words(utterance: Utterance) -> bool:
+    return any(map(str.isalnum, _TAG.sub("", utterance.text)))
 
 
 def count_characters(texts: Iterable[str]) -> Counter[str]:

@@ -95,7 +95,7 @@ class RowChecker:
         return round(seconds - offset, 9) if offset else seconds
 
     def _measure(self, file: Located) -> float:
-        return self._durations.get(file, lambda: audio.read_header(file.path).seconds)
+        return self._durations.get((file, audio.READER_VERSION), lambda: audio.read_header(file.path).seconds)
 
 
 def _sample_rate(recording: Located | RowAudio) -> int:
