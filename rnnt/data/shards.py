@@ -13,10 +13,12 @@ import json
 import logging
 import os
 import re
+import shutil
+import tempfile
 import threading
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple, cast
 
 import numpy as np
 import soundfile
@@ -39,6 +41,7 @@ _OURS = re.compile(
     rf"(shard-\d+-of-\d+{SHARD_EXTENSION}({_RECEIPT})?|{INDEX}|{SUMMARY})".replace(".", r"\.") + r"(\.\w+\.partial)?"
 )
 _MAX_FLAC_RATE = 655_350
+_HELD_BYTES = 1 << 22  # A larger clip goes through a temporary file.
 _HASHED_FIELDS = Utterance._fields[: Utterance._fields.index("record") + 1]
 
 
@@ -122,11 +125,12 @@ def _ensure_shard(path: str, corpus: Corpus, threads: int, stop: threading.Event
     files.write(path + _RECEIPT, "{}")
     sizes = []
     with files.replacing(path) as shard:
-        for record in parallel.thread_map(_record, corpus, threads):
-            if stop.is_set():
-                raise CancelledError
-            shard.write(record)
-            sizes.append(len(record))
+        contents = parallel.thread_map(_audio_file, corpus, threads, ahead=4 * threads)
+        for content, utterance in zip(contents, corpus, strict=True):
+            with content:
+                if stop.is_set():
+                    raise CancelledError
+                sizes.append(tfrecord.write_example(shard, _features(utterance), "audio", content))
     files.write(path + _RECEIPT, json.dumps({"inputs": inputs, "sizes": sizes}))
     return sizes
 
@@ -151,36 +155,51 @@ def _sizes_if_current(path: str, inputs: str) -> list[int] | None:
         return None
 
 
-def _record(utterance: Utterance) -> bytes:
-    features: dict[str, bytes | float] = {
+def _features(utterance: Utterance) -> dict[str, bytes | float]:
+    return {
         "id": utterance.id.encode("utf-8", "backslashreplace"),
         "text": utterance.text.encode(),
         "speaker": (utterance.speaker or "").encode("utf-8", "backslashreplace"),
         "duration": utterance.duration,
-        "audio": _audio_file(utterance),
     }
-    return tfrecord.frame(tfrecord.encode_example(features))
 
 
-def _audio_file(utterance: Utterance) -> bytes:
+def _audio_file(utterance: Utterance) -> BinaryIO:
     """A file that decodes to exactly the utterance's samples: its own if it has one, so an MP3 stays small."""
-    if utterance.offset is None and utterance.channel is None:
-        content = audio.stored_audio(utterance)
-        if isinstance(content, str | bytes):
-            return files.read_bytes(content) if isinstance(content, str) else content
-    return _encode_exactly(*audio.read_native(utterance))
+    content = audio.stored_audio(utterance) if utterance.offset is None and utterance.channel is None else None
+    if isinstance(content, bytes):
+        return io.BytesIO(content)
+    copy = _temporary_file()
+    if isinstance(content, str):
+        with files.open_binary(content) as original:
+            shutil.copyfileobj(original, copy)
+    else:
+        _encode_exactly(utterance, copy)
+    return copy
 
 
-def _encode_exactly(samples: np.ndarray, rate: int) -> bytes:
+def _encode_exactly(utterance: Utterance, file: BinaryIO) -> None:
     """FLAC where the samples are integers of 16 or 24 bits, and otherwise float WAV."""
-    file = io.BytesIO()
-    for bits in (16, 24) if rate <= _MAX_FLAC_RATE else ():
-        levels = samples.astype(np.float64) * 2 ** (bits - 1)
-        if np.array_equal(levels, levels.round().clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)):
-            soundfile.write(file, levels.astype(np.int32) << 32 - bits, rate, f"PCM_{bits}", format="FLAC")
-            return file.getvalue()
-    soundfile.write(file, samples, rate, "FLOAT", format="WAV")
-    return file.getvalue()
+    with audio.open_utterance(utterance) as (blocks, rate), _temporary_file() as floats:
+        depths = [16, 24] if rate <= _MAX_FLAC_RATE else []
+        for block in blocks:
+            depths = [bits for bits in depths if _are_integers(block, bits)]
+            floats.write(block.tobytes())
+        floats.seek(0)
+        subtype, format = (f"PCM_{depths[0]}", "FLAC") if depths else ("FLOAT", "WAV")
+        with soundfile.SoundFile(file, "w", rate, 1, subtype, format=format) as sound:
+            while data := floats.read(_HELD_BYTES):
+                samples = np.frombuffer(data, np.float32)
+                sound.write((samples * 2.0**31).astype(np.int32) if depths else samples)
+
+
+def _are_integers(samples: np.ndarray, bits: int) -> bool:
+    levels = samples.astype(np.float64) * 2 ** (bits - 1)
+    return np.array_equal(levels, levels.round().clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1))
+
+
+def _temporary_file() -> BinaryIO:
+    return cast(BinaryIO, tempfile.SpooledTemporaryFile(_HELD_BYTES))
 
 
 def _index_lines(shards: list[_Shard]) -> Iterator[bytes]:

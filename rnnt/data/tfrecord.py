@@ -1,7 +1,9 @@
 """TFRecord framing and `tf.train.Example`, as far as shards need them, without TensorFlow."""
 
+import os
 import struct
 from collections.abc import Iterator, Mapping
+from typing import BinaryIO
 
 import google_crc32c
 
@@ -9,28 +11,41 @@ _HEADER_BYTES = 12  # The payload's length and that length's checksum.
 _FOOTER_BYTES = 4  # The payload's checksum.
 
 
-def frame(payload: bytes) -> bytes:
-    """One record of a TFRecord file."""
-    length = struct.pack("<Q", len(payload))
-    return b"".join([length, _checksum(length), payload, _checksum(payload)])
+def write_example(file: BinaryIO, features: Mapping[str, bytes | float], name: str, content: BinaryIO) -> int:
+    """Writes a record with a `tf.train.Example`, and returns its size.
+
+    Args:
+        file: The TFRecord file.
+        features: One value for each feature but the last.
+        name: Of the last feature.
+        content: Its bytes, which are copied in pieces.
+    """
+    size = content.seek(0, os.SEEK_END)
+    entries = [_field(1, _field(1, key.encode()) + _field(2, _feature(value))) for key, value in features.items()]
+    last = _field(1, _field(1, name.encode()) + _field(2, _field(1, _field(1, b"", size), size), size), size)
+    start = _field(1, b"".join(entries) + last, size)
+    length, crc = struct.pack("<Q", len(start) + size), google_crc32c.value(start)
+    file.write(length + _masked(google_crc32c.value(length)) + start)
+    content.seek(0)
+    while piece := content.read(1 << 20):
+        file.write(piece)
+        crc = google_crc32c.extend(crc, piece)
+    file.write(_masked(crc))
+    return _HEADER_BYTES + len(start) + size + _FOOTER_BYTES
 
 
 def unframe(record: bytes) -> bytes:
     """The payload of one whole record. Raises ValueError if any byte of it has changed."""
     payload = record[_HEADER_BYTES:-_FOOTER_BYTES]
-    if frame(payload) != record:
+    length = struct.pack("<Q", len(payload))
+    frame = length + _masked(google_crc32c.value(length)) + _masked(google_crc32c.value(payload))
+    if frame != record[:_HEADER_BYTES] + record[-_FOOTER_BYTES:]:
         raise ValueError("its checksum is wrong")
     return payload
 
 
-def encode_example(features: Mapping[str, bytes | float]) -> bytes:
-    """A serialised `tf.train.Example` with one value for each feature."""
-    entries = [_field(1, _field(1, name.encode()) + _field(2, _feature(value))) for name, value in features.items()]
-    return _field(1, b"".join(entries))
-
-
 def bytes_feature(example: bytes, name: str) -> bytes:
-    """The value of a bytes feature in what `encode_example` wrote."""
+    """The value of a bytes feature in what `write_example` wrote."""
     (features,) = _fields(memoryview(example))
     for entry in _fields(features):
         key, feature = _fields(entry)
@@ -41,8 +56,7 @@ def bytes_feature(example: bytes, name: str) -> bytes:
     raise ValueError(f"it has no feature named {name}")
 
 
-def _checksum(data: bytes) -> bytes:
-    crc = google_crc32c.value(data)
+def _masked(crc: int) -> bytes:
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
@@ -52,9 +66,9 @@ def _feature(value: bytes | float) -> bytes:
     return _field(2, _field(1, struct.pack("<f", value)))  # Feature.float_list, packed
 
 
-def _field(number: int, content: bytes) -> bytes:
-    """A length-delimited protobuf field: its tag, its length in groups of seven bits, its content."""
-    head, length = bytearray([number << 3 | 2]), len(content)
+def _field(number: int, content: bytes, more: int = 0) -> bytes:
+    """A protobuf field's tag, its length in groups of seven bits, and its content, which `more` bytes will follow."""
+    head, length = bytearray([number << 3 | 2]), len(content) + more
     while length >= 0x80:
         head.append(length & 0x7F | 0x80)
         length >>= 7

@@ -68,7 +68,7 @@ def test_tensorflow_reads_the_records(corpus, folder):
 
 def test_an_interrupted_set_is_refused_and_then_finished(corpus, folder, monkeypatch):
     write_shards(corpus[:6], str(folder), 2)  # An older, whole set must not make the new one look whole.
-    encoded, record, failing = [], shards._record, [corpus[9].id]
+    encoded, record, failing = [], shards._audio_file, [corpus[9].id]
 
     def flaky(utterance):
         if utterance.id in failing:
@@ -76,7 +76,7 @@ def test_an_interrupted_set_is_refused_and_then_finished(corpus, folder, monkeyp
         encoded.append(utterance.id)
         return record(utterance)
 
-    monkeypatch.setattr(shards, "_record", flaky)
+    monkeypatch.setattr(shards, "_audio_file", flaky)
     with pytest.raises(OSError, match="disk full"):
         write_shards(corpus, str(folder), 3)
     with pytest.raises(UserError, match="unfinished"):
