@@ -5,7 +5,7 @@ import pytest
 
 from rnnt.data.audio import read_utterance
 from rnnt.data.sources import load_corpus
-from rnnt.data.splicing import Splicing
+from rnnt.data.splicing import Splicing, splicer
 from rnnt.data.splicing.splicer import Cut, Donors, join
 from rnnt.data.splicing.word_hmm import align_words
 
@@ -58,3 +58,19 @@ def test_new_utterances_follow_from_the_seed_and_take_their_share(sample_rate):
         assert len(first.reader(read_utterance)(utterance, sample_rate)) / sample_rate == pytest.approx(
             utterance.duration, abs=0.01
         )
+
+
+def test_words_are_aligned_again_only_if_the_audio_or_the_text_changed(monkeypatch, private_cache):
+    corpus, calls = load_corpus("rnnt://demo/train.jsonl")[:3], []
+    monkeypatch.setattr(splicer, "align_words", lambda *arguments: calls.append(1) or align_words(*arguments))
+
+    def splice(normalize=str.lower, read=read_utterance):
+        return Splicing(0.6, 9).extend(corpus, normalize, 16000, 0, read=read).corpus.fingerprint()
+
+    first = splice()
+    assert (splice(), len(calls)) == (first, 1)
+    next(private_cache.glob("rnnt/splicing/*")).write_text("[[[1, 2")
+    assert (splice(), len(calls)) == (first, 2)
+    splice(normalize=str.upper)
+    splice(read=lambda *arguments: read_utterance(*arguments)[::-1])
+    assert len(calls) == 4

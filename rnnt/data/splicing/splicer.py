@@ -14,10 +14,12 @@ import tensorflow as tf
 from rnnt.data.audio import read_utterance
 from rnnt.data.corpus import Corpus, Utterance, has_extras
 from rnnt.data.loader import Reader
+from rnnt.data.splicing.cache import cached_spans
 from rnnt.data.splicing.word_hmm import align_words
 from rnnt.errors import UserError
 from rnnt.features import LogMel
 from rnnt.structs import Padded
+from rnnt.system import parallel
 
 _log = logging.getLogger(__name__)
 
@@ -67,7 +69,7 @@ class Splicing:
         share: The share of an epoch's utterances that are new. The corpus's own are drawn as often as before.
         utterances: How many different new utterances are made.
         words: The fewest and the most words in one.
-        max_hours: The most audio that words are taken from. It is aligned at each start, and kept in memory.
+        max_hours: The most audio that words are taken from. It is kept in memory, and its alignment is cached.
 
     Raises:
         UserError: If a setting is out of range.
@@ -120,7 +122,7 @@ class Splicing:
         by_voice = _group(cuts, lambda cut: (cut.speaker, cut.extras), sample_rate)
         by_extras = _group(cuts, lambda cut: cut.extras, sample_rate)
         rows, pieces = [], {}
-        for number in range(self.utterances):
+        for number in parallel.progress(range(self.utterances), "Splicing", "utterances"):
             # Half keep one voice; the others change it from word to word.
             cut = cuts[rng.integers(len(cuts))] if number % 2 or len(by_extras) > 1 else cuts[0]
             source = by_voice[cut.speaker, cut.extras] if number % 2 else by_extras[cut.extras]
@@ -177,21 +179,16 @@ def _cut_into_words(
 ) -> list[Cut]:
     """Leaves out utterances without words, or too short for them."""
     frontend, decoded = LogMel(sample_rate, bins=40, normalization="utterance"), []
-    for utterance in corpus:
+    for utterance in parallel.progress(corpus, "Reading words to splice", "clips", len(corpus)):
         try:
             decoded.append((utterance, normalize(utterance.text).split(), read(utterance, sample_rate)))
         except UserError:
             if not skip_bad:  # Else the loader reports it.
                 raise
 
-    @tf.function(input_signature=[tf.TensorSpec([None])], autograph=False)
-    def log_mel(samples: tf.Tensor) -> tf.Tensor:
-        return frontend.unscaled(Padded(samples[None], tf.shape(samples))).values[0]
-
-    with tf.device("CPU"):
-        log_mels = [log_mel(samples).numpy() for _, _, samples in decoded]
+    transcripts, clips = [words for _, words, _ in decoded], [samples for _, _, samples in decoded]
+    alignments = cached_spans(clips, transcripts, sample_rate, lambda: _align(frontend, clips, transcripts))
     cuts = []
-    alignments = align_words(log_mels, [words for _, words, _ in decoded])
     for (utterance, words, samples), spans in zip(decoded, alignments, strict=True):
         if spans is not None:
             frames = [spans[0, 0] - _MARGIN_FRAMES, *(spans[:-1, 1] + spans[1:, 0]) / 2, spans[-1, 1] + _MARGIN_FRAMES]
@@ -199,6 +196,17 @@ def _cut_into_words(
             extras = tuple(sorted(utterance.extras.items()))
             cuts.append(Cut(utterance.speaker, words, samples - samples.mean(), edges.astype(int).tolist(), extras))
     return cuts
+
+
+def _align(frontend: LogMel, clips: list[np.ndarray], transcripts: list[list[str]]) -> list[np.ndarray | None]:
+    @tf.function(input_signature=[tf.TensorSpec([None])], autograph=False)
+    def log_mel(samples: tf.Tensor) -> tf.Tensor:
+        return frontend.unscaled(Padded(samples[None], tf.shape(samples))).values[0]
+
+    _log.info("Finding the words in %s clips. Later starts take them from the cache.", f"{len(clips):,}")
+    with tf.device("CPU"):
+        log_mels = [log_mel(samples).numpy() for samples in parallel.progress(clips, "Computing features", "clips")]
+    return align_words(log_mels, transcripts)
 
 
 def join(pieces: Sequence[np.ndarray], fade: int) -> np.ndarray:

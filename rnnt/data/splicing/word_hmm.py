@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rnnt.system import parallel
+
 _SILENCE = 0
 _ROUNDS = 8
 _COMMON = 5  # Occurrences.
@@ -35,7 +37,7 @@ def align_words(log_mels: Sequence[np.ndarray], transcripts: Sequence[Sequence[s
     features = {i: _cepstra(log_mels[i]) for i in usable}
     frames = np.concatenate(list(features.values()))
     paths = {i: _even_path(log_mels[i], chains[i]) for i in usable}
-    for _ in range(_ROUNDS):
+    for _ in parallel.progress(range(_ROUNDS), "Aligning words", "rounds"):
         mean, variance = _estimate(frames, np.concatenate([chains[i].states[paths[i]] for i in usable]), state_count)
         for group in _groups([(i, len(features[i]), len(chains[i].states)) for i in usable]):
             scores = [_log_density(features[i], mean[chains[i].states], variance[chains[i].states]) for i in group]
