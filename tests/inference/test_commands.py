@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -188,12 +189,10 @@ def test_evaluation_spares_its_corpus_and_replaces_its_own_rows(call, run_of, tm
 
 
 @pytest.mark.parametrize("more", [[], ["--stream"]])
-def test_standard_input_takes_files_too(call, run_of, more):
+def test_standard_input_takes_files_too(call, run_of, more, tmp_path):
     flags, content = ["--model_dir", run_of("streaming"), *more], media.encode(SPEECH, RATE, "ipod", "alac")
     assert call(transcribe, *flags, "-", stdin=content)[0] == call(transcribe, *flags, CLIP)[0] != "\n"
     assert "standard input is an M4A" in call(transcribe, *flags, "-", stdin=content[:999], code=2)[1]
-    reader, writer = os.pipe()
-    with open(writer, "wb") as file:
-        file.write(content)
-    assert call(transcribe, *flags, f"/dev/fd/{reader}")[0] == call(transcribe, *flags, "-", stdin=CLIP.read_bytes())[0]
-    os.close(reader)
+    os.mkfifo(fifo := tmp_path / "fifo")
+    threading.Thread(target=fifo.write_bytes, args=[content], daemon=True).start()
+    assert call(transcribe, *flags, fifo)[0] == call(transcribe, *flags, "-", stdin=CLIP.read_bytes())[0]
