@@ -70,6 +70,9 @@ def test_a_file_is_normalised_like_the_transcripts(tmp_path):
         (b"a\nb\xe9", "words, line 2: the byte 0xE9 is not UTF-8"),
         (b"\n# none yet\n", "words is empty"),
         (b"a :high", "line 1: the weight 'high' is not a number"),
+        (b"phrase,weight\na,n/a", "line 2: the weight 'n/a' is not a number"),
+        (b"phrase,weight\na,1,5", "line 2: the row has more cells than the header"),
+        (b"phrase,weight\n,2", "line 2: '' holds no word"),
         (b"a, 1984", "line 1: the weight 1984 is not from 0 to 100"),
         (b"a :-2", "line 1: the weight -2 is not"),
         (b"a :2\nA :3", "line 2: 'A' has another weight at .*line 1"),
@@ -92,7 +95,11 @@ def test_a_bad_file_is_refused_with_its_line(content, message, tmp_path):
         ),
         ("# names\nParis  # the city\nC#\n// more\nF# :2 #0.3", [("Paris", None), ("C#", None), ("F#", 2)]),
         ("a, b c;d,\n北京，上海、广州", [(phrase, None) for phrase in ("a", "b c", "d", "北京", "上海", "广州")]),
-        ("phrase,weight\na,2\nb\t0.5\nc;1,5\nd :1, e :3", [("a", 2), ("b", 0.5), ("c", 1.5), ("d", 1), ("e", 3)]),
+        (
+            'sep=;\nNames\n\nNote;Boost;Phrase\nx;1,5;a, b\n;;\n;;"c;d"\n;２．５;e',
+            [("a, b", 1.5), ("c;d", None), ("e", 2.5)],
+        ),
+        ("a,2\nb\t0.5\nc;1,5\nd :1, e :3", [("a", 2), ("b", 0.5), ("c", 1.5), ("d", 1), ("e", 3)]),
         ('"Washington, D.C.",2\n"a, b" :3\n5" disk', [("Washington, D.C.", 2), ("a, b", 3), ('5" disk', None)]),
         (
             "GPT 3.5\nat 10:30\n1,000 miles\n747",
@@ -149,7 +156,7 @@ def test_spaces_and_punctuation_do_not_matter_in_a_script_without_spaces():
     assert [scores(["北 京"], text, tokenizer, CASED)[-1] for text in ("去北京，了", "北，京", "北了京")] == [2, 2, 0]
 
 
-@hypothesis.given(damaged('# names\nab :3.5\n"a, c",2\nb; ca\t1\n'))
+@hypothesis.given(damaged('# names\nab :3.5\n"a, c",2\nb; ca\t1\n', 'phrase,weight\nab,3.5\n"a, c",2\n'))
 @hypothesis.settings(max_examples=200)
 def test_any_bytes_give_finite_scores_or_a_user_error(tmp_path_factory, content):
     (path := tmp_path_factory.getbasetemp() / "any_hotwords").write_bytes(content)
