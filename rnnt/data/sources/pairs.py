@@ -7,7 +7,7 @@ from rnnt.data import lines
 from rnnt.data.audio import reading as audio
 from rnnt.data.problems import Problem
 from rnnt.data.sources import listing
-from rnnt.data.sources.rows import Rows
+from rnnt.data.sources.rows import Row, Rows
 from rnnt.data.sources.sidecars import read_sidecar
 from rnnt.data.sources.textgrid import read_textgrid
 from rnnt.errors import UserError
@@ -22,9 +22,15 @@ def read_pairs(folder: str, names: list[str]) -> Rows:
     clips = listing.audio_by_stem(names)
     ranked = sorted(filter(listing.is_transcript, names), key=lambda name: not _is_textgrid(name))
     texts = {os.path.splitext(name)[0]: name for name in ranked}
+    empty = []
     for stem, name in sorted(clips.items()):
         text = texts.pop(stem, None) or texts.pop(name, None)
-        yield from _pair(os.path.join(folder, name), text and os.path.join(folder, text))
+        for row in _pair(os.path.join(folder, name), text and os.path.join(folder, text)):
+            if isinstance(row, Row) and not row.text:
+                empty.append(text)
+            yield row
+    if empty:
+        _log.warning("%s: %d text files are empty, such as %s, and mean silence.", folder, len(empty), empty[0])
     if clips and texts:
         _log.warning("%s: %d text files have no audio, such as %s.", folder, len(texts), min(texts.values()))
 

@@ -16,7 +16,11 @@ _AUDACITY = re.compile(rf"{_TIME} *\t *{_TIME}(?: *\t(.*))?")
 _WHISPER = re.compile(rf"\[{_TIME}s? *--?> *{_TIME}s?\](.*)")
 _SPACED = re.compile(rf"({_DECIMAL}) +({_DECIMAL})(?: +(.*))?")
 _COUNTED = re.compile(r"(\d{1,12})\s+(\d{1,12})\s+(.*)")
-_STAMPED = re.compile(rf"[\[(]{_CLOCK}[\])]|{_CLOCK} *--?>? *{_CLOCK}|{_DECIMAL}[ ,;]+{_DECIMAL}\b|{_TIME} *\t")
+_STAMPED = re.compile(rf"[\[(]{_CLOCK}[\])]|{_CLOCK} *--?>? *{_CLOCK}|{_DECIMAL}[ ,;]+{_DECIMAL}\b|{_TIME} *\t|<\|\d")
+_TIME_CELLS = re.compile(rf'(?<![^\t"]){_TIME}(?:[eE][+-]?\d+)?"? *\t *"?{_TIME}')  # In any column, as ELAN exports.
+_TIME_WITHIN = re.compile(
+    rf'(?<![\d.])(?:{_DECIMAL}[" ,;|]+{_DECIMAL}|{_CLOCK}[" ,;|>-]+{_CLOCK})|^[\[(<]\|?{_DECIMAL}'
+)
 _FEWEST_SAMPLES = 1000
 _ADVICE = "Leave only the words, or write each line as START<TAB>END<TAB>TEXT in seconds."
 
@@ -56,10 +60,14 @@ def _timed_form(texts: list[str]) -> re.Pattern[str] | None:
 
 
 def _stamped_line(numbered: list[tuple[int, str]]) -> int | None:
-    """The number of a line with a time in another form. One sentence may well start with a time of day."""
-    clocks = [number for number, line in numbered if re.match(_CLOCK, line)]
-    stamped = (number for number, line in numbered if _STAMPED.match(line) or _WHISPER.match(line))
-    return next(stamped, clocks[0] if len(clocks) > 1 else None)
+    """The number of a line with a time in another form. One sentence may well hold a time of day, or two prices."""
+    suspects = []
+    for number, line in numbered:
+        if _STAMPED.match(line) or _WHISPER.match(line) or _TIME_CELLS.search(line):
+            return number
+        if re.match(_CLOCK, line) or _TIME_WITHIN.search(line):
+            suspects.append(number)
+    return suspects[0] if len(suspects) > 1 else None
 
 
 def _segment(origin: str, audio_path: str, pattern: re.Pattern[str], line: str) -> Row | Problem:

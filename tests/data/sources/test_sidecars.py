@@ -40,7 +40,7 @@ def save_grid(folder, tiers, form="long_textgrid"):
         ("0 8000 Three.\n", [(0, 1, "Three.")]),
         *(
             (text, [(None, 2.24, text)])
-            for text in ["1914 1918 was the war", "0 1 2 3", "10:30 is late", "3.5 percent"]
+            for text in ["1914 1918 was the war", "0 1 2 3", "10:30 is late", "3.5 percent", "pay 1.50, 2.50"]
         ),
     ],
 )
@@ -60,6 +60,12 @@ def test_a_sidecars_times_are_not_its_text(folder, content, expected):
         ("0:00 three\n0:01 one", "line 1: the line seems"),
         ("0.1 0.9 three", "line 1: the line seems"),
         ("0.1\t0.9\tthree\none", "line 1: the line seems"),
+        ('"0.1"\t"0.9"\t"three"', "line 1: the line seems"),
+        ("1.0E-01\t9.0E-01\tthree", "line 1: the line seems"),
+        ("anna\t\t0.1\t0.9\tthree", "line 1: the line seems"),
+        ("a 1 0.1 0.4 three\na 1 0.5 0.4 one", "line 1: the line seems"),
+        ("[0.000]\nthree\n[0.900]\none", "line 1: the line seems"),
+        ("<|0.00|> three<|0.90|>", "line 1: the line seems"),
         ("0.1\t0.9\tanna\tthree", "a further column"),
         ("0.1\t0.9\t", "the label has no text"),
         ("0.5\t0.5\tthree", "not after its start"),
@@ -70,6 +76,11 @@ def test_times_that_are_unclear_are_refused(folder, content, message):
     (folder / "a.txt").write_text(content)
     with pytest.raises(UserError, match=message):
         load_corpus(folder)
+
+
+def test_an_empty_sidecar_is_told(folder, caplog):
+    (folder / "a.txt").touch()
+    assert read(folder) == [(None, 2.24, "")] and "1 text files are empty, such as a.txt" in caplog.text
 
 
 @pytest.mark.parametrize("form", ["long_textgrid", "short_textgrid"])
