@@ -10,7 +10,6 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-from rnnt.data import limits
 from rnnt.data.problems import BadRow
 from rnnt.data.row_audio import Dataset, Waveform
 from rnnt.data.sources.python_rows import python_row
@@ -102,15 +101,7 @@ def read_parquet(paths: Sequence[str], require_text: bool) -> Rows:
                 name = next(filter(None, map(_embedded_name, cells.values())), "")
                 row = row._replace(id=name if name and name not in taken else f"{stem}-{index}")
                 taken.add(name)
-            yield _whole_if_cut_already(row) if isinstance(row, Row) else row
-
-
-def _whole_if_cut_already(row: Row) -> Row:
-    """Many datasets embed a clip, and keep as its start and end where it lay in the recording that it was cut from."""
-    if row.row_audio and row.offset and row.duration:
-        is_cut = abs(row.duration - row.row_audio.seconds) <= limits.DURATION_TOLERANCE
-        return row._replace(offset=None, duration=None) if is_cut else row
-    return row
+            yield row
 
 
 def _store(spool: _Spool, content: bytes | Waveform) -> tuple[Dataset, int, str]:

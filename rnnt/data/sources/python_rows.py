@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnt.data import row_audio
+from rnnt.data import limits, row_audio
 from rnnt.data.audio import reading as audio
 from rnnt.data.problems import BadRow, Problem
 from rnnt.data.row_audio import Dataset, RowAudio, Waveform
@@ -62,7 +62,15 @@ def python_row(
         return row
     seconds = audio.content_seconds(content)
     reference = RowAudio(*keep(column, content), row_audio.digest(content), seconds)
-    return row._replace(audio="", id=row.id or default_id, row_audio=reference)
+    return _whole_if_cut_already(row._replace(audio="", id=row.id or default_id, row_audio=reference))
+
+
+def _whole_if_cut_already(row: Row) -> Row:
+    """Many datasets embed a clip, and keep as its start and end where it lay in the recording that it was cut from."""
+    if row.row_audio and row.offset and row.duration:
+        is_cut = abs(row.duration - row.row_audio.seconds) <= limits.DURATION_TOLERANCE
+        return row._replace(offset=None, duration=None) if is_cut else row
+    return row
 
 
 def _in_place(dataset: Dataset, index: int, column: str, content: bytes | Waveform) -> tuple[Dataset, int, str]:

@@ -74,8 +74,8 @@ def test_times_cut_a_segment_unless_the_clip_is_that_segment_already(tmp_path):
         {"audio": embedded(CLIPS[0]), "text": "x", "begin_time": a, "end_time": b}
         for a, b in [(90.0, 90 + seconds), (0.1, 0.2)]
     ]
-    corpus = load_corpus(save(tmp_path / "t.parquet", rows))
-    assert [(utterance.offset, utterance.duration) for utterance in corpus] == [(None, seconds), (0.1, 0.1)]
+    for corpus in (load_corpus(save(tmp_path / "t.parquet", rows)), load_corpus(rows)):
+        assert [(utterance.offset, utterance.duration) for utterance in corpus] == [(None, seconds), (0.1, 0.1)]
 
 
 def test_bad_rows_are_named(tmp_path):
