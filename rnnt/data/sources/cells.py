@@ -66,14 +66,16 @@ class _QuotingError(UserError):
 def uses_quoting(path: str, first_line: int, delimiter: str) -> bool:
     """Whether a table of tabs or bars came from a CSV writer, rather than having quotes that belong to its text.
 
-    It did if every quote in it follows the rules, and some cell is quoted for a reason that only a writer has.
+    It did if every quote in it follows the rules, none joins what could be two rows, and some cell is quoted for
+    a reason that only a writer has.
     """
     evidence = False
     try:
         for _, cells, raw in quoted_records(path, first_line, delimiter):
             for cell in cells if '"' in raw else ():
                 quoted = '"' + cell.replace('"', '""') + '"' in raw
-                if '"' in cell and not quoted:
+                spans_rows = delimiter in cell and not set(cell).isdisjoint("\r\n")
+                if spans_rows or ('"' in cell and not quoted):
                     return False
                 evidence |= quoted and bool(set(cell) & set(f'"\r\n{delimiter}') or AUDIO_CELL.search(cell))
     except _QuotingError:

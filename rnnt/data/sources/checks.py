@@ -12,6 +12,7 @@ from rnnt.data.row_audio import RowAudio
 from rnnt.data.sources.cache import Cache
 from rnnt.data.sources.columns import pick_extras
 from rnnt.data.sources.locate import Located, Locator
+from rnnt.data.sources.overlaps import watch_overlaps
 from rnnt.data.sources.rows import Row, Rows
 from rnnt.data.sources.unused import watch_unused
 from rnnt.system import files, parallel
@@ -39,7 +40,7 @@ class RowChecker:
 
     def check(self, rows: Rows) -> Iterator[Utterance | Problem]:
         """Yields one result for each row. An utterance's id is empty where its row gives none."""
-        for block in parallel.blocks(watch_unused(rows, self._columns or ()), 1024):
+        for block in parallel.blocks(watch_unused(watch_overlaps(rows), self._columns or ()), 1024):
             # Threads hide the wait for headers and for remote storage, but would slow a local `stat` down.
             waits = self._remote or any(isinstance(row, Row) and row.audio and row.duration is None for row in block)
             yield from (parallel.thread_map if waits and len(block) > 1 else map)(self._check, block)

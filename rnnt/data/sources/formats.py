@@ -69,7 +69,7 @@ def _read_folder(folder: str, require_text: bool) -> Rows:
         return shard_index.read_shard_index(absolute(folder))
     if lines.find_file(folder, "wav.scp"):
         return kaldi.read_kaldi(folder, require_text)
-    if (path := lines.find_file(folder, "transcripts.txt")) and mls.is_mls(path):
+    if (path := lines.find_file(folder, "transcripts.txt")) and mls.is_mls_folder(folder, path):
         return mls.read_mls(path)
     manifests = _manifests(folder)
     if len(manifests) > 1:  # Most likely training and test sets, which must not be merged.

@@ -32,6 +32,15 @@ def audio_by_stem(names: Iterable[str]) -> dict[str, str]:
     return {stem: name for stem, _, name in parts}
 
 
+def clips_by_id(folder: str) -> dict[str, str]:
+    """The relative path of each clip in a folder or in its wavs/, by the clip's name without extension."""
+    return {
+        stem: prefix + name
+        for prefix in ("", "wavs/")
+        for stem, name in audio_by_stem(visible_names(os.path.join(folder, prefix) or ".")).items()
+    }
+
+
 def walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[tuple[str, list[str]]]:
     """Each folder of a tree in sorted order, with the names of its files. Links are followed, but not in circles."""
     real = folder if files.is_remote(folder) else os.path.realpath(folder)

@@ -1,61 +1,82 @@
 """LJSpeech and its look-alikes: lines of `ID|RAW|NORMALISED` or `ID|TEXT`, no header, and wavs/ID.wav."""
 
 import itertools
+import logging
 import os
+from collections.abc import Iterator
 
 from rapidfuzz import fuzz
 
 from rnnt.data import lines
 from rnnt.data.problems import Problem
 from rnnt.data.scripts import split_words
-from rnnt.data.sources import listing
+from rnnt.data.sources import cells, listing
 from rnnt.data.sources.rows import Row, Rows
 from rnnt.errors import UserError
 
+_log = logging.getLogger(__name__)
+
 _SAMPLE = 1000
 _LEAST_SIMILARITY = 60
+_HEADER = "a header that names the columns, such as path|text|speaker"
 
 
 def is_ljspeech(path: str) -> bool:
-    _, line = next(lines.stripped_lines(path), (0, ""))
-    return line.count("|") in (1, 2) and "\t" not in line.partition("|")[0]
+    line = next((line for _, line in lines.stripped_lines(path) if not _is_comment(line)), "")
+    return "|" in line and line.rstrip("| ").count("|") <= 2 and "\t" not in line.partition("|")[0]
 
 
 def read_ljspeech(path: str) -> Rows:
     """The text is the last column that has any, so numbers come spelt out where the corpus does that."""
     _refuse_speaker_column(path)
     folder = os.path.dirname(path)
-    clips = {
-        stem: prefix + name
-        for prefix in ("", "wavs/")
-        for stem, name in listing.audio_by_stem(listing.visible_names(os.path.join(folder, prefix) or ".")).items()
-    }
+    clips = listing.clips_by_id(folder)
     width = None
-    for number, line in lines.stripped_lines(path):
-        origin, (key, *texts) = lines.origin(path, number), [cell.strip() for cell in line.split("|")]
-        width = width or len(texts)
-        if len(texts) > width:
+    for number, (key, *texts) in _records(path):
+        origin, width = lines.origin(path, number), width or min(len(texts), 2)
+        if any(texts[width:]):
             yield Problem(origin, "malformed row", "the row has more cells than the first. Remove | from its text.")
         elif not any(texts):
             yield Problem(origin, "missing text", "the row has no text after a |.")
         elif listing.is_audio(key):
-            yield Row(origin, key if "/" in key else clips.get(os.path.splitext(key)[0], key), texts[-1] or texts[0])
+            yield Row(origin, key if "/" in key else clips.get(os.path.splitext(key)[0], key), _last(texts))
         else:
-            yield Row(origin, clips.get(key, f"wavs/{key}.wav"), texts[-1] or texts[0], key)
+            yield Row(origin, clips.get(key, f"wavs/{key}.wav"), _last(texts), key)
+
+
+def _last(texts: list[str]) -> str:
+    return next(filter(None, reversed(texts)))
+
+
+def _is_comment(line: str) -> bool:
+    return line.startswith("#") and "|" not in line.rstrip("| \r\n")
+
+
+def _records(path: str) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each row. Quotes are text, as in LJSpeech itself, unless a CSV writer put them there."""
+    quoted = lines.first_character(path) == '"' or cells.uses_quoting(path, 1, "|")
+    for number, padded, raw in (cells.quoted_records if quoted else cells.plain_records)(path, 1, "|"):
+        if any(values := [cell.strip() for cell in padded]) and not _is_comment(raw):
+            yield number, values
 
 
 def _refuse_speaker_column(path: str) -> None:
     """Some look-alikes end in a speaker, a language or phonemes, which must not be learnt as the transcript."""
-    rows = (line.split("|") for _, line in itertools.islice(lines.stripped_lines(path), _SAMPLE))
-    pairs = [(row[1].strip(), row[2].strip()) for row in rows if len(row) == 3 and row[2].strip()]
+    rows = (row for _, row in itertools.islice(_records(path), _SAMPLE))
+    pairs = [(row[1], row[2]) for row in rows if len(row) > 2 and row[2] and not any(row[3:])]
+    if not pairs or 2 * sum(itertools.starmap(_may_spell_out, pairs)) > len(pairs):
+        return
     middles, lasts = ({pair[column] for pair in pairs} for column in (0, 1))
-    speaker_first = len(middles) < len(lasts) and all(len(split_words(middle)) < 2 for middle in middles)
-    if pairs and not speaker_first and 2 * sum(itertools.starmap(_may_spell_out, pairs)) <= len(pairs):
-        middle, last = next(pair for pair in pairs if not _may_spell_out(*pair))
+    middle, last = next(pair for pair in pairs if not _may_spell_out(*pair))
+    if len(middles) >= len(lasts) or any(map(_is_phrase, middles)) or not any(map(_is_phrase, lasts)):
         raise UserError(
-            f"{path}: it is unclear which column is the transcript, {middle!r:.60} or {last!r:.60}. "
-            "Add a header that names the columns, such as path|text|speaker."
+            f"{path}: it is unclear which column is the transcript, {middle!r:.60} or {last!r:.60}. Add {_HEADER}."
         )
+    _log.warning("%s: %.60r is read as text, and %.60r is not. To choose, add %s.", path, last, middle, _HEADER)
+
+
+def _is_phrase(cell: str) -> bool:
+    return len(split_words(cell)) > 1
 
 
 def _may_spell_out(raw: str, normalized: str) -> bool:

@@ -1,6 +1,7 @@
 """From what TRAIN_DATA or `--data` names, or rows given in Python, to a checked corpus."""
 
 import itertools
+import logging
 import math
 import os
 import reprlib
@@ -17,10 +18,14 @@ from rnnt.data.sources.checks import RowChecker
 from rnnt.data.sources.columns import check_names, with_columns
 from rnnt.data.sources.duplicates import distinct_corpus
 from rnnt.data.sources.formats import read_rows
+from rnnt.data.sources.listing import is_audio
 from rnnt.data.sources.locate import absolute
 from rnnt.data.sources.python_rows import read_python_rows
+from rnnt.data.sources.splits import mixes_splits
 from rnnt.errors import UserError
 from rnnt.system import files, parallel
+
+_log = logging.getLogger(__name__)
 
 Path: TypeAlias = str | os.PathLike[str]
 Source: TypeAlias = Path | Dataset | Corpus | Sequence[Path | Dataset] | Sequence[tuple[Path | Dataset, float]]
@@ -150,8 +155,17 @@ def _expand(pattern: str) -> list[str]:
     if not any(character in pattern for character in "*?["):
         raise UserError(f"{absolute(pattern)} does not exist. Give the path of a manifest or of a corpus folder.")
     if paths := files.glob(pattern):
+        _warn_of_splits(pattern, paths)
         return paths
     raise UserError(f"Nothing matches {absolute(pattern)}. Correct the pattern.")
+
+
+def _warn_of_splits(pattern: str, paths: list[str]) -> None:
+    """Looks at the first folder or file in which the matches of a pattern differ."""
+    levels = map(set, zip(*(path.split("/") for path in paths), strict=False))
+    names = sorted(name for name in next((level for level in levels if len(level) > 1), ()) if not is_audio(name))
+    if mixes_splits(names):
+        _log.warning("%s matches several splits (%.300s), and all are read as one corpus.", pattern, ", ".join(names))
 
 
 def _utterances(

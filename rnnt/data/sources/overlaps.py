@@ -1,13 +1,19 @@
 """Finds segments that share their audio, so that each holds speech which its transcript lacks."""
 
+import logging
 import math
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import numpy as np
+
 from rnnt.data import limits
 from rnnt.data.problems import Problem
 from rnnt.data.sources.rows import Row, Rows
+
+_log = logging.getLogger(__name__)
 
 
 class _Span(NamedTuple):
@@ -37,6 +43,37 @@ def without_overlaps(read: Callable[[], Iterable[Row | Problem]]) -> Rows:
             )
         else:
             yield row
+
+
+def watch_overlaps(rows: Rows) -> Rows:
+    """Passes `rows` on, and then warns if segments of one channel overlap, unless they are known to be one speaker's.
+
+    In a list of utterances an overlap may be meant, as in the test sets of meetings, so it makes no bad row.
+    """
+    tracks: defaultdict[tuple[str, int | None], array[float]] = defaultdict(lambda: array("d"))
+    speakers: dict[str | None, float] = {None: math.nan}
+    for row in rows:
+        if isinstance(row, Row) and row.offset is not None and row.duration and row.audio and not row.in_samples:
+            speaker = speakers.setdefault(row.speaker, len(speakers))
+            tracks[row.audio, row.channel].extend((row.offset, row.offset + row.duration, speaker))
+        yield row
+    found = [(audio, start) for (audio, _), spans in tracks.items() if len(spans) > 3 for start in _crosstalk(spans)]
+    if found:
+        _log.warning(
+            "%s: segments overlap on one channel at %g s (%d overlap%s in all), so their audio may hold words that "
+            "their text lacks. If each speaker has a channel, give it.", *found[0], len(found), "s" * (len(found) > 1),
+        )  # fmt: skip
+
+
+def _crosstalk(spans: "array[float]") -> list[float]:
+    """The start of each (start, end, speaker) that begins before another speaker's has ended."""
+    found, reach, holder = [], 0.0, math.nan
+    for start, end, speaker in sorted(np.reshape(spans, (-1, 3)).tolist()):
+        if speaker != holder and min(reach, end) - start > limits.DURATION_TOLERANCE:
+            found.append(start)
+        if end > reach:
+            reach, holder = end, speaker
+    return found
 
 
 def _rivals(spans: list[_Span]) -> dict[int, _Span]:

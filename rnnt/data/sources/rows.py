@@ -134,11 +134,21 @@ def _segment(names: tuple[str, ...], values: Sequence[Any]) -> tuple[float | Non
     if counted and given and not ("end" in counted and given.keys() == {"duration"}):
         raise BadRow("malformed row", "some times are in samples and others are not. Give them all in one unit.")
     get = (counted or given).get
+    if get("duration") is None and (get("offset") is None) != (get("end") is None):
+        _refuse_empty_time(names, values)
     offset, duration = get("offset"), get("duration")
     if (end := get("end")) is not None:
         offset = offset or 0.0
         duration = _agreed(duration, length(offset, end))
     return offset, duration, bool(counted)
+
+
+def _refuse_empty_time(names: tuple[str, ...], values: Sequence[Any]) -> None:
+    """Of a row's start and end, one that is left empty may be the file's own or may have been lost."""
+    for field, position, _ in _time_columns(names):
+        if field != "duration" and values[position] in (None, ""):
+            fix = "Fill it in, or leave both empty for the whole file."
+            raise BadRow("malformed row", f"the segment has one of its times, but {names[position]!r} is empty. {fix}")
 
 
 def _number_in(name: str, value: object, field: str, unit: float | None) -> float | None:

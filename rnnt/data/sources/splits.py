@@ -1,5 +1,6 @@
 """Tells training, development and test data apart by their names, so that they are never merged unasked."""
 
+import functools
 import re
 from collections.abc import Iterable
 
@@ -11,6 +12,7 @@ _KINDS = {
 _KIND_OF = {word: kind for kind, words in _KINDS.items() for word in words.split()}
 
 
+@functools.lru_cache(maxsize=1024)
 def split_kind(name: str) -> str | None:
     """Which of "train", "dev" and "test" a name such as "train-clean-100" says, if any."""
     return next(filter(None, map(_KIND_OF.get, re.findall(r"[^\W\d_]+", name.lower()))), None)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rnnt.data import lines
 from rnnt.data.problems import Problem
 from rnnt.data.scripts import split_words
-from rnnt.data.sources import cells
+from rnnt.data.sources import cells, listing
 from rnnt.data.sources.rows import (
     Row,
     Rows,
@@ -207,18 +207,27 @@ def _may_be_shifted(values: list[str], fields: dict[str, int]) -> bool:
 
 
 class _Clips:
-    """Common Voice names its files without their folder, and its first release without their extension too."""
+    """Common Voice and LJSpeech's look-alikes name their files without the folder, and some without the extension."""
 
     def __init__(self, path: str, layout: Layout) -> None:
         self._folder = os.path.dirname(path)
         self._common_voice = _is_common_voice(layout)
         self._prefix: str | None = None
+        self._by_id = functools.cache(lambda: listing.clips_by_id(self._folder))
 
     def complete(self, row: Row) -> Row:
         if "/" in row.audio or "\\" in row.audio:
             return row
+        if not self._common_voice and not listing.is_audio(row.audio) and row.audio in self._by_id():
+            return row._replace(audio=self._by_id()[row.audio])
         name = f"{row.audio}.mp3" if self._common_voice and "." not in row.audio else row.audio
         if self._prefix is None:
-            expected = self._common_voice or files.is_dir(os.path.join(self._folder, "clips"))
-            self._prefix = "clips/" if expected and not files.exists(os.path.join(self._folder, name)) else ""
+            self._prefix = self._subfolder(name)
         return row._replace(audio=self._prefix + name)
+
+    def _subfolder(self, name: str) -> str:
+        if files.exists(os.path.join(self._folder, name)):
+            return ""
+        if self._common_voice or files.is_dir(os.path.join(self._folder, "clips")):
+            return "clips/"
+        return "wavs/" if files.exists(os.path.join(self._folder, "wavs", name)) else ""

@@ -30,7 +30,8 @@ _NAME = re.compile(
     rf"(?P<word>{'|'.join(_ROLE_OF)})(?:timestamp|time|at)?(?:(?:in)?(?P<unit>{'|'.join(_UNITS)}))?"
 )
 _TIME_WORDS = re.compile(
-    r"\b(?:start|begin|onset|offset|end|stop|duration|length|time|times|timestamps?|timecode|ms|secs?|seconds|segments?)\b"
+    r"\b(?:start|beg|begin|onset|offset|end|stop|duration|length|times?|timestamps?|timecode|ms|secs?|seconds|segments?"
+    r"|anfang|beginn|ende|d[ée]but|fin|in[ií]cio|fim|inizio|начало|конец)\b|开始|结束|開始|結束|終了|시작|종료"
 )
 
 
@@ -84,5 +85,7 @@ def is_loose_pair(simple_name: str) -> bool:
 
 def looks_like_time(name: str, simple_name: str) -> bool:
     """Whether a column's name suggests that it says where in a recording the speech is."""
-    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    words = re.sub(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    if words.endswith(" id"):
+        return False
     return _TIME_WORDS.search(words) is not None or time_column(simple_name) is not None

@@ -200,3 +200,9 @@ def test_a_json_array_may_have_comments_and_keeps_its_line_numbers(tmp_path):
     ]
     assert faults(write_lines(tmp_path / "m.json", rows)) == [("m.json, line 5", "missing audio")]
     assert load_corpus(tmp_path / "m.json", skip_bad=True)[0].text == "# x"
+
+
+def test_the_bad_lines_of_an_mls_folder_are_named(tmp_path):
+    corpora.mls(tmp_path, make_clips(["one", "two"]))
+    write_lines(tmp_path / "transcripts.txt", ["Title", "7_8_000 \tone", "7_8_001\ttwo\tchecked"])
+    assert faults(tmp_path) == [(f"transcripts.txt, line {number}", "malformed row") for number in (1, 3)]

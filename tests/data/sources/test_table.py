@@ -127,6 +127,8 @@ def test_times_under_other_names_and_units(table, names, times):
         ("start_ms,end_ms", "400,soon", "the end_ms is 'soon'"),
         ("start_sample,end", "400,1", "some times are in samples"),
         ("start_sample,end_sample", "0,99999", "is 1.50 s long, but the row asks for"),
+        ("start,end", ",0.8", "but 'start' is empty"),
+        ("start_ms,end_ms", "400,", "but 'end_ms' is empty"),
         ("start,end", "0.4", "only 3 cells for 4 columns"),
     ],
 )
@@ -135,7 +137,10 @@ def test_times_that_cannot_be_read_are_refused(table, names, cells, message):
         load_corpus(write_lines(table, [f"path,text,{names}", f"a.wav,one two,{cells}"]))
 
 
-@pytest.mark.parametrize(("name", "cell"), [("timestamp", "0:01"), ("cueStart", "0.4"), ("length", "3"), ("to", "1")])
+@pytest.mark.parametrize(
+    ("name", "cell"),
+    [("timestamp", "0:01"), ("cueStart", "0.4"), ("length", "3"), ("to", "1"), ("Début", "1"), ("time1", "1")],
+)
 def test_an_unused_time_is_told_once(table, name, cell, caplog):
     corpus = load_corpus(write_lines(table, [f"path,text,{name}", f"a.wav,one,{cell}", f"b.wav,two,{cell}"]))
     assert corpus.durations.tolist() == [1.5, 1.5]
@@ -143,13 +148,54 @@ def test_an_unused_time_is_told_once(table, name, cell, caplog):
 
 
 def test_other_columns_and_those_asked_for_are_no_times(table, caplog):
-    write_lines(table, ["path,text,from,to,gender,length", "a.wav,one,en,de,f,3"])
+    write_lines(table, ["path,text,from,to,gender,length,segment,segment_id", "a.wav,one,en,de,f,3,Benchmark,7"])
     assert load_corpus(table, columns=["length"])[0].offset is None and not caplog.text
 
 
 def test_a_column_of_several_splits_is_told(table, caplog):
     load_corpus(write_lines(table, ["path,text,split", "a.wav,one,train", "b.wav,two,train", "c.wav,x,test"]))
     assert "line 4: the column 'split' names several splits (test, train)" in caplog.text
+
+
+def test_clips_in_the_folders_of_several_splits_are_told(tmp_path, caplog):
+    for split in ("train", "test"):
+        write_audio(tmp_path / split / "a.wav")
+        write_lines(tmp_path / f"{split}.csv", ["path,text", f"{split}/a.wav,one"])
+    load_corpus([tmp_path / "train.csv", tmp_path / "test.csv"])
+    assert not caplog.text
+    load_corpus(tmp_path / "*.csv")
+    assert "*.csv matches several splits (test.csv, train.csv)" in caplog.text
+    load_corpus(write_lines(tmp_path / "metadata.csv", ["file_name,text", "train/a.wav,one", "test/a.wav,two"]))
+    assert "line 3: the audio's folder names several splits (test, train)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("rows", "told"),
+    [
+        (["a.wav,0,0.6,al,x", "b.wav,0,1,bo,x", "a.wav,0.9,1.5,al,x", "a.wav,0.3,1.2,bo,x"], "at 0.3 s (2 overlaps"),
+        (["a.wav,0,1,,x", "a.wav,0.5,1.5,,x"], "at 0.5 s (1 overlap"),
+        (["a.wav,0,1,al,x", "a.wav,0.5,1.5,al,x"], None),
+        (["a.wav,0,1,al,x", "a.wav,0.9,1.5,bo,x"], None),
+    ],
+)
+def test_speakers_who_overlap_are_told_once(table, rows, told, caplog):
+    assert len(load_corpus(write_lines(table, ["path,start,end,speaker,text", *rows]))) == len(rows)
+    assert [told in message for message in caplog.messages] == ([True] if told else [])
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["# exported today", 'x|one "1"|one "one"|', "||", "y|two|two|"],
+        ['"x"|"one ""1"""|"one ""one"""', '"y"|"two"|"two"'],
+        ['x|"one ""one"""', "y|two"],
+        ["path|text|speaker", 'x|one "one"|anna', "y.flac|two|anna"],
+    ],
+)
+def test_ljspeech_as_other_programs_save_it_and_with_the_header_that_we_advise(tmp_path, rows):
+    paths = [str(write_audio(tmp_path / "wavs" / name)) for name in ("x.wav", "y.flac")]
+    corpus = load_corpus(write_lines(tmp_path / "metadata.csv", rows))
+    assert [(row.audio_filepath, row.text) for row in corpus] == [(paths[0], 'one "one"'), (paths[1], "two")]
 
 
 def test_a_short_row_is_reported_unless_only_its_last_cells_are_trimmed(table, caplog):
@@ -163,6 +209,7 @@ def test_a_short_row_is_reported_unless_only_its_last_cells_are_trimmed(table, c
     [
         (["a.wav|yes please|anna"], None),
         (["a.wav|yes|anna", "b.wav|no|anna"], None),
+        (["a.wav|yes|anna", "b.wav|yes|bob"], None),
         (["a.wav|call 911 now|Anna Smith"], None),
         (["a.wav|你好世界|小王"], None),
         (
