@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import logging
 import os
 import re
 import shutil
@@ -20,8 +21,10 @@ from rnnt.data.audio.mixing import Mixer
 from rnnt.data.audio.reading import read_blocks, resampled
 from rnnt.data.audio.samples import BlockConverter
 from rnnt.data.audio.sound import NamedFile
-from rnnt.data.problems import log_once
+from rnnt.data.problems import Warn, log_once
 from rnnt.errors import UserError
+
+_log = logging.getLogger(__name__)
 
 _SIGNATURE = re.compile(
     rb"RIF[FX]|RF64|riff|fLaC|OggS|ID3[\x02-\x04]|NIST|FORM|caff|\.snd|#!AMR|FLV\x01"
@@ -33,6 +36,8 @@ _SYNC = re.compile(rb"\xff[\xe2\xe3\xf0-\xf5\xf8-\xfd]|G@")
 _PROBE_BYTES = 1 << 13
 _PROBE_PACKETS = 4
 _LIVE_BLOCK_SAMPLES = 512
+_STOPS_AT_STATED_END = ("aiff", "w64", "wav")
+_TAG_BYTES = 1 << 13  # More than that after the last sample is hardly a tag.
 
 
 class Pipe(io.RawIOBase):
@@ -52,7 +57,9 @@ class Pipe(io.RawIOBase):
             self._is_raw = not _decodes(self._head)
         else:
             self._is_raw = not _SIGNATURE.match(self._head)
-        self._interrupted = False
+        if self._is_raw:
+            _log.info("No header starts %s, so it is read as raw 16-bit mono PCM at %s Hz.", name, f"{raw_rate:,}")
+        self._interrupted, self._bytes_read = False, 0
 
     def readable(self) -> bool:
         return True
@@ -65,6 +72,7 @@ class Pipe(io.RawIOBase):
         except KeyboardInterrupt:
             self._interrupted = True
         buffer[: len(data)] = data
+        self._bytes_read += len(data)
         return len(data)
 
     @contextlib.contextmanager
@@ -87,7 +95,7 @@ class Pipe(io.RawIOBase):
         """Yields [samples] float32 at `sample_rate` while they arrive. Raises `UserError` if they cannot be decoded."""
         if self._is_raw:
             yield from self._raw_blocks(sample_rate)
-        elif self._head[4:8] == b"ftyp":  # An MP4's index may come last.
+        elif self._head[4:8] == b"ftyp" or self._head.startswith(b"caff"):  # Their index may come last.
             with self.spooled() as file:
                 yield from read_blocks(file, sample_rate)
         else:
@@ -108,8 +116,22 @@ class Pipe(io.RawIOBase):
         with open_container(cast(BinaryIO, self), probesize=str(_PROBE_BYTES)) as container:
             track, origin = audio_track(container, self._name, warn), (container.start_time or 0) / av.time_base
             decoder = Decoder(self._name, track.sample_rate, track.channels, origin, warn, _LIVE_BLOCK_SAMPLES)
-            blocks = map(Mixer(self._name, warn).mix_live, decoder.blocks(container.demux(track)))
+            blocks = map(Mixer(self._name, warn).mix_live, decoder.blocks(self._packets(container, track, warn)))
             yield from resampled(blocks, track.sample_rate, sample_rate)
+
+    def _packets(
+        self, container: av.container.InputContainer, track: av.AudioStream, warn: Warn
+    ) -> Iterator[av.Packet]:
+        """The track's packets, with a warning if the pipe goes on where its header makes FFmpeg stop."""
+        end = 0
+        for packet in container.demux(track):
+            end = max(end, (packet.pos or 0) + packet.size)
+            yield packet
+        if container.format.name in _STOPS_AT_STATED_END:
+            self.read(_TAG_BYTES + 1)
+            if self._bytes_read - end > _TAG_BYTES:
+                advice = "If it is several files, give each on its own."
+                warn("unread audio", f"{self._name} goes on past the end that its header states. {advice}")
 
     def _pass_on_interrupt(self) -> None:
         if self._interrupted:

@@ -91,6 +91,37 @@ def test_joined_files_are_read_to_the_end(tmp_path, kind, second, capfd, caplog)
     assert not capfd.readouterr().err and not caplog.text
 
 
+@pytest.mark.parametrize("container", ["FLAC", "AIFF", "AU", "CAF", "RF64", "M4A"])
+def test_joined_files_of_which_only_the_first_is_read_get_a_warning(tmp_path, container, caplog):
+    hiss = noise(RATE) / 32768
+    content = media.encode(hiss, RATE, "ipod", "alac") if container == "M4A" else encode(hiss, RATE, container)
+    assert len(read_audio(content + b"TAG" + bytes(125), RATE)) == RATE and not caplog.text
+    (path := tmp_path / "a").write_bytes(2 * content)
+    assert len(read_audio(str(path), RATE)) == len(read_audio(2 * content, RATE)) == RATE
+    assert caplog.text.count("several files joined") == 2
+
+
+def test_joined_wav_files_are_not_cut_short_in_silence(caplog):
+    content = encode(SOUND, RATE, "WAV")
+    with pytest.raises(UserError, match="goes on past its stated end"):
+        read_audio(2 * content, RATE)
+    assert sum(map(len, piped(content).blocks(RATE))) == len(SOUND) and not caplog.text
+    assert sum(map(len, piped(2 * content).blocks(RATE))) == len(SOUND) and "goes on past the end" in caplog.text
+
+
+def test_a_caf_file_is_read_from_a_pipe_and_refused_if_cut_off():
+    content = encode(SOUND, RATE, "CAF")
+    assert_holds(np.concatenate(list(piped(content).blocks(RATE))), SOUND)
+    with pytest.raises(UserError, match=r"truncated.*ffmpeg -i FILE "):
+        read_audio(content[:50000], RATE)
+
+
+@pytest.mark.parametrize("container", ["WAV", "FLAC"])
+def test_an_id3_tag_may_precede_any_format(tmp_path, container):
+    (path := tmp_path / "a").write_bytes(b"ID3\3\0\0\0\0\x10\0" + bytes(2048) + encode(noise(RATE), RATE, container))
+    np.testing.assert_array_equal(read_audio(str(path), RATE), noise(RATE) / 32768)
+
+
 def test_parts_at_other_rates_keep_their_pitch_or_are_refused():
     stereo = np.stack([chirp(4, 44100)] * 2, axis=1)
     assert_holds(read_audio(encode(SOUND, RATE, "MP3") + encode(stereo, 44100, "MP3"), RATE)[64000:], SOUND, 0.15)

@@ -91,7 +91,8 @@ class MediaFile:
         self.format = self._container.format.name.partition(",")[0]
         self._origin = (self._container.start_time or 0) / av.time_base
         self._bit_rate, self.skips_priming = track.bit_rate, bool(track.start_time)
-        self.stated_seconds = float(track.duration * track.time_base) if track.duration and track.time_base else None
+        ticks = max(track.duration or 0, track.frames if self.format == "caf" else 0)  # A CAF's follows from its size.
+        self.stated_seconds = float(ticks * track.time_base) if ticks and track.time_base else None
 
     def close(self) -> None:
         self._container.close()

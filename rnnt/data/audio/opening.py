@@ -4,7 +4,6 @@ import contextlib
 import io
 import math
 import re
-import shlex
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -13,13 +12,14 @@ import soundfile
 
 from rnnt.data import limits
 from rnnt.data.audio.media_file import MediaFile
-from rnnt.data.audio.sound import NamedFile, Sound, Source, truncated
+from rnnt.data.audio.sound import NamedFile, Sound, Source, in_command, truncated, warn_if_joined
 from rnnt.data.audio.sound_file import SoundFile
 from rnnt.data.problems import BadRow, Warn, ignore
 from rnnt.system import files
 
 # libsndfile's MP3 decoder stops at a length that it may have guessed, and prints its complaints by itself.
 _MPEG_AUDIO = re.compile(rb"ID3|\xff[\xe0-\xff]")
+_SIGNATURE_BYTES = {"aiff": 4, "caf": 4, "mov": 8}  # Of the formats in which FFmpeg stops at the stated end.
 
 
 @contextlib.contextmanager
@@ -43,7 +43,7 @@ def measure(source: Source) -> tuple[float, int]:
             raise BadRow("empty audio", f"{sound.name} holds no samples.")
         # Stored runs know their corpus by its durations. For an MP3 that states none, that is libsndfile's estimate.
         if isinstance(sound, MediaFile) and sound.format == "mp3" and not sound.skips_priming:
-            other = opener.with_libsndfile()
+            other = opener.with_libsndfile(ignore)
             if other and abs(other.frames / other.rate - seconds) <= limits.DURATION_TOLERANCE:
                 seconds = other.frames / other.rate
         return seconds, sound.channels
@@ -79,9 +79,17 @@ class _Opener:
     def open(self, warn: Warn, until: float) -> Sound:
         if self._is_shorten():
             raise self._undecodable()
-        sound = None if _MPEG_AUDIO.match(self._head) else self.with_libsndfile()
+        if _MPEG_AUDIO.match(self._head):
+            with contextlib.suppress(av.FFmpegError):  # Some other formats may start with an ID3 tag too.
+                return self._stack.enter_context(contextlib.closing(self._media_file(warn)))
+        sound = self.with_libsndfile(warn)
         if sound is None or sound.format == "MP3" or not sound.states_length():
-            return self._with_ffmpeg(warn)
+            media = self._with_ffmpeg(warn)
+            if media.format in _SIGNATURE_BYTES and until == math.inf:
+                warn_if_joined(
+                    self._open_file(), _SIGNATURE_BYTES[media.format], media.packets.last_byte, self._name, warn
+                )
+            return media
         if sound.format in ("NIST", "OGG") and until * sound.rate > sound.frames:
             # libsndfile keeps quiet about these formats' ends. A file that FFmpeg cannot open is left to it.
             with contextlib.suppress(av.FFmpegError), contextlib.closing(self._media_file(ignore)) as media:
@@ -89,7 +97,7 @@ class _Opener:
                     return self._with_ffmpeg(warn)
                 if self._is_cut_off(sound, media):
                     raise truncated(self._name)
-        sound.check(warn)
+        sound.check()
         return sound
 
     def _is_cut_off(self, sound: SoundFile, media: MediaFile) -> bool:
@@ -104,9 +112,10 @@ class _Opener:
     def _is_shorten(self) -> bool:
         return self._head.startswith(b"NIST_1A") and b"shorten" in self._head
 
-    def with_libsndfile(self) -> SoundFile | None:
+    def with_libsndfile(self, warn: Warn) -> SoundFile | None:
         try:
-            return self._stack.enter_context(contextlib.closing(SoundFile(self._file, self._name)))
+            sound = SoundFile(self._file, self._name, warn, self._open_file)
+            return self._stack.enter_context(contextlib.closing(sound))
         except soundfile.LibsndfileError:
             return None
 
@@ -130,13 +139,11 @@ class _Opener:
         if not head:
             return BadRow("empty audio", f"{name} is an empty file.")
         if self._is_shorten():
-            cause = f"is shorten-coded SPHERE. Convert it with: sph2pipe -f wav {shlex.quote(name)} converted.wav"
+            cause = f"is shorten-coded SPHERE. Convert it with: sph2pipe -f wav {in_command(name)} converted.wav"
         elif head.startswith(b"version https://git-lfs"):
             cause = "is a Git LFS pointer. Fetch the audio with: git lfs pull"
         elif head[4:8] == b"ftyp":
             cause = "is an M4A or MP4 file without its index: it is truncated, or was never finished. Copy it again."
         else:
-            cause = (
-                f"is damaged or in an unknown format. If it plays, try: ffmpeg -i {shlex.quote(name)} converted.flac"
-            )
+            cause = f"is damaged or in an unknown format. If it plays, try: ffmpeg -i {in_command(name)} converted.flac"
         return BadRow("undecodable audio", f"{name} {cause}")

@@ -1,15 +1,18 @@
 """What the two decoders have in common: an open audio file, and the errors that both raise."""
 
+import os
 import shlex
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 
-from rnnt.data.problems import BadRow
+from rnnt.data.problems import BadRow, Warn
 
 BLOCK_SAMPLES = 1 << 20
 """About how many samples are decoded at a time, over all channels."""
+
+_SEARCHED_BYTES = 1 << 24  # An MP4's index, which may follow its audio, is smaller.
 
 
 class NamedFile(NamedTuple):
@@ -50,4 +53,18 @@ def truncated(name: str) -> BadRow:
 
 def keep_the_rest(name: str) -> str:
     """The advice for a damaged file of which there is no better copy."""
-    return f"To use what is there, convert it with: ffmpeg -i {shlex.quote(name)} converted.flac"
+    return f"To use what is there, convert it with: ffmpeg -i {in_command(name)} converted.flac"
+
+
+def in_command(name: str) -> str:
+    """A file's name as a word of an advised command. Bytes, a pipe and a remote file must first be saved as FILE."""
+    return shlex.quote(name) if os.path.isfile(name) else "FILE"
+
+
+def warn_if_joined(file: BinaryIO, signature_bytes: int, position: int, name: str, warn: Warn) -> None:
+    """Warns if a file's first bytes come again soon after `position`, near which its audio ends."""
+    file.seek(0)
+    signature = file.read(signature_bytes)
+    file.seek(max(position, signature_bytes))
+    if signature in file.read(_SEARCHED_BYTES):
+        warn("unread audio", f"{name} is several files joined, and only the first is read. Give each on its own.")

@@ -3,8 +3,7 @@
 import io
 import os
 import re
-import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 import numpy as np
@@ -12,10 +11,12 @@ import soundfile
 
 from rnnt.data import limits
 from rnnt.data.audio.samples import check_format
-from rnnt.data.audio.sound import BLOCK_SAMPLES, keep_the_rest, truncated
+from rnnt.data.audio.sound import BLOCK_SAMPLES, in_command, keep_the_rest, truncated, warn_if_joined
 from rnnt.data.problems import BadRow, Warn
 
 _UNKNOWN_FRAMES = (1 << 63) - 1
+_STOPS_AT_STATED_END = ("AIFF", "AU", "CAF", "FLAC", "RF64")
+_READ_AHEAD_BYTES = 1 << 14  # At least what libFLAC has taken from its file and not yet decoded.
 _CUT_CHUNK = re.compile(r"^\s*(?:data|SSND|riff|Data Size) +: (\d+) \(should be (\d+)\)", re.MULTILINE)
 _STREAMED_CHUNK_BYTES = 0x7FFF0000  # A writer that cannot seek back declares about 2 or 4 GiB.
 _RF64_COUNTS = re.compile(r"frame count (\d+) does not match value from 'ds64' chunk of (\d+)")
@@ -26,12 +27,18 @@ _AFTER_LAST_CHUNK = re.compile(r"Length : (\d+)\n.*Bytes/sec +: (\d+).*marker .*
 class SoundFile:
     """A `Sound` from libsndfile. Close it after use.
 
+    Args:
+        file: For libsndfile alone.
+        name: What messages call it.
+        open_again: Gives the same file with a position of its own, and sees to its closing.
+
     Raises:
         soundfile.LibsndfileError: If libsndfile does not know the format.
     """
 
-    def __init__(self, file: BinaryIO, name: str) -> None:
-        self._sound, self.name = _open(file), name
+    def __init__(self, file: BinaryIO, name: str, warn: Warn, open_again: Callable[[], BinaryIO]) -> None:
+        self._sound, self._position = _open(file)
+        self.name, self._warn, self._open_again = name, warn, open_again
         self.format: str = self._sound.format
         self.rate: int = self._sound.samplerate
         self.channels: int = self._sound.channels
@@ -48,16 +55,16 @@ class SoundFile:
         """Whether an Ogg file goes on after its last whole page."""
         return "Junk after the last page" in self._sound.extra_info
 
-    def check(self, warn: Warn) -> None:
+    def check(self) -> None:
         """Raises `BadRow` if the file is cut off or over a limit, and warns if it goes on past its stated end."""
         check_format(self.name, self.rate, self.channels)
         if self._is_cut_off():
             raise truncated(self.name)
         if (seconds := self._unread_seconds()) > limits.DURATION_TOLERANCE:
-            warn(
+            self._warn(
                 "unread audio",
                 f"{self.name} goes on past the end that its header states, by what would be {seconds:.2f} s. "
-                f"If that is audio, get it with: ffmpeg -ignore_length 1 -i {shlex.quote(self.name)} converted.flac",
+                f"If that is audio, get it with: ffmpeg -ignore_length 1 -i {in_command(self.name)} converted.flac",
             )
 
     def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
@@ -78,11 +85,18 @@ class SoundFile:
         is_lossy = self.format == "OGG" or self._sound.subtype.startswith("MPEG")
         if stop - start > is_lossy * limits.DURATION_TOLERANCE * self.rate:
             raise self._damaged(start)
+        if start == self.frames and self.format in _STOPS_AT_STATED_END:
+            self._look_past_the_end()
+
+    def _look_past_the_end(self) -> None:
+        position, file = self._position(), self._open_again()
+        if position < file.seek(0, os.SEEK_END):
+            warn_if_joined(file, 4, position - _READ_AHEAD_BYTES * (self.format == "FLAC"), self.name, self._warn)
 
     def _damaged(self, frame: int) -> BadRow:
-        where = f"after {frame / self.rate:.2f} s of its {self.frames / self.rate:.2f} s"
+        where = f" after {frame / self.rate:.2f} s of its {self.frames / self.rate:.2f} s" if frame else ""
         advice = f"Copy it again. {keep_the_rest(self.name)}"
-        return BadRow("truncated audio", f"{self.name} is truncated or damaged {where}. {advice}")
+        return BadRow("truncated audio", f"{self.name} is truncated or damaged{where}. {advice}")
 
     def _is_cut_off(self) -> bool:
         log = self._sound.extra_info
@@ -100,12 +114,13 @@ class SoundFile:
         return (int(found[1]) - int(found[3])) / max(int(found[2]), 1) if found else 0.0
 
 
-def _open(file: BinaryIO) -> soundfile.SoundFile:
+def _open(file: BinaryIO) -> tuple[soundfile.SoundFile, Callable[[], int]]:
+    """The sound, and a function that tells how far libsndfile has read."""
     try:
         descriptor = file.fileno()
     except io.UnsupportedOperation:
         file.seek(0)
-        return soundfile.SoundFile(file)
+        return soundfile.SoundFile(file), file.tell
     # With a descriptor of its own, libsndfile reads without calling back into Python, so threads run in parallel.
     os.lseek(descriptor, 0, os.SEEK_SET)
-    return soundfile.SoundFile(os.dup(descriptor))
+    return soundfile.SoundFile(os.dup(descriptor)), lambda: os.lseek(descriptor, 0, os.SEEK_CUR)
