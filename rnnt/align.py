@@ -7,15 +7,12 @@ examples:
 
 import argparse
 import itertools
-import logging
 import sys
 from collections.abc import Sequence
 
 from rnnt.config import cli
 from rnnt.errors import UserError
 from rnnt.system.outputs import Outputs
-
-_log = logging.getLogger("rnnt.align")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _align(flags: argparse.Namespace) -> None:
     from rnnt.data.problems import BadRow
+    from rnnt.data.skipping import SkipLog
     from rnnt.data.sources import load_corpus
     from rnnt.inference import Recognizer
     from rnnt.inference.inputs import files_of, from_corpus
@@ -47,16 +45,18 @@ def _align(flags: argparse.Namespace) -> None:
     recognizer = Recognizer.load(
         flags.model_dir, flags.checkpoint, flags.gin_param, segment_seconds=flags.segment_seconds
     )
+    skip_log = SkipLog("Skipping ", "Their ids are missing from the output.")
     for utterance in progress(utterances, "Aligning", "utterances", len(corpus)):
         try:
             aligned = recognizer.align(utterance, utterance.text)
         except UserError as error:
-            problem = str(error) if isinstance(error, BadRow) else f"{utterance.origin}: {error}"
+            problem = error if isinstance(error, BadRow) else BadRow("not alignable", str(error), utterance.origin)
             if not flags.skip_bad:
                 raise UserError(f"{problem}\nCorrect the row, or pass --skip_bad to leave it out.") from error
-            _log.warning("Skipping %s", problem)
+            skip_log.add(problem)
         else:
             output.write(utterance.id, {"id": utterance.id}, aligned, utterance)
+    skip_log.summarize()
 
 
 if __name__ == "__main__":

@@ -55,6 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _transcribe(flags: argparse.Namespace) -> None:
     _check(flags)
+    from rnnt.data.skipping import SkipLog
     from rnnt.decoding import SearchOptions
     from rnnt.inference import Recognizer
     from rnnt.inference.inputs import files_of
@@ -70,12 +71,13 @@ def _transcribe(flags: argparse.Namespace) -> None:
         flags.model_dir, flags.checkpoint, flags.gin_param, segment_seconds=flags.segment_seconds, **search
     )
     write = _write_manifest if flags.format == "manifest" else _write_streamed if flags.stream else _write_batched
-    failures = 0
+    failures, skip_log = 0, SkipLog("", "--format=json gives the error of each.", logging.ERROR)
     for error in filter(None, write(recognizer, inputs, output, flags)):
         if count == 1 and not flags.skip_bad:
             raise error
         failures += 1
-        _log.error("%s", error)
+        skip_log.add(error)
+    skip_log.summarize()
     summary = (
         f"{failures:,} of {count:,} {'utterances' if flags.data else 'files'} could not be transcribed; see above."
     )

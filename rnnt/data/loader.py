@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -13,10 +12,9 @@ from rnnt.data.audio import read_utterance
 from rnnt.data.corpus import Corpus, Utterance
 from rnnt.data.plan import Draws
 from rnnt.data.shapes import Shape
+from rnnt.data.skipping import SkipLog
 from rnnt.errors import UserError
 from rnnt.structs import Batch, Padded
-
-_log = logging.getLogger(__name__)
 
 Augmentation = Callable[[np.ndarray, int, np.random.Generator], np.ndarray]
 Reader = Callable[[Utterance, int], np.ndarray]
@@ -39,6 +37,7 @@ class Loader:
         read: From an utterance and the sample rate to its [samples] float32.
         skipped: The indices of the unreadable utterances.
         extras: For each extra column, [N] values for the N utterances of `corpus`. They go into `Batch.extras`.
+        skip_log: Is told once of each unreadable utterance.
     """
 
     corpus: Corpus
@@ -50,6 +49,7 @@ class Loader:
     read: Reader = read_utterance
     skipped: set[int] = dataclasses.field(default_factory=set)
     extras: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    skip_log: SkipLog = dataclasses.field(default_factory=SkipLog)
 
     def label_counts(self) -> np.ndarray:
         """Returns [N], the number of tokens in each transcript of the corpus."""
@@ -109,7 +109,7 @@ class Loader:
                 raise
             if index not in self.skipped:
                 self.skipped.add(index)
-                _log.warning("Skipping bad audio (%d so far): %s", len(self.skipped), error)
+                self.skip_log.add(error)
             return None
         if speed != 1:
             samples = soxr.resample(samples, round(self.sample_rate * speed), self.sample_rate)

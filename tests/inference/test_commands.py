@@ -28,6 +28,14 @@ def test_a_bad_file_keeps_its_line_and_fails_the_command(call, run_of, recognize
     assert "gone.wav does not exist" in logged and "1 of 3 files" in logged
 
 
+def test_a_cause_that_hits_many_files_is_counted(call, tone_folder):
+    gone = [f"clip {number}.wav" for number in range(120)]
+    printed, logged = call(transcribe, "--model_dir=any", *gone, "audio/notes.txt", "audio/b.wav", code=2)
+    assert printed.splitlines() == [""] * 121 + [tone_folder["audio/b.wav"]]
+    assert logged.count("does not exist") == 3 and "notes.txt is damaged or in an unknown format" in logged
+    assert "so far: 100 (missing audio)" in logged and "121 (missing audio: 120, undecodable audio: 1)" in logged
+
+
 def test_subtitles_go_to_a_file_each(call, run_of, recognizer_of, tmp_path):
     flags = "--model_dir", run_of("conformer"), "--format=vtt", CLIP, shutil.copy(CLIP, tmp_path / "copy.wav")
     assert "--output_dir" in call(transcribe, *flags, code=2)[1]

@@ -10,6 +10,7 @@ from rnnt.data.audio import read_utterance
 from rnnt.data.corpus import Corpus, Utterance
 from rnnt.data.loader import Loader
 from rnnt.data.plan import Draws
+from rnnt.data.skipping import SkipLog
 from rnnt.data.text import is_pretrained
 from rnnt.decoding.batching import batches_by_length
 from rnnt.decoding.options import SearchOptions
@@ -93,17 +94,21 @@ class Evaluator:
             OutOfMemory: If a batch does not fit on its device.
         """
         normalize = scoring_normalizer(self.normalization(corpus), self._recipe.normalizer)
-        is_long = corpus.durations > self.whole_seconds
-        found = [*self._in_segments(corpus, np.flatnonzero(is_long)), *self._whole(corpus, np.flatnonzero(~is_long))]
+        is_long, skip_log = corpus.durations > self.whole_seconds, SkipLog()
+        found = [
+            *self._in_segments(corpus, np.flatnonzero(is_long), skip_log),
+            *self._whole(corpus, np.flatnonzero(~is_long), skip_log),
+        ]
+        skip_log.summarize()
         from_all_hosts = sorted(row for share in self._hosts.exchange(found) for row in share)
         return [self._scored(corpus[index], loss, segments, normalize) for index, loss, segments in from_all_hosts]
 
-    def _whole(self, corpus: Corpus, indices: np.ndarray) -> Iterator[_Found]:
+    def _whole(self, corpus: Corpus, indices: np.ndarray, skip_log: SkipLog) -> Iterator[_Found]:
         """Decodes this host's share of those utterances."""
         if not len(indices):
             return
         recipe, hosts, durations = self._recipe, self._hosts, corpus.durations[indices]
-        loader = Loader(corpus, recipe.encode, self._sample_rate, skip_bad=self._skip_bad)
+        loader = Loader(corpus, recipe.encode, self._sample_rate, skip_bad=self._skip_bad, skip_log=skip_log)
         if is_pretrained(recipe.tokenizer):
             loader.read = lambda utterance, rate: trim_dead_air(read_utterance(utterance, rate), rate)
         budget = recipe.batch_seconds * hosts.local_replicas
@@ -120,7 +125,7 @@ class Evaluator:
                     real = zip(part.indices.tolist(), batch.weights, rows, strict=False)
                     yield from ((index, row.loss, [row]) for index, weight, row in real if weight)
 
-    def _in_segments(self, corpus: Corpus, indices: np.ndarray) -> Iterator[_Found]:
+    def _in_segments(self, corpus: Corpus, indices: np.ndarray, skip_log: SkipLog) -> Iterator[_Found]:
         """Cuts and decodes this host's share of those utterances."""
         recipe, hosts, rate, seconds = self._recipe, self._hosts, self._sample_rate, self._segment_seconds
         if len(indices):
@@ -138,7 +143,7 @@ class Evaluator:
             except UserError as error:
                 if not self._skip_bad:
                     raise
-                _log.warning("Skipping bad audio: %s", error)
+                skip_log.add(error)
 
     def _step(self, batches: Sequence[Batch]) -> list[list[Decoded]]:
         compiling = not self.runner.traces or bool(self._recipe.static_shapes)
