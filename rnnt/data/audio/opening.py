@@ -85,10 +85,8 @@ class _Opener:
         sound = self.with_libsndfile(warn)
         if sound is None or sound.format == "MP3" or not sound.states_length():
             media = self._with_ffmpeg(warn)
-            if media.format in _SIGNATURE_BYTES and until == math.inf:
-                warn_if_joined(
-                    self._open_file(), _SIGNATURE_BYTES[media.format], media.packets.last_byte, self._name, warn
-                )
+            if (signature := _SIGNATURE_BYTES.get(media.format)) and until == math.inf:
+                warn_if_joined(self._open_file(), signature, media.packets.last_byte, self._name, warn)
             return media
         if sound.format in ("NIST", "OGG") and until * sound.rate > sound.frames:
             # libsndfile keeps quiet about these formats' ends. A file that FFmpeg cannot open is left to it.
