@@ -66,7 +66,10 @@ class Tokenizer(abc.ABC):
 
     def extend(self, characters: Sequence[str]) -> None:
         """Gives each of some `missing` characters a new id, after all others. A subclass need not support it."""
-        raise UserError(f"A {type(self).__name__} cannot be extended. Pass --gin.FineTuning.new_vocabulary=True.")
+        raise UserError(
+            f"A {type(self).__name__} cannot be extended. "
+            "Pass --gin.FineTuning.extend_vocabulary=False --gin.FineTuning.new_vocabulary=True."
+        )
 
 
 @gin.register

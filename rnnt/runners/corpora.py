@@ -69,7 +69,8 @@ def report_on_text(corpus: Corpus, sets: Mapping[str, Corpus], recipe: ModelReci
     """Logs how transcripts are rewritten, what the tokenizer cannot write, and what is not held out."""
     if recipe.sentence_style and (rewriting := recipe.style.describe(map(recipe.normalizer, corpus.texts()))):
         _log.info("%s", rewriting)
-    fix = "Pass --gin.FineTuning.extend_vocabulary=True to add them, or change the text." if extendable else None
+    extending = "To add them, start in a new --model_dir with --gin.FineTuning.extend_vocabulary=True."
+    fix = f"{extending} Or change the text." if extendable else None
     for note in audit_training_data(corpus, sets, recipe.training_text, recipe.tokenizer, fix):
         _log.warning("%s", note)
 

@@ -15,7 +15,7 @@ from rnnt.runners.train_runner import TrainRunner, Update
 from rnnt.runners.training_data import TrainingData
 from rnnt.structs import Batch
 
-_LESS_MEMORY = "Raise ACCUMULATION_STEPS, which keeps the result, or lower BatchPlan.max_seconds."
+_LESS_MEMORY = "Raise ACCUMULATION_STEPS, which keeps the result, or lower BatchPlan.max_seconds with --allow_changes."
 
 
 class Timing(NamedTuple):

@@ -74,7 +74,9 @@ class TrainingData:
             spliced = recipe.splicing.extend(corpus, model_recipe.normalizer, sample_rate, recipe.seed, skip_bad, read)
             corpus, read = recipe.batch_plan.usable(spliced.corpus)[0], spliced.reader(read)
             if len(set(hosts.exchange(corpus.fingerprint()))) > 1:
-                raise UserError("The workers cut the corpus into other words. Pass --gin.Recipe.splicing=None.")
+                raise UserError(
+                    "The workers cut the corpus into other words. Pass --gin.Recipe.splicing=None --allow_changes."
+                )
         self.corpus = corpus
         extras, self.classes = encode_extras(corpus, recipe.extra_columns)
         specs = {name: tf.TensorSpec([None], values.dtype) for name, values in extras.items()}

@@ -43,6 +43,6 @@ class DivergenceCheck(Hook):
         kept = "Nothing was saved yet." if saved is None else f"The checkpoint of step {saved} stays."
         raise Diverged(
             f"{self._skips} updates in a row were not finite, up to step {runner.step}. The last held "
-            f"{listing}. {kept} Check the corpus with `rnnt prepare`, or train with a lower LEARNING_RATE or "
-            "PRECISION=float32."
+            f"{listing}. {kept} Check the corpus with `rnnt prepare`, or go on with --gin.PRECISION=float32, "
+            "or with a lower LEARNING_RATE and --allow_changes."
         )
