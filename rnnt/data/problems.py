@@ -12,7 +12,13 @@ from rnnt.errors import UserError
 _log = logging.getLogger(__name__)
 _SHOWN = 3  # Rows for each cause.
 _CAUSES_SHOWN = 10
-_PARTICULARS = re.compile(r"""'.*?(?:'|$)|".*?"|\S*[\d/\\]\S*|\S+\.\w+""")
+_PARTICULARS = re.compile(
+    r"""^.* (?=\ does\ not\ exist | \ is\ not\ in\ | \ has\ no\ \w+\ in\ )  # The path or the id that is missing.
+    | ^[^'"]*? \.[A-Za-z]\w+ (?=\ )                                        # A file, whose name may hold spaces.
+    | '.*?(?:'|$) | ".*?" | \S*[\d/\\]\S* | \S+\.\w+                       # Values, numbers and further files.""",
+    re.VERBOSE,
+)
+"""What differs between the messages of rows that have one cause."""
 _warned: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
 
 Warn = Callable[[str, str], None]
