@@ -91,4 +91,6 @@ def _check_flags(output: str | None, shards: int | None, as_json: bool) -> None:
 def _check_manifest(corpus: Corpus, output: str, outputs: Outputs) -> None:
     if any(utterance.record for utterance in corpus):
         raise UserError("A manifest cannot point into shards. Use their folder as it is, or add --shards N.")
+    if any(utterance.row_audio for utterance in corpus):
+        raise UserError("A manifest cannot point to audio within Parquet. Write a folder instead, with --shards N.")
     outputs.check(output, may_be_same=lambda start: any(start.startswith(manifest_line(row)) for row in corpus))

@@ -33,7 +33,7 @@ def assert_holds_the_clips(corpus):
         np.testing.assert_array_equal(read_utterance(corpus[row], 16000), CLIPS[row].pcm / 32768)
 
 
-def test_a_hub_dataset_gives_its_clips_in_any_order_and_becomes_shards(tmp_path):
+def test_a_hub_dataset_gives_its_clips_in_any_order_and_becomes_shards(tmp_path, capsys):
     rows = [
         {"file": "/home/author/x.flac", "audio": embedded(clip, f"{clip.id}.flac"), "sentence": clip.text, "votes": 2}
         for clip in CLIPS
@@ -49,6 +49,8 @@ def test_a_hub_dataset_gives_its_clips_in_any_order_and_becomes_shards(tmp_path)
     del again
     gc.collect()
     assert_holds_the_clips(corpus)
+    assert prepare.main([f"--data={tmp_path}/hub", f"--output={tmp_path}/m.jsonl"]) == 2
+    assert "--shards N" in capsys.readouterr().err
     assert prepare.main([f"--data={tmp_path}/hub", f"--output={tmp_path}/shards", "--shards=2"]) == 0
     assert_holds_the_clips(load_corpus(tmp_path / "shards"))
 
