@@ -11,7 +11,8 @@ USERS_ENVIRONMENT = dict(os.environ)
 
 # XLA optimises the graph as usual, but makes its machine code the quick way.
 _XLA_FLAGS = (
-    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters "  # They run MLIR's passes for every kernel.
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters,"  # They run MLIR's passes for every kernel.
+    "xla_cpu_small_while_loop_byte_threshold=0 "  # So that tools.gpu_counts sees each turn of a loop.
     "--xla_backend_optimization_level=0 "
     "--xla_cpu_parallel_codegen_split_count=1"
 )

@@ -15,6 +15,7 @@ from rnnt.errors import UserError
 from rnnt.losses.lattice import IMPOSSIBLE
 from rnnt.models.base import Joiner
 from rnnt.ops.gradients import custom_gradient
+from rnnt.ops.placement import device_type
 from rnnt.structs import Context, Padded
 
 _RESOLUTION = 2.0**-23
@@ -25,8 +26,7 @@ _ACCELERATOR_LOGITS = 2**25  # Few blocks, since each costs kernel launches.
 
 
 def _default_block_size(vocabulary: int) -> int:
-    device = tf.DeviceSpec.from_string(tf.constant(0).device).device_type
-    if device == "CPU" or not any(tf.config.list_logical_devices(kind) for kind in ("GPU", "TPU")):
+    if device_type() == "CPU":
         return _CPU_BLOCK
     return min(max(_CPU_BLOCK, 2 ** round(math.log2(_ACCELERATOR_LOGITS / vocabulary))), 2**15)
 
