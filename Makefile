@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST := .venv-oldest
 # The CMU AN4 folder, as its makers publish it. It is cloned if it is not there.
 AN4 ?= data/an4-source
 # For `make bench`: real audio, such as a LibriSpeech split, and optionally JSON Lines of a larger corpus's lengths.
@@ -11,7 +12,7 @@ SPEECH ?=
 # Test processes. Each needs about 3 GB.
 JOBS ?= 2
 
-.PHONY: install demo an4 test quick lint bench compare peers
+.PHONY: install demo an4 test quick test-oldest lint bench compare peers
 
 install: .venv/installed
 
@@ -37,6 +38,17 @@ test: install
 
 quick: install
 	$(BIN)/python -m pytest -m 'not slow'
+
+# The quick tests and the stored runs, in an environment with the lowest version that pyproject.toml allows of each dependency.
+test-oldest: $(OLDEST)/installed
+	$(OLDEST)/bin/python -m pytest -m 'not slow'
+	$(OLDEST)/bin/python -m pytest -m slow tests/test_stored_formats.py
+
+$(OLDEST)/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet uv
+	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --resolution lowest-direct --editable '.[dev]'
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .
