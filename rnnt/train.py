@@ -47,11 +47,17 @@ def _train(flags: argparse.Namespace) -> None:
     _choose_kernels(flags)
     from rnnt.runners import Runner
     from rnnt.runners.assembly import assemble
+    from rnnt.runners.distribute.cluster import is_evaluator
     from rnnt.runners.dry_run import dry_run
+    from rnnt.runners.evaluation.job import serve_as_evaluator
     from rnnt.runners.outcome import describe_outcome
     from rnnt.runs import resuming
 
     config, folder = resuming.locate(flags.gin_file, flags.gin_param, flags.model_dir, flags.gin_search_path)
+    if is_evaluator() and not flags.dry_run:
+        for line in serve_as_evaluator(config, folder.path, flags.devices, flags.audio_root, flags.skip_bad):
+            print(line, flush=True)
+        return
     parts = assemble(config, folder, flags.devices, flags.audio_root, flags.skip_bad, allow_changes=flags.allow_changes)
     if flags.dry_run:
         print(dry_run(parts))

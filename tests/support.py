@@ -162,9 +162,10 @@ def cluster():
         if holder.stdout.readline() != b"up\n":
             pytest.skip("this system allows no private network namespace for the workers")
 
-        def start(index, module, *arguments, env=None):
+        def start(index, module, *arguments, env=None, cwd=ROOT):
             workers, task = ["127.0.0.1:20001", "127.0.0.1:20002"], {"type": "worker", "index": index}
             config = json.dumps({"cluster": {"worker": workers}, "task": task})
-            return Process(module, *arguments, env={"TF_CONFIG": config} | (env or {}), namespaces_of=holder.pid)
+            env = {"TF_CONFIG": config} | (env or {})
+            return Process(module, *arguments, env=env, cwd=cwd, namespaces_of=holder.pid)
 
         yield start

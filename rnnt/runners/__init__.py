@@ -1,5 +1,10 @@
 """The compiled steps, the loop around them, and its hooks."""
 
+# ruff: noqa: E402
+from rnnt.system import environment
+
+environment.check_platform()  # Before an import fails for a reason that says less.
+
 from rnnt.runners.distribute.devices import make_strategy
 from rnnt.runners.early_stopping import EarlyStopping
 from rnnt.runners.eval_runner import EvalRunner

@@ -23,7 +23,8 @@ from rnnt.models.transducer import Transducer
 from rnnt.module import Module, is_frozen, is_frozen_parameter, named_weights, uninitialized
 from rnnt.recipe import ModelRecipe, Recipe, has_unbuilt_layers
 from rnnt.runners import completing, corpora
-from rnnt.runners.distribute.devices import describe, make_strategy, spans_hosts
+from rnnt.runners.distribute.cluster import is_evaluator, spans_hosts
+from rnnt.runners.distribute.devices import describe, make_strategy
 from rnnt.runners.distribute.hosts import Hosts
 from rnnt.runners.evaluation.evaluator import Evaluator
 from rnnt.runners.evaluation.inspection import Inspector
@@ -136,6 +137,11 @@ def describe_parameters(layer: keras.layers.Layer) -> str:
 
 
 def _join_devices(devices: str, recipe: Recipe, model_recipe: ModelRecipe) -> Hosts:
+    if is_evaluator():
+        raise UserError(
+            "TF_CONFIG makes this process the evaluator, which must not train. "
+            "Run `rnnt train` or `rnnt evaluate --watch` in it."
+        )
     if (recipe.jit_compile or devices.startswith("tpu")) and not model_recipe.static_shapes:
         raise UserError(
             "XLA and TPUs compile again for each batch shape. Bound their number with "

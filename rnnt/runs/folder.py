@@ -20,6 +20,7 @@ from rnnt.ops.pages import assign_large
 from rnnt.recipe import ModelRecipe
 from rnnt.runs.checkpoints import Checkpoints, DamagedCheckpoint
 from rnnt.system import files
+from rnnt.system.cpus import usable_cpus
 from rnnt.system.parallel import thread_map
 
 _log = logging.getLogger(__name__)
@@ -113,7 +114,7 @@ class ModelFolder(abc.ABC):
             check_fit(self.name, array, {name: tuple(weights[name].shape)} if name in weights else {})
             assign_large(weights[name], array[name])
 
-        for _ in thread_map(load, sorted(stored | weights.keys()), threads=min(os.cpu_count() or 1, _LOADING_THREADS)):
+        for _ in thread_map(load, sorted(stored | weights.keys()), threads=min(usable_cpus(), _LOADING_THREADS)):
             pass
         _log.info("Loaded %s from %s.", description, self.name)
         return description

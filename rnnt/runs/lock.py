@@ -1,6 +1,7 @@
 """One trainer to a run folder. A trainer that was killed leaves nothing to clean up."""
 
 import contextlib
+import errno
 import fcntl
 import logging
 import os
@@ -16,11 +17,26 @@ from rnnt.system import files
 _log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 10.0
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)  # As Lustre, NFS and FUSE mounts say it.
 
 
-def exclusive(folder: str) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def exclusive(folder: str) -> Iterator[None]:
+    """Holds a folder, which is made if it is missing. Raises a `UserError` if another trainer holds it."""
     files.make_dirs(folder)
-    return (_lease if files.is_remote(folder) else _kernel_lock)(os.path.join(folder, "lock"))
+    path = os.path.join(folder, "lock")
+    with contextlib.ExitStack() as held:
+        if files.is_remote(path):
+            held.enter_context(_lease(path))
+        else:
+            try:
+                held.enter_context(_kernel_lock(path))
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+                _log.info("The file system of %s has no locks, so a lease guards the run.", folder)
+                held.enter_context(_lease(path))
+        yield
 
 
 def _owner() -> str:
@@ -46,15 +62,21 @@ def _kernel_lock(path: str) -> Iterator[None]:
         yield
 
 
+def _read_lease(path: str) -> str:
+    try:
+        return files.read_text(path)
+    except FileNotFoundError:
+        return ""
+
+
 @contextlib.contextmanager
 def _lease(path: str) -> Iterator[None]:
-    """Object stores have no locks, so the owner keeps rewriting a file, and a newcomer watches whether it changes."""
-    if files.exists(path):
+    """Where there are no locks, the owner keeps rewriting a file, and a newcomer watches whether it changes."""
+    if before := _read_lease(path):
         _log.info("Waiting %g s to see whether the trainer that wrote %s is alive.", 3 * HEARTBEAT_SECONDS, path)
-        before = files.read_text(path)
         time.sleep(3 * HEARTBEAT_SECONDS)
-        if files.exists(path) and files.read_text(path) != before:
-            raise _refusal(path, before.splitlines()[0])
+        if (after := _read_lease(path)) and after != before:
+            raise _refusal(path, after.splitlines()[0])
     released = threading.Event()
 
     def beat() -> None:

@@ -9,19 +9,31 @@ import platform
 import sys
 from collections.abc import Iterator
 
+from rnnt.errors import UserError
+from rnnt.system.cpus import schedulable_cpus, usable_cpus
+
 DEFAULTS = {
     "TF_CPP_MIN_LOG_LEVEL": "3",  # Its errors still arrive, as exceptions.
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     # oneDNN builds and keeps kernels for each new shape: with speech that costs memory and start-up time.
     "TF_ENABLE_ONEDNN_OPTS": "0",
     # With glibc's eight heaps a core, tensors of ever new sizes leave holes in each, and resident memory creeps up.
-    "MALLOC_ARENA_MAX": str(max((os.cpu_count() or 1) // 2, 1)),
+    "MALLOC_ARENA_MAX": str(max(usable_cpus() // 2, 1)),
 }
 _M_ARENA_MAX = -8
 _USERS_ONEDNN = os.environ.get("TF_ENABLE_ONEDNN_OPTS")
 
 
+def check_platform() -> None:
+    """Raises a `UserError` on Windows, which lacks the file locks and signals that runs rely on."""
+    if sys.platform == "win32":
+        raise UserError("rnnt runs on Linux and macOS. On Windows, install it within WSL 2.")
+
+
 def set_defaults() -> None:
+    check_platform()
+    if usable_cpus() < schedulable_cpus():  # TensorFlow follows the affinity mask, but no other limit.
+        os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(usable_cpus()))
     if "MALLOC_ARENA_MAX" not in os.environ and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, int(DEFAULTS["MALLOC_ARENA_MAX"]))  # glibc has read its variables.
     for name, value in DEFAULTS.items():

@@ -3,17 +3,18 @@
 import collections
 import contextlib
 import itertools
-import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from tqdm import tqdm
 
+from rnnt.system.cpus import usable_cpus
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-THREADS = min(32, 2 * (os.cpu_count() or 1))  # Decoding and waiting for storage both release the interpreter's lock.
+THREADS = min(32, 2 * usable_cpus())  # Decoding and waiting for storage both release the interpreter's lock.
 
 
 def blocks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -62,9 +63,9 @@ def prefetch(
     Args:
         function: Called once for each job, on any thread.
         jobs: May be endless: about one for each thread is taken before its result is asked for.
-        threads: By default one for each core, up to 16.
+        threads: By default one for each CPU of the job, up to 16.
     """
-    workers = threads or min(os.cpu_count() or 1, 16)
+    workers = threads or min(usable_cpus(), 16)
     return contextlib.closing(thread_map(function, jobs, workers, ahead=workers + 1, wait=False))
 
 

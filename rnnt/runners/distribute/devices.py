@@ -2,18 +2,18 @@
 
 import contextlib
 import functools
-import os
 import re
 
 import tensorflow as tf
 
 from rnnt.errors import UserError
+from rnnt.runners.distribute.cluster import cluster_of, spans_hosts
 
 _resolvers = tf.distribute.cluster_resolver
 _RESTART = "TensorFlow has already started in this process. Restart it (in a notebook, the kernel) and ask first."
 
 _WITHIN_HOST = {
-    "auto": lambda: None,
+    "auto": tf.distribute.NcclAllReduce,  # TensorFlow's own choice gives up NCCL as soon as any GPU is hidden.
     "nccl": tf.distribute.NcclAllReduce,
     "hierarchical": tf.distribute.HierarchicalCopyAllReduce,
     "one_device": tf.distribute.ReductionToOneDevice,
@@ -23,6 +23,8 @@ _BETWEEN_HOSTS = ("auto", "nccl", "ring")
 
 def make_strategy(devices: str = "auto", all_reduce: str = "auto") -> tf.distribute.Strategy:
     """Makes the distribution strategy for some devices. If TF_CONFIG is set, it joins that cluster.
+
+    Unless TensorFlow has already started, the GPUs that are not chosen are hidden from it for the rest of the process.
 
     Args:
         devices: `auto`, `cpu`, `cpu:N`, `gpu`, `gpu:I,J`, `tpu:NAME` or `slurm`.
@@ -52,10 +54,6 @@ def make_strategy(devices: str = "auto", all_reduce: str = "auto") -> tf.distrib
     return tf.distribute.MirroredStrategy(names, _WITHIN_HOST[all_reduce]())
 
 
-def spans_hosts(devices: str) -> bool:
-    return devices == "slurm" or bool(os.environ.get("TF_CONFIG"))
-
-
 def describe(strategy: tf.distribute.Strategy) -> str:
     specs = map(tf.DeviceSpec.from_string, strategy.extended.worker_devices)
     names = [f"{spec.device_type}:{spec.device_index or 0}" for spec in specs]
@@ -64,18 +62,17 @@ def describe(strategy: tf.distribute.Strategy) -> str:
     return f"{count} replica{'s' * (count > 1)} ({', '.join(names)}{hosts})"
 
 
-def _grow_gpu_memory() -> None:
-    """Makes TensorFlow take GPU memory as it needs it, unless it has already started."""
-    with contextlib.suppress(RuntimeError):
-        for gpu in tf.config.list_physical_devices("GPU"):
-            tf.config.experimental.set_memory_growth(gpu, True)
+@functools.cache
+def _offered_gpus() -> list[tf.config.PhysicalDevice]:
+    """The GPUs that `--devices` counts: those that were visible before we hid any."""
+    return tf.config.get_visible_devices("GPU")
 
 
 def _local_devices(devices: str) -> list[str]:
     kind, _, which = devices.partition(":")
-    gpus = tf.config.get_visible_devices("GPU")
-    _grow_gpu_memory()
+    gpus = _offered_gpus()
     if kind == "cpu" or (kind != "gpu" and not gpus):
+        _show_only([])
         return _cpus(int(which or 1))
     indices = [int(index) for index in which.split(",")] if which else list(range(len(gpus)))
     if not indices or max(indices) >= len(gpus) or len(set(indices)) < len(indices):
@@ -83,7 +80,23 @@ def _local_devices(devices: str) -> list[str]:
             f"--devices={devices}, but TensorFlow sees {len(gpus)} GPUs. Name each at most once, counting from 0. If "
             "some are missing, check nvidia-smi and CUDA_VISIBLE_DEVICES, and install the `cuda` extra."
         )
-    return [f"/GPU:{index}" for index in indices]
+    visible = _show_only([gpus[index] for index in sorted(indices)])
+    if any(gpus[index] not in visible for index in indices):
+        raise UserError(f"--devices={devices} needs a GPU that an earlier choice has hidden: {_RESTART}")
+    return [f"/GPU:{visible.index(gpus[index])}" for index in indices]  # TensorFlow numbers only those that it sees.
+
+
+def _show_only(gpus: list[tf.config.PhysicalDevice]) -> list[tf.config.PhysicalDevice]:
+    """Hides the other GPUs, on each of which TensorFlow would start a context, and takes memory only as it is needed.
+
+    Returns:
+        The visible GPUs. Once TensorFlow has started, they stay as they are.
+    """
+    with contextlib.suppress(RuntimeError):
+        tf.config.set_visible_devices(gpus, "GPU")
+        for gpu in gpus:
+            tf.config.experimental.set_memory_growth(gpu, True)
+    return tf.config.get_visible_devices("GPU")
 
 
 def _cpus(count: int) -> list[str]:
@@ -107,6 +120,8 @@ def _several_hosts(devices: str, all_reduce: str) -> tf.distribute.Strategy:
     gpus = sum(name.startswith("/GPU") for name in _local_devices(devices))
     if all_reduce == "nccl" and not gpus:
         raise UserError("Recipe.all_reduce = 'nccl' needs GPUs. On CPUs choose 'ring'.")
+    if all_reduce == "auto" and gpus:
+        all_reduce = "nccl"  # TensorFlow's AUTO means a ring over gRPC, through the hosts' memory.
     implementation = tf.distribute.experimental.CommunicationImplementation[all_reduce.upper()]
     options = tf.distribute.experimental.CommunicationOptions(implementation=implementation)
     try:
@@ -115,36 +130,14 @@ def _several_hosts(devices: str, all_reduce: str) -> tf.distribute.Strategy:
         raise UserError(f"Cannot join the cluster: {_RESTART}") from error
 
 
-def cluster_of(devices: str, gpus: int) -> tf.distribute.cluster_resolver.ClusterResolver:
-    """The hosts that Slurm's variables or TF_CONFIG name, and which of them this is."""
-    try:
-        if devices == "slurm":
-            # Slurm itself hands out the GPUs; the counts here only keep the resolver from calling nvidia-smi.
-            port = 20000 + int(os.environ["SLURM_JOB_ID"]) % 600 * 16
-            found = _resolvers.SlurmClusterResolver(
-                port_base=port, gpus_per_node=64, gpus_per_task=1, auto_set_gpu=False
-            )
-        else:
-            found = _resolvers.TFConfigClusterResolver()
-        spec = found.cluster_spec()
-        spec.task_address(found.task_type, found.task_id)
-    except (KeyError, RuntimeError, TypeError, ValueError, AttributeError) as error:
-        fix = (
-            "Start the command with srun."
-            if devices == "slurm"
-            else 'TF_CONFIG must read {"cluster": {"worker": [ADDRESSES]}, "task": {"type": "worker", "index": I}}.'
-        )
-        raise UserError(f"Cannot tell which hosts take part ({error}). {fix}") from error
-    return _resolvers.SimpleClusterResolver(
-        spec, task_type=found.task_type, task_id=found.task_id, num_accelerators={"GPU": gpus}, rpc_layer="grpc"
-    )
-
-
 def _tpu(name: str) -> tf.distribute.Strategy:
     try:
         resolver = _resolvers.TPUClusterResolver(tpu=name)
         tf.config.experimental_connect_to_cluster(resolver)
         tf.tpu.experimental.initialize_tpu_system(resolver)
     except (ValueError, RuntimeError, ImportError, tf.errors.OpError) as error:
-        raise UserError(f"Cannot use the TPU {name!r}: {error}\nOn a TPU VM, pass --devices=tpu:local.") from error
+        raise UserError(
+            f"Cannot use the TPU {name!r}: {error}\nOn a TPU VM, pass --devices=tpu:local. Install the `tpu` extra, "
+            "and then run `pip install --force-reinstall --no-deps tensorflow-tpu`."
+        ) from error
     return tf.distribute.TPUStrategy(resolver)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from rnnt.config.bindings import Config
 from rnnt.data.sources import load_corpus
 from rnnt.decoding.options import SearchOptions
 from rnnt.decoding.recording import check_segment_seconds
@@ -17,7 +18,7 @@ from rnnt.runners.distribute.devices import describe, make_strategy
 from rnnt.runners.distribute.hosts import Hosts
 from rnnt.runners.evaluation.evaluator import Evaluator
 from rnnt.runners.faults.watchdog import Watchdog
-from rnnt.runners.reporting.progress import MetricsLog
+from rnnt.runners.reporting.progress import MetricsLog, describe_scores
 from rnnt.runs.checkpoints import DamagedCheckpoint
 from rnnt.runs.folder import RunFolder
 from rnnt.scoring.error_rates import Scored, summarize
@@ -92,8 +93,12 @@ class EvaluationJob:
         real_time_factor = runner.seconds * self._model.frontend.sample_rate / max(runner.samples, 1)
         return Evaluation(results, real_time_factor, self._evaluator.normalization(self._corpus), self._groups)
 
-    def watch(self) -> Iterator[tuple[int, Evaluation]]:
-        """Scores each checkpoint that `watch/metrics.jsonl` lacks for this corpus and search, until the run's last."""
+    def watch(self, until: int | None = None) -> Iterator[tuple[int, Evaluation]]:
+        """Scores each checkpoint that `watch/metrics.jsonl` lacks for this corpus and search.
+
+        Args:
+            until: The step of the last checkpoint. By default the TRAIN_STEPS that the run has stored.
+        """
         if self.hosts.count > 1:
             raise UserError("--watch runs on one host. Unset TF_CONFIG for it.")
         files.make_dirs(folder := self._folder.file("watch"))
@@ -106,7 +111,7 @@ class EvaluationJob:
         }
         search = " ".join(f"--{name}={value}" for name, value in given.items() if value is not None)
         done = {row["step"] for row in read_metrics(folder) if (row["data"], row.get("search", "")) == (data, search)}
-        while max(done, default=0) < self._folder.config().value("Recipe.train_steps"):
+        while max(done, default=0) < (until or self._folder.config().value("Recipe.train_steps")):
             waiting = [step for step in checkpoints.steps() if step not in done]
             if not waiting:
                 time.sleep(_POLL_SECONDS)
@@ -122,6 +127,17 @@ class EvaluationJob:
             scores = summarize(evaluation.results) | {"normalization": evaluation.normalization}
             log.write({"split": "eval", "step": step, "set": self._name, **scores, "data": data, "search": search})
             yield step, evaluation
+
+
+def serve_as_evaluator(
+    config: Config, model_dir: str, devices: str, audio_root: str | None, skip_bad: bool
+) -> Iterator[str]:
+    """What `rnnt train` does in a cluster's evaluator: scores each checkpoint, and yields a line on it."""
+    _log.info("TF_CONFIG makes this process the evaluator. It scores the checkpoints of %s.", model_dir)
+    wait_for_run(model_dir)
+    job = EvaluationJob(model_dir, config.value("Recipe.eval_data"), (), devices, audio_root, skip_bad, SearchOptions())
+    for step, evaluation in job.watch(config.value("Recipe.train_steps")):
+        yield f"step {step}: {describe_scores(summarize(evaluation.results))}"
 
 
 def wait_for_run(model_dir: str) -> None:

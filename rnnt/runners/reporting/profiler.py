@@ -34,7 +34,10 @@ class Profiler(Hook):
         if self._running:
             self._running = False
             tf.profiler.experimental.stop()
-            _log.info("Wrote a profile to %s/plugins/profile.", runner.model_dir)
+            _log.info(
+                "Wrote a profile to %s/plugins/profile. TensorBoard shows it once the `xprof` plug-in is installed.",
+                runner.model_dir,
+            )
 
     def on_error(self, runner: "Runner", error: BaseException) -> None:
         self.on_end(runner)
