@@ -134,7 +134,7 @@ class Recipe:
         all_reduce: "auto", "nccl" or "ring"; on one host also "hierarchical" or "one_device".
         stall_seconds: How long an update may take before the watchdog ends the process; None turns it off.
         startup_seconds: Added to that for start-up, tracing and compiling.
-        data_threads: The threads that decode audio; by default one for each core, up to 16.
+        data_threads: The threads that decode audio; by default one for each of the job's CPUs, up to 16.
         examples: The number of evaluation utterances whose transcript, audio and alignment go to TensorBoard.
         profile_steps: Writes a TensorBoard profile of this many updates, after a few to warm up.
         hooks: Instances of `Hook`, such as `@EarlyStopping()`, or functions `(runner, update)` to call after updates.

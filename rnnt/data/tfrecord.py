@@ -25,12 +25,12 @@ def write_example(file: BinaryIO, features: Mapping[str, bytes | float], name: s
     last = _field(1, _field(1, name.encode()) + _field(2, _field(1, _field(1, b"", size), size), size), size)
     start = _field(1, b"".join(entries) + last, size)
     length, crc = struct.pack("<Q", len(start) + size), google_crc32c.value(start)
-    file.write(length + _masked(google_crc32c.value(length)) + start)
+    file.write(length + masked(google_crc32c.value(length)) + start)
     content.seek(0)
     while piece := content.read(1 << 20):
         file.write(piece)
         crc = google_crc32c.extend(crc, piece)
-    file.write(_masked(crc))
+    file.write(masked(crc))
     return _HEADER_BYTES + len(start) + size + _FOOTER_BYTES
 
 
@@ -38,7 +38,7 @@ def unframe(record: bytes) -> bytes:
     """The payload of one whole record. Raises ValueError if any byte of it has changed."""
     payload = record[_HEADER_BYTES:-_FOOTER_BYTES]
     length = struct.pack("<Q", len(payload))
-    frame = length + _masked(google_crc32c.value(length)) + _masked(google_crc32c.value(payload))
+    frame = length + masked(google_crc32c.value(length)) + masked(google_crc32c.value(payload))
     if frame != record[:_HEADER_BYTES] + record[-_FOOTER_BYTES:]:
         raise ValueError("its checksum is wrong")
     return payload
@@ -56,7 +56,7 @@ def bytes_feature(example: bytes, name: str) -> bytes:
     raise ValueError(f"it has no feature named {name}")
 
 
-def _masked(crc: int) -> bytes:
+def masked(crc: int) -> bytes:
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 

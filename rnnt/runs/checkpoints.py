@@ -14,16 +14,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from rnnt.errors import Failure, UserError
 from rnnt.fine_tuning import adapters
+from rnnt.runs.bundle import Arrays, DamagedBundle, read_bundle, write_bundle
 from rnnt.system import files
 
 _log = logging.getLogger(__name__)
 
-Arrays = dict[str, np.ndarray]
-_SHARD_BYTES = 1 << 28  # TensorFlow copies what it writes, so a large checkpoint is written in several files.
 _FILE = re.compile(r"step-(\d+)[._](.*)")
 
 
@@ -47,8 +45,8 @@ class Checkpoints:
         try:
             files.make_dirs(self.folder)
             self._remove(step)
-            with files.as_os_error(prefix), tf.device("CPU"):
-                _write_bundle(prefix, arrays)
+            with files.staging(self.folder) as local:
+                write_bundle(os.path.join(local, os.path.basename(prefix)), arrays)
             for path in self._paths(step):
                 files.sync(path)
             self.annotate(step, {})
@@ -91,11 +89,9 @@ class Checkpoints:
         """Returns the arrays of a step whose names are `wanted`, or raises `DamagedCheckpoint`."""
         prefix = self._prefix(step)
         try:
-            # tf.train.load_checkpoint would take the prefix for a folder on ram://.
-            reader = tf.compat.v1.train.NewCheckpointReader(prefix)
-            return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map() if wanted(name)}
-        except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
-            raise DamagedCheckpoint(f"The checkpoint {prefix} is damaged: {str(error).splitlines()[0]}") from error
+            return read_bundle(prefix, wanted)
+        except DamagedBundle as error:
+            raise DamagedCheckpoint(f"The checkpoint {prefix} is damaged: {error}") from error
 
     def first_sound(self, steps: list[int], read: Callable[[int], Arrays]) -> tuple[int, Arrays]:
         """The first of `steps` that can be read, with a warning for each before it."""
@@ -174,7 +170,10 @@ class Checkpoints:
         return os.path.join(self.folder, f"step-{step}")
 
     def _files(self) -> list[tuple[int, str, str]]:
-        names = files.list_dir(self.folder) if files.is_dir(self.folder) else []
+        try:
+            names = files.list_dir(self.folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
         return [(int(match[1]), match[2], name) for name in names if (match := _FILE.fullmatch(name))]
 
     def _paths(self, step: int) -> list[str]:
@@ -183,30 +182,6 @@ class Checkpoints:
     def _remove(self, step: int) -> None:
         for path in sorted(self._paths(step), key=lambda path: not path.endswith(".json")):
             files.remove(path)
-
-
-def _write_bundle(prefix: str, arrays: Mapping[str, np.ndarray]) -> None:
-    """Looks each array up once, and holds only one shard of them at a time."""
-
-    def write(path: str, tensors: dict[str, tf.Tensor]) -> str:
-        names, values = list(tensors), list(tensors.values())
-        tf.raw_ops.SaveV2(prefix=path, tensor_names=names, shape_and_slices=[""] * len(names), tensors=values)
-        return path
-
-    shards: list[str] = []
-    tensors: dict[str, tf.Tensor] = {}
-    size = 0
-    for name, array in arrays.items():
-        if size >= _SHARD_BYTES:
-            shards.append(write(f"{prefix}_part{len(shards)}", tensors))
-            tensors, size = {}, 0
-        tensors[name] = tf.constant(array)
-        size += np.asarray(array).nbytes
-    if not shards:
-        write(prefix, tensors)
-        return
-    shards.append(write(f"{prefix}_part{len(shards)}", tensors))
-    tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=shards, destination_prefix=prefix, delete_old_dirs=False)
 
 
 def _has_average(arrays: Arrays) -> bool:

@@ -1,7 +1,6 @@
-"""File access for local paths and for everything that `tf.io.gfile` serves (`gs://`, `ram://`).
+"""File access for local paths, and for the remote ones that `rnnt.system.stores` serves (`gs://`, `s3://`, `ram://`).
 
-Local paths take the standard library's route, so that reading a corpus does not import TensorFlow.
-Both routes fail with `OSError`.
+Local paths take the standard library's route. Both routes fail with `OSError`.
 """
 
 import codecs
@@ -12,11 +11,16 @@ import io
 import json
 import os
 import re
+import shutil
+import tempfile
 import uuid
 import zlib
 from collections.abc import Iterator
 from stat import S_ISREG
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
+
+from rnnt.system.remote_reader import RemoteReader
+from rnnt.system.stores import Entry, store_of
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _PACKAGE_SCHEME = "rnnt://"
@@ -51,66 +55,26 @@ def is_remote(path: str) -> bool:
     return _SCHEME.match(path) is not None
 
 
-@contextlib.contextmanager
-def as_os_error(path: str) -> Iterator[None]:
-    """Turns TensorFlow's file errors into the standard library's."""
-    import tensorflow as tf
-
-    try:
-        yield
-    except tf.errors.NotFoundError as error:
-        raise FileNotFoundError(2, "No such file or directory", path) from error
-    except tf.errors.OpError as error:
-        raise OSError(f"{path}: {error.message}") from error
-
-
-def _gfile(function: str, path: str, *arguments: Any) -> Any:
-    import tensorflow as tf
-
-    with as_os_error(path):
-        return getattr(tf.io.gfile, function)(path, *arguments)
-
-
-class _RemoteReader(io.RawIOBase):
-    """A `GFile` as a standard seekable stream, which gzip and soundfile need."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._size = size(path)
-        self._file = _gfile("GFile", path, "rb")
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        count = min(len(buffer), self._size - self._position)
-        if count <= 0:
-            return 0
-        with as_os_error(self._path):
-            self._file.seek(self._position)
-            data = self._file.read(count)
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-
 def open_binary(path: str) -> BinaryIO:
     """Opens a file for reading and seeking."""
-    return io.BufferedReader(_RemoteReader(path), 1 << 18) if is_remote(path) else open(path, "rb")
+    return io.BufferedReader(RemoteReader(path)) if is_remote(path) else open(path, "rb")
 
 
 def read_bytes(path: str) -> bytes:
     """Returns the whole content of a file."""
-    with open_binary(path) as file:
+    if is_remote(path):
+        return store_of(path).read_all(path)
+    with open(path, "rb") as file:
         return file.read()
+
+
+def read_range(path: str, start: int, count: int) -> bytes:
+    """Returns `count` bytes from `start` on. From remote storage that is one request, for just those."""
+    if is_remote(path):
+        return store_of(path).read(path, start, count) if count else b""
+    with open(path, "rb") as file:
+        file.seek(start)
+        return file.read(count)
 
 
 @contextlib.contextmanager
@@ -152,20 +116,61 @@ def read_json(path: str) -> Any:
 @contextlib.contextmanager
 def replacing(path: str) -> Iterator[BinaryIO]:
     """Opens a file that takes the place of `path` only once it is whole."""
+    if is_remote(path):
+        with tempfile.NamedTemporaryFile(prefix="rnnt-") as local:
+            yield cast(BinaryIO, local)
+            local.flush()
+            store_of(path).upload(local.name, path)
+        return
     temporary = f"{path}.{uuid.uuid4().hex[:8]}.partial"
     try:
-        if is_remote(path):
-            with as_os_error(path), _gfile("GFile", temporary, "wb") as remote:
-                remote.write(b"")  # A GFile is created by its first write.
-                yield remote
-            _gfile("rename", temporary, path, True)
-        else:
-            with open(temporary, "wb") as file:
-                yield file
-            sync(temporary)
-            os.replace(temporary, path)
+        with open(temporary, "wb") as file:
+            yield file
+        sync(temporary)
+        os.replace(temporary, path)
     finally:
         remove(temporary)
+
+
+@contextlib.contextmanager
+def staging(folder: str) -> Iterator[str]:
+    """For a library that writes only local files. Yields `folder`, or for a remote one a folder to be uploaded."""
+    if not is_remote(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="rnnt-") as local:
+        yield local
+        upload(local, folder)
+
+
+def upload(local: str, folder: str) -> None:
+    """Copies all that is in a local folder into a remote one."""
+    for parent, _, names in os.walk(local):
+        make_dirs(target := folder.rstrip("/") + parent.removeprefix(local))
+        for name in sorted(names):
+            store_of(folder).upload(os.path.join(parent, name), f"{target}/{name}")
+
+
+@contextlib.contextmanager
+def local_copy(folder: str) -> Iterator[str]:
+    """For a library that reads only local files. Yields `folder`, or for a remote one a temporary copy of it."""
+    if not is_remote(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="rnnt-") as local:
+        _download(folder, local)
+        yield local
+
+
+def _download(folder: str, local: str) -> None:
+    for name in set(list_dir(folder)) - {"", ".", ".."}:  # An object's name may hold anything.
+        source, target = os.path.join(folder, name), os.path.join(local, name)
+        if is_dir(source):
+            os.mkdir(target)
+            _download(source, target)
+        else:
+            with open_binary(source) as remote, open(target, "wb") as file:
+                shutil.copyfileobj(remote, file)
 
 
 def write(path: str, content: str | bytes) -> None:
@@ -177,8 +182,7 @@ def write(path: str, content: str | bytes) -> None:
 def append(path: str, text: str) -> None:
     """Adds UTF-8 text to the end of a file, which is made if it is missing."""
     if is_remote(path):
-        with as_os_error(path), _gfile("GFile", path, "ab") as remote:
-            remote.write(text.encode())
+        store_of(path).append(path, text.encode())
     else:
         with open(path, "ab") as file:
             file.write(text.encode())
@@ -191,26 +195,35 @@ def sync(path: str) -> None:
             os.fsync(file.fileno())
 
 
+def _remote_entry(path: str) -> Entry | None:
+    try:
+        return store_of(path).stat(path)
+    except FileNotFoundError:
+        return None
+
+
 def exists(path: str) -> bool:
     """Whether there is a file or a folder at `path`."""
-    return _gfile("exists", path) if is_remote(path) else os.path.exists(path)
+    return _remote_entry(path) is not None if is_remote(path) else os.path.exists(path)
 
 
 def is_dir(path: str) -> bool:
     """Whether there is a folder at `path`."""
-    return _gfile("isdir", path) if is_remote(path) else os.path.isdir(path)
+    if is_remote(path):
+        return (entry := _remote_entry(path)) is not None and entry.is_folder
+    return os.path.isdir(path)
 
 
 def size(path: str) -> int:
     """The size of a file in bytes."""
-    return _gfile("stat", path).length if is_remote(path) else os.path.getsize(path)
+    return store_of(path).stat(path).size if is_remote(path) else os.path.getsize(path)
 
 
 def stat(path: str) -> tuple[int, int]:
     """The size of a file, and when it last changed in nanoseconds. A folder, a pipe or a device is an error."""
     if is_remote(path):
-        remote = _gfile("stat", path)
-        regular, result = not remote.is_directory, (remote.length, remote.mtime_nsec)
+        remote = store_of(path).stat(path)
+        regular, result = not remote.is_folder, (remote.size, remote.changed)
     else:
         local = os.stat(path)
         regular, result = S_ISREG(local.st_mode), (local.st_size, local.st_mtime_ns)
@@ -221,19 +234,20 @@ def stat(path: str) -> tuple[int, int]:
 
 def list_dir(path: str) -> list[str]:
     """The sorted names in a folder."""
-    names = _gfile("listdir", path) if is_remote(path) else os.listdir(path)
+    names = store_of(path).list_dir(path) if is_remote(path) else os.listdir(path)
     return sorted({name.strip("/") for name in names})
 
 
 def glob(pattern: str) -> list[str]:
     """The sorted paths that match a pattern. In a local one, `**` matches any depth of folders."""
-    return sorted(_gfile("glob", pattern) if is_remote(pattern) else local_glob.glob(pattern, recursive=True))
+    paths = store_of(pattern).glob(pattern) if is_remote(pattern) else local_glob.glob(pattern, recursive=True)
+    return sorted(paths)
 
 
 def make_dirs(path: str) -> None:
     """Makes a folder and those above it, unless they exist."""
     if is_remote(path):
-        _gfile("makedirs", path)
+        store_of(path).make_dirs(path)
     else:
         os.makedirs(path, exist_ok=True)
 
@@ -242,6 +256,6 @@ def remove(path: str) -> None:
     """Removes a file, if it is there."""
     with contextlib.suppress(FileNotFoundError):
         if is_remote(path):
-            _gfile("remove", path)
+            store_of(path).remove(path)
         else:
             os.remove(path)

@@ -44,7 +44,7 @@ def test_a_name_that_macos_decomposed_is_found(tmp_path):
 
 @pytest.mark.parametrize("written", ["https://example.invalid/a.wav", "ram://elsewhere/a.wav", "cat a.wav |"])
 def test_urls_and_commands_are_refused_without_a_request(tmp_path, monkeypatch, written):
-    monkeypatch.setattr(files, "_gfile", lambda *arguments: pytest.fail(f"asked for {arguments}"))
+    monkeypatch.setattr(files, "store_of", lambda *arguments: pytest.fail(f"asked for {arguments}"))
     assert faults(manifest(tmp_path / "m.jsonl", written)) == [("m.jsonl, line 1", "unsupported audio")]
 
 

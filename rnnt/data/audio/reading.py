@@ -192,9 +192,8 @@ def read_record(utterance: Utterance) -> bytes:
     assert utterance.record is not None
     start, size = utterance.record
     try:
-        with files.open_binary(utterance.audio_filepath) as shard:
-            shard.seek(start)
-            return tfrecord.bytes_feature(tfrecord.unframe(shard.read(size)), "audio")
+        record = files.read_range(utterance.audio_filepath, start, size)
+        return tfrecord.bytes_feature(tfrecord.unframe(record), "audio")
     except (OSError, ValueError) as error:
         where = f"the record at byte {start} of {utterance.audio_filepath}"
         raise BadRow("damaged shard", f"{where} cannot be read: {error}. Copy or write the shard again.") from error

@@ -8,7 +8,7 @@ from rnnt.data.problems import Problem
 from rnnt.data.sources.json_rows import json_rows
 from rnnt.data.sources.rows import FIELD_NAMES, Row, Rows
 from rnnt.errors import UserError
-from rnnt.system import files
+from rnnt.system import files, parallel
 
 FORMAT_VERSION = 1
 SUMMARY = "shards.json"
@@ -68,10 +68,17 @@ def _check_whole(folder: str) -> int:
             f"{path} has format version {version}, and this rnnt reads version {FORMAT_VERSION}. "
             "Upgrade rnnt, or write the shards again."
         )
-    for name, size in sizes.items():
-        shard = os.path.join(folder, name)
-        if not files.exists(shard):
+    shards = [os.path.join(folder, name) for name in sizes]
+    for shard, size, found in zip(shards, sizes.values(), parallel.thread_map(_size, shards), strict=True):
+        if found is None:
             raise UserError(f"{shard} is missing. {_REWRITE}")
-        if files.size(shard) != size:
-            raise UserError(f"{shard} has {files.size(shard):,} bytes, but was written with {size:,}. {_REWRITE}")
+        if found != size:
+            raise UserError(f"{shard} has {found:,} bytes, but was written with {size:,}. {_REWRITE}")
     return count
+
+
+def _size(path: str) -> int | None:
+    try:
+        return files.size(path)
+    except FileNotFoundError:
+        return None

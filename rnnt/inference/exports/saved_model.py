@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from rnnt.inference.exports.backends import Call, Traced, hushed, unreadable
+from rnnt.system import files
 
 
 def write(functions: Traced, folder: str, quantize: bool = False) -> None:
@@ -19,8 +20,8 @@ def write(functions: Traced, folder: str, quantize: bool = False) -> None:
 
 def load(folder: str) -> Callable[[str], Call]:
     try:
-        with hushed():
-            root = tf.saved_model.load(folder)
+        with files.local_copy(folder) as local, hushed():
+            root = tf.saved_model.load(local)
     except Exception as error:  # It has no base class of its own.
         raise unreadable(folder, error) from error
 

@@ -1,7 +1,9 @@
 """What TensorBoard shows of a run."""
 
 import contextlib
+import os
 import re
+import tempfile
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -13,8 +15,10 @@ from tensorboard.plugins.hparams import api as hparams
 from rnnt.runners.evaluation.inspection import Lattice
 from rnnt.scoring.error_rates import Scored
 from rnnt.system import files
+from rnnt.system.stores import as_os_error
 
 _PICTURE_SIZE = 240, 720
+_REMOTE_FILE_BYTES = 1 << 17  # An object cannot grow, so each write sends its whole file again.
 _NOT_CURVES = ("step", "utterances", "words", "traces")
 
 
@@ -24,6 +28,7 @@ class Board:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._events: tf.summary.SummaryWriter | None = None
+        self._staged: tempfile.TemporaryDirectory[str] | None = None
 
     def scalars(self, row: Mapping[str, Any]) -> None:
         """The numbers of a row of metrics.jsonl."""
@@ -61,11 +66,20 @@ class Board:
 
     @contextlib.contextmanager
     def _writing(self, step: int) -> Iterator[None]:
-        with files.as_os_error(self._folder), tf.device("CPU"):
-            self._events = self._events or tf.summary.create_file_writer(self._folder)
+        if files.is_remote(self._folder) and not self._staged:
+            self._staged = tempfile.TemporaryDirectory(prefix="rnnt-")
+        local = self._staged.name if self._staged else self._folder
+        with as_os_error(self._folder), tf.device("CPU"):
+            self._events = self._events or tf.summary.create_file_writer(local)
             with self._events.as_default(step):
                 yield
             self._events.flush()
+            if self._staged:
+                files.upload(local, self._folder)
+                if sum(entry.stat().st_size for entry in os.scandir(local)) > _REMOTE_FILE_BYTES:
+                    self._events.close()
+                    self._staged.cleanup()
+                    self._events = self._staged = None
 
 
 def _enlarged(values: np.ndarray, height: int) -> np.ndarray:
