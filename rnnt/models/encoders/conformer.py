@@ -12,6 +12,7 @@ from rnnt.models.base import Encoder, StreamingEncoder
 from rnnt.models.encoders.conformer_block import BlockSizes, BlockState, ConformerBlock, Layout
 from rnnt.models.encoders.subsampling import ConvSubsampling, DepthwiseSubsampling
 from rnnt.models.layers.basic import check_rate, dropout, latest
+from rnnt.models.layers.stacking import run_stack
 from rnnt.module import Module
 from rnnt.ops.randomness import keyed_uniform
 from rnnt.structs import Context, Padded
@@ -27,13 +28,19 @@ class _Conformer(Encoder):
         self.rate = check_rate(f"{type(self).__name__}.dropout", sizes.dropout)
         self.subsampling = subsampling
         self.blocks = [ConformerBlock(f"block_{i}", sizes, gain=min(1.0, 2 / blocks**0.5)) for i in range(blocks)]
+        self._exported = False
+
+    def prepare_for_export(self) -> None:
+        """Traces each block by itself, so that a converter sees its weights as constants."""
+        self._exported = True
 
     def _encode(self, frames: Padded, context: Context, visible: tf.Tensor | None = None) -> Padded:
         mask, first = frames.mask(), self.blocks[0]
-        layout = Layout(
-            tf.reshape(mask, [-1]), first.attention.view(mask, visible), first.convolution.depthwise.tiling(mask)
-        )
+        view = first.attention.view(mask, visible, training=context.training)
+        layout = Layout(tf.reshape(mask, [-1]), view, first.convolution.depthwise.tiling(mask))
         x = dropout(tf.reshape(frames.values, [-1, self.width]), self.rate, context)
+        if not self._exported:
+            return self._unflatten(run_stack(self.blocks, x, layout, context), frames)
         for block in self.blocks:
             x = block(x, layout, context)
         return self._unflatten(x, frames)

@@ -3,12 +3,15 @@
 from collections.abc import Callable
 
 import gin
+import numpy as np
 import tensorflow as tf
 
 from rnnt.config.ranges import Natural, Size
 from rnnt.errors import UserError
 from rnnt.models.layers.basic import Linear, scaled_uniform
 from rnnt.module import Module
+from rnnt.ops.gradients import custom_gradient
+from rnnt.ops.placement import device_type
 from rnnt.structs import Padded
 
 _PIECE_FRAMES = 16
@@ -54,10 +57,10 @@ class _Subsampling(Module):
         if stride < 2 or stride & (stride - 1):
             raise UserError(f"{type(self).__name__}.stride is {stride}; choose 2, 4, 8 or a higher power of two.")
         self.stride, self.masked, self.delay = stride, masked or causal, stride - 1 if causal else 0
-        self._loops = self.masked
-        padding = ((0, 0), (1, 0), (2 if causal else 1, 1), (0, 0))
-        self.convolutions = [_StridedConv("convolution_0", channels, padding, inputs=1)] + [
-            later(f"convolution_{i}", channels, padding) for i in range(1, stride.bit_length() - 1)
+        self._exported = False
+        self._padding = ((0, 0), (1, 0), (2 if causal else 1, 1), (0, 0))
+        self.convolutions = [_StridedConv("convolution_0", channels, inputs=1)] + [
+            later(f"convolution_{i}", channels) for i in range(1, stride.bit_length() - 1)
         ]
         self.projection = Linear("projection", -(-(input_width + self.delay) // stride) * channels, width)
 
@@ -73,21 +76,39 @@ class _Subsampling(Module):
         stacked = stack_frames(Padded(self.cast(features.values), features.lengths), self.stride)
         x = tf.reshape(stacked.values, [tf.shape(stacked.values)[0], -1, features.values.shape[-1], 1])
         starts = tf.zeros_like(features.lengths) + self.delay if starts is None else starts
-        x = (self._convolved_in_pieces if in_pieces and self._loops else self._convolved)(x, starts, features.lengths)
-        return Padded(self.projection(x), stacked.lengths)
+        convolved = self._convolved_in_pieces if in_pieces and self.masked and not self._exported else self._convolved
+        return Padded(self.projection(convolved(x, starts, features.lengths)), stacked.lengths)
 
     def prepare_for_export(self) -> None:
-        """Gives up working in pieces, since the converters do not take that loop."""
-        self._loops = False
+        """Keeps to plain convolutions: the converters take no loop over pieces, and would quantise a product."""
+        self._exported = True
 
-    def _convolved(self, x: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor, is_piece: bool = False) -> tf.Tensor:
+    def _convolved(self, x: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
         """[B, T * stride, input_width, 1] to [B, T, bands * channels]."""
-        first, *later = self.convolutions
-        stages: list[Callable[[tf.Tensor], tf.Tensor]] = [first.as_product if is_piece else first, *later]
-        for convolution in stages:
-            x = convolution(_zeroed_outside(x, starts, ends) if self.masked else x)
+        merges = len(self.convolutions) > 1 and not self._exported and device_type() == "CPU"
+        for stage, convolution in enumerate(self.convolutions):
+            if not (merges and stage == 1):
+                x = tf.pad(_zeroed_outside(x, starts, ends) if self.masked else x, self._padding)
             starts, ends = starts // 2, (ends + 1) // 2
+            x = self._first_stage_padded(x, starts, ends) if merges and stage == 0 else convolution(x)
         return tf.reshape(x, [tf.shape(x)[0], -1, x.shape[2] * x.shape[3]])
+
+    def _first_stage_padded(self, x: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
+        """The first convolution of padded `x` as one matrix product, masked and padded for the second.
+
+        Its output is a pass's largest tensor, and this writes it once: each patch ends in a 1 for the bias, and
+        padding is a patch of zeros. Besides, oneDNN's own kernels for one input channel are slow.
+        """
+        first, width = self.convolutions[0], x.shape[2]
+        frames = [x[:, :-1:2, :, 0], x[:, 1::2, :, 0], x[:, 2::2, :, 0]]
+        rows = tf.pad(tf.concat(frames, 2), [[0, 0], [0, 0], [0, 1]], constant_values=1)
+        rows = tf.pad(_zeroed_outside(rows, starts, ends) if self.masked else rows, [[0, 0], self._padding[1], [0, 1]])
+        taps = np.arange(0, width - 2, 2)[:, None] + (width * np.arange(3)[:, None] + np.arange(3)).ravel()
+        taps = np.pad(taps, [(0, 0), (0, 1)], constant_values=3 * width)
+        taps = np.pad(taps, [self._padding[2], (0, 0)], constant_values=3 * width + 1)
+        kernel = self.cast(tf.concat([tf.reshape(first.kernel, [9, -1]), first.bias[None]], 0))
+        y = tf.nn.relu(tf.reshape(tf.gather(rows, taps.astype(np.int32), axis=2), [-1, 10]) @ kernel)
+        return tf.reshape(y, [tf.shape(x)[0], -1, len(taps), kernel.shape[1]])
 
     def _convolved_in_pieces(self, x: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
         """What `_convolved` gives. Each piece starts one output frame early, for its context."""
@@ -99,7 +120,7 @@ class _Subsampling(Module):
             row, first = index // count, index % count * size
             piece = tf.slice(x, [row, first, 0, 0], [1, size + self.stride, x.shape[2], 1])
             start, end = (edge[row, None] + self.stride - first for edge in (starts, ends))
-            return self._convolved(piece, start, end, is_piece=True)[0, 1:]
+            return self._convolved(piece, start, end)[0, 1:]
 
         at_once = 1 if tf.executing_eagerly() else 2
         pieces = tf.map_fn(convolve, tf.range(batch * count), parallel_iterations=at_once, fn_output_signature=x.dtype)
@@ -107,9 +128,10 @@ class _Subsampling(Module):
 
 
 def _zeroed_outside(x: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
-    """Finite [B, T, bands, channels] `x`, with zeros before the [B] frames `starts` and from `ends` on."""
+    """Finite [B, T, bands(, channels)] `x`, with zeros before the [B] frames `starts` and from `ends` on."""
     frames = tf.range(tf.shape(x)[1])
-    return x * tf.cast((frames >= starts[:, None]) & (frames < ends[:, None]), x.dtype)[:, :, None, None]
+    inside = tf.cast((frames >= starts[:, None]) & (frames < ends[:, None]), x.dtype)
+    return x * (inside[:, :, None, None] if x.shape.rank == 4 else inside[:, :, None])
 
 
 @gin.register
@@ -159,36 +181,48 @@ class DepthwiseSubsampling(_Subsampling):
         super().__init__(input_width, width, stride, channels, _SeparableConv, masked, causal)
 
 
-_Padding = tuple[tuple[int, int], ...]
-
-
 class _StridedConv(Module):
-    def __init__(self, name: str, channels: int, padding: _Padding, inputs: int | None = None) -> None:
+    """On padded input. With padding of its own, the op's gradients would not reach oneDNN."""
+
+    def __init__(self, name: str, channels: int, inputs: int | None = None) -> None:
         super().__init__(name)
         inputs = inputs or channels
         self.kernel = self.parameter("kernel", [3, 3, inputs, channels], scaled_uniform(9 * inputs, gain=2**0.5))
         self.bias = self.parameter("bias", [channels], "zeros")
-        self._padding = padding
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        y = tf.nn.conv2d(x, self.cast(self.kernel), strides=2, padding=list(map(list, self._padding)))
+        y = tf.nn.conv2d(x, self.cast(self.kernel), strides=2, padding="VALID")
         return tf.nn.relu(tf.nn.bias_add(y, self.cast(self.bias)))
-
-    def as_product(self, x: tf.Tensor) -> tf.Tensor:
-        """What `call` gives. For one channel of a known shape, oneDNN would pick a kernel 100 times slower."""
-        patches = tf.image.extract_patches(tf.pad(x, self._padding), [1, 3, 3, 1], [1, 2, 2, 1], [1] * 4, "VALID")
-        kernel = tf.reshape(self.cast(self.kernel), [patches.shape[3], -1])
-        y = tf.nn.relu(tf.nn.bias_add(tf.reshape(patches, [-1, patches.shape[3]]) @ kernel, self.cast(self.bias)))
-        return tf.reshape(y, [*patches.shape[:3], self.bias.shape[0]])
 
 
 class _SeparableConv(Module):
-    def __init__(self, name: str, channels: int, padding: _Padding) -> None:
+    """On padded input."""
+
+    def __init__(self, name: str, channels: int) -> None:
         super().__init__(name)
         self.kernel = self.parameter("kernel", [3, 3, channels, 1], scaled_uniform(9))
         self.mix = Linear("mix", channels, channels, gain=2**0.5)
-        self._padding = padding
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        y = tf.nn.depthwise_conv2d(tf.pad(x, self._padding), self.cast(self.kernel), [1, 2, 2, 1], "VALID")
-        return tf.nn.relu(self.mix(y))
+        widens = x.dtype != tf.float32 and device_type() == "CPU"
+        return tf.nn.relu(self.mix((_with_float32_gradient if widens else _depthwise)(x, self.cast(self.kernel))))
+
+
+_STRIDES = [1, 2, 2, 1]
+
+
+def _depthwise(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    return tf.nn.depthwise_conv2d(x, kernel, _STRIDES, "VALID")
+
+
+@custom_gradient
+def _with_float32_gradient(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+    """`_depthwise`, whose own gradient takes twenty times as long in bfloat16 on a CPU."""
+
+    def gradient(upstream: tf.Tensor) -> list[tf.Tensor]:
+        inputs, taps, upstream = (tf.cast(each, tf.float32) for each in (x, kernel, upstream))
+        to_x = tf.nn.depthwise_conv2d_backprop_input(tf.shape(x), taps, upstream, _STRIDES, "VALID")
+        to_kernel = tf.nn.depthwise_conv2d_backprop_filter(inputs, kernel.shape, upstream, _STRIDES, "VALID")
+        return [tf.cast(each, x.dtype) for each in (to_x, to_kernel)]
+
+    return _depthwise(x, kernel), gradient

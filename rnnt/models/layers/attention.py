@@ -1,5 +1,6 @@
 """Multi-head self-attention with relative or rotary positions."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,9 @@ import tensorflow as tf
 
 from rnnt.errors import UserError
 from rnnt.models.layers.basic import Linear, latest
+from rnnt.models.layers.slow_waves import FEWEST_WAVES, fewer_waves
 from rnnt.module import Module
+from rnnt.ops.gradients import custom_gradient
 
 _POSITIONS = ("relative", "rotary")
 _HIDDEN = -1e4  # Fits float16, and leaves a row that sees nothing finite.
@@ -29,6 +32,9 @@ class View(NamedTuple):
     """[S, D] each, likewise"""
     codes: tf.Tensor
     """[S, D] the sines, then the cosines, of each position; in a wide layer [S + T, D], of distances S - 1 to -T"""
+    folding: tuple[tf.Tensor, ...] = ()
+    """If the codes and turns have only D' < D numbers: [D, D'] from weights of a whole code to weights of these, and
+    the same with swapped halves"""
 
 
 class Memory(NamedTuple):
@@ -67,16 +73,21 @@ class SelfAttention(Module):
             # The query's own bias serves as Transformer-XL's content bias.
             self.distance_bias = self.parameter("distance_bias", [width], "zeros")
 
-    def view(self, mask: tf.Tensor, visible: tf.Tensor | None = None, history: int = 0) -> View:
+    def view(self, mask: tf.Tensor, visible: tf.Tensor | None = None, history: int = 0, training: bool = False) -> View:
         """For a batch whose valid frames are marked in [B, S] `mask`, the first `history` of them in a `Memory`.
 
         Args:
             visible: [T, S] true where a frame may attend to another; by default everywhere.
+            training: Allows shorter codes, whose width depends on S, as no export's may. The scores are the same.
         """
         batch, keys = tf.shape(mask)[0], tf.shape(mask)[1]
         allowed = mask[:, None] if visible is None else mask[:, None] & visible
         width = self.width if self.positions == "relative" else self.head_width
         speeds = (10000.0 ** (-np.arange(0, width, 2) / width)).astype(np.float32)
+        folding: tuple[tf.Tensor, ...] = ()
+        if training and self.positions == "relative" and not self._shifts and len(speeds) >= FEWEST_WAVES:
+            speeds, matrix = fewer_waves(speeds, keys)
+            folding = self.cast(matrix), self.cast(_swap_halves(matrix))
         places = keys - 1 - tf.range(2 * keys - history) if self._shifts else tf.range(keys)
         angles = tf.cast(places, tf.float32)[:, None] * speeds
         cos, sin = self.cast(tf.cos(angles)), self.cast(tf.sin(angles))
@@ -89,6 +100,7 @@ class SelfAttention(Module):
             query_turn=(turn[0][history:], turn[1][history:]),
             key_turn=turn,
             codes=tf.concat([sin, cos], axis=1),
+            folding=folding,
         )
 
     def call(self, x: tf.Tensor, view: View) -> tf.Tensor:
@@ -115,7 +127,7 @@ class SelfAttention(Module):
             biased = tf.reshape(query, [self.heads, -1, self.head_width])
             biased += self.cast(tf.reshape(self.distance_bias, [self.heads, 1, -1]))
             terms.append(self._shifted_scores(biased, view) if self._shifts else self._factored_scores(biased, view))
-        attended = tf.nn.softmax(tf.add_n([tf.matmul(query, key, transpose_b=True), *terms])) @ value
+        attended = _softmax_product(tf.add_n([tf.matmul(query, key, transpose_b=True), *terms]), value)
         return self.merge(tf.reshape(tf.transpose(attended, [1, 2, 0, 3]), [-1, self.width]))
 
     def _shifted_scores(self, query: tf.Tensor, view: View) -> tf.Tensor:
@@ -138,13 +150,30 @@ class SelfAttention(Module):
         The angle-difference identities split that into a factor for i and a constant one for j. One matrix product
         then takes the place of the usual table of all distances, which is twice as large and has to be shifted.
         """
-        kernel = tf.reshape(tf.transpose(self.distance.matrix()), [self.heads, self.head_width, self.width])
-        by_frame = tf.stack([-1, view.shape[1], self.width])
-        straight, swapped = (tf.reshape(query @ each, by_frame) for each in (kernel, _swap_halves(kernel)))
+        kernel, width = self.distance.matrix(), tf.shape(view.codes)[1] if view.folding else self.width
+        if view.folding:
+            kernels = [tf.matmul(kernel, each, transpose_a=True) for each in view.folding]
+        else:
+            kernels = [kernel := tf.transpose(kernel), _swap_halves(kernel)]
+        by_head, by_frame = [self.heads, self.head_width, -1], tf.stack([-1, view.shape[1], width])
+        straight, swapped = (tf.reshape(query @ tf.reshape(each, by_head), by_frame) for each in kernels)
         # (a, b) . (sin(i - j), cos(i - j)) = (b sin i - a cos i, a sin i + b cos i) . (sin j, cos j)
         factors = straight * view.query_turn[0] + swapped * view.query_turn[1]
-        scores = tf.matmul(tf.reshape(factors, [-1, self.width]), view.codes, transpose_b=True)
+        scores = tf.matmul(tf.reshape(factors, [-1, width]), view.codes, transpose_b=True)
         return tf.reshape(scores, tf.shape(view.bias))
+
+
+@custom_gradient
+def _softmax_product(scores: tf.Tensor, value: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+    """The softmax's gradient needs a sum over each row of scores, which equals one over the narrow output's row."""
+    shares = tf.nn.softmax(scores)
+    attended = shares @ value
+
+    def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        to_shares = tf.matmul(upstream, value, transpose_b=True) - tf.reduce_sum(upstream * attended, -1, keepdims=True)
+        return to_shares * shares, tf.matmul(shares, upstream, transpose_a=True)
+
+    return attended, gradient
 
 
 def _by_head(x: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
