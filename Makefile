@@ -57,7 +57,7 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	$(BIN)/python tools/benchmark.py loss step input accumulation decode $(if $(SPEECH),pretrained fine_tune --speech=$(SPEECH)) \
+	$(BIN)/python tools/benchmark.py loss step training input accumulation decode $(if $(SPEECH),pretrained fine_tune --speech=$(SPEECH)) \
 		--peers=$(PEERS) \
 		$(if $(CORPUS),--corpus=$(CORPUS)) $(if $(LENGTHS),--lengths=$(LENGTHS))
 

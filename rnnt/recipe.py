@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -28,10 +29,14 @@ from rnnt.fine_tuning.text_style import SentenceStyle
 from rnnt.losses import ExactLoss, Loss
 from rnnt.models import Transducer
 from rnnt.module import Module, building, layers_within
+from rnnt.ops.placement import device_type
 from rnnt.optimizers import Optimizer, check_optimizer
 from rnnt.structs import Context
+from rnnt.system import bfloat16
 
 __all__ = ["ModelRecipe", "Recipe"]
+
+_log = logging.getLogger(__name__)
 
 _PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
 _METRICS = ("wer", "cer", "loss")
@@ -88,6 +93,8 @@ class ModelRecipe:
 
     def build_model(self) -> Transducer:
         """Returns the model with initial weights. Call it within `building`, once the tokenizer is ready."""
+        if self.precision == "mixed_bfloat16" and device_type() == "CPU" and (reason := bfloat16.why_slow()):
+            _log.warning("mixed_bfloat16 will be slow here, since %s. --gin.PRECISION=float32 is faster.", reason)
         model = self.model(vocabulary=self.tokenizer.size)
         if has_unbuilt_layers(model):
             encoded = model.encode(pad([np.zeros(model.frontend.sample_rate)], np.float32), Context())
@@ -145,8 +152,6 @@ class Recipe:
         recompute: Runs each of the encoder's blocks again in the backward pass, rather than keep its activations.
         held_out: Without `eval_data`, the share of the training corpus that is evaluated on instead, by speaker.
         evaluate_source: Saves and evaluates step 0 too, so that the best checkpoint is never worse than the start.
-        onednn: Has `rnnt train` use oneDNN's CPU kernels, which multiply a wide model's matrices faster. A Python
-            program sets TF_ENABLE_ONEDNN_OPTS=1 instead, before it imports this package.
 
     Raises:
         UserError: If there is no training corpus, or a setting is out of range.
@@ -188,7 +193,6 @@ class Recipe:
     recompute: bool = False
     held_out: float = 0.0
     evaluate_source: bool = False
-    onednn: bool = False
 
     def __post_init__(self) -> None:
         if not self.train_data:

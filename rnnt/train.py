@@ -8,12 +8,10 @@ examples:
 """
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 
 from rnnt.config import cli
-from rnnt.system import environment
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,18 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return cli.run(flags, _train, argv)
 
 
-def _choose_kernels(flags: argparse.Namespace) -> None:
-    """Follows `Recipe.onednn`, which is only possible before TensorFlow is imported."""
-    from rnnt.config.bindings import Config
-
-    stored = os.path.join(flags.model_dir or "", "config.gin")
-    gin_files = flags.gin_file or [stored] * os.path.isfile(stored)
-    if gin_files and Config(gin_files, flags.gin_param, flags.gin_search_path).values().get("Recipe.onednn"):
-        environment.prefer_onednn()
-
-
 def _train(flags: argparse.Namespace) -> None:
-    _choose_kernels(flags)
     from rnnt.runners import Runner
     from rnnt.runners.assembly import assemble
     from rnnt.runners.distribute.cluster import is_evaluator

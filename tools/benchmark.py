@@ -3,6 +3,7 @@
 cases:
   loss          joiner, loss and gradients; also ten times the cells, and the long batch
   step          one update of Conformer-S
+  training      a hundred updates of Conformer-S on real speech, in all their shapes; needs --corpus
   input         from FLAC files to augmented features, and the padding of an epoch; needs --corpus
   accumulation  four micro-batches in one update, against the same four as updates of their own
   decode        greedy search against a frame-by-frame loop and beam 4, at batch 32; one stream on one thread
@@ -33,7 +34,7 @@ ROOT = Path(__file__).resolve().parent.parent
 MODEL = "hf://nvidia/parakeet-tdt-0.6b-v3"
 BATCH_SIZE = 8  # As in benchmarks/clips.py, which this script cannot import.
 TRAINING_BATCH_SIZE = 6
-ONEDNN = (("TF_ENABLE_ONEDNN_OPTS", "1"),)
+PEERS = ("tensorflowasr", "torchaudio", "k2", "k2_pruned", "transformers", "transformers_bfloat16", "peft")
 Results = dict[str, dict[str, Any]]
 
 
@@ -45,8 +46,6 @@ class Contestant(NamedTuple):
     """Whether its loss and gradients must agree with our exact ones."""
     once: bool = False
     """Too slow to repeat in every round."""
-    variables: tuple[tuple[str, str], ...] = ()
-    """Of the environment, beyond the defaults."""
 
 
 CASES = {
@@ -63,19 +62,23 @@ CASES = {
     "step": {
         "exact": Contestant("ours", ("step", "exact")),
         "pruned": Contestant("ours", ("step", "pruned")),
+        "pruned_bfloat16": Contestant("ours", ("step", "pruned", "mixed_bfloat16")),
         "tensorflowasr": Contestant("peer_tensorflowasr", ("step",), "tensorflowasr"),
     },
+    "training": {"conformer_s": Contestant("training", (), once=True)},
     "input": {"pipeline": Contestant("input_pipeline", ())},
     "accumulation": {"conformer_s": Contestant("ours", ("accumulation", "pruned"), once=True)},
     "decode": {name: Contestant("decode", (name,), once=True) for name in ("batch", "stream")},
     "pretrained": {
         "parakeet": Contestant("pretrained", ("time", MODEL), once=True),
-        "parakeet_onednn": Contestant("pretrained", ("time", MODEL), once=True, variables=ONEDNN),
+        "parakeet_bfloat16": Contestant("pretrained", ("time_bfloat16", MODEL), once=True),
         "transformers": Contestant("peer_transformers", ("time", MODEL), "transformers", once=True),
+        "transformers_bfloat16": Contestant("peer_transformers", ("time_bfloat16", MODEL), "transformers", once=True),
         "one_clip": Contestant("pretrained", ("command", MODEL)),
     },
     "fine_tune": {
-        "adapters": Contestant("fine_tune", (MODEL,), once=True, variables=ONEDNN),  # As `rnnt train` has it.
+        "adapters": Contestant("fine_tune", (MODEL, "float32"), once=True),
+        "adapters_bfloat16": Contestant("fine_tune", (MODEL, "mixed_bfloat16"), once=True),
         "peft": Contestant("peer_peft", (MODEL,), "transformers", once=True),
     },
 }
@@ -86,7 +89,7 @@ def run_once(contestant: Contestant, python: Path, results: Path, *extra: str) -
     env = (
         dict(os.environ) if contestant.peer else environment.DEFAULTS | dict(os.environ)
     )  # Each with its own defaults.
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=env | dict(contestant.variables))
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=env)
     if done.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-4000:]}")
     return json.loads(done.stdout.splitlines()[-1])
@@ -102,6 +105,8 @@ def case_arguments(case: str, flags: argparse.Namespace, folder: Path) -> list[s
     """What every contestant of a case is given."""
     if case == "input":
         return [str(Path(path).resolve()) for path in (flags.corpus, flags.lengths or flags.corpus)]
+    if case == "training":
+        return [str(Path(flags.corpus).resolve())]
     if case not in ("pretrained", "fine_tune"):
         return []
     utterances = sorted(load_corpus(os.path.abspath(flags.speech)), key=lambda utterance: utterance.duration)
@@ -147,9 +152,8 @@ def add_ratios(results: Results, matmul_rate: float) -> None:
             result["matmul_share"] = result.pop("flops") / result["seconds"] / matmul_rate
         if "audio_seconds" in result:
             result["audio_per_second"] = result.pop("audio_seconds") / result["seconds"]
-        if name in ("exact", "pruned", "parakeet", "parakeet_onednn", "adapters"):
-            names = ("tensorflowasr", "torchaudio", "k2", "k2_pruned", "transformers", "peft")
-            peers = (peer for peer in names if peer in results)
+        if name.removesuffix("_bfloat16") in ("exact", "pruned", "parakeet", "adapters"):
+            peers = (peer for peer in PEERS if peer in results)
             result |= {f"speedup_over_{peer}": results[peer]["seconds"] / result["seconds"] for peer in peers}
 
 
@@ -167,8 +171,8 @@ def main() -> None:
     flags = parser.parse_args()
     if {"pretrained", "fine_tune"} & set(flags.cases) and not flags.speech:
         parser.error("the cases with Parakeet need real audio: give a corpus with --speech")
-    if "input" in flags.cases and not flags.corpus:
-        parser.error("the input case reads real audio: give a corpus, such as a LibriSpeech split, with --corpus")
+    if {"input", "training"} & set(flags.cases) and not flags.corpus:
+        parser.error("that case reads real audio: give a corpus, such as a LibriSpeech split, with --corpus")
     with tempfile.TemporaryDirectory() as folder:
         probe = run_once(Contestant("ours", ("matmul", "-")), Path(sys.executable), Path(folder, "matmul.npz"))
         rate = probe["flops"] / statistics.median(probe["calls"])

@@ -11,7 +11,7 @@ import soxr
 from rnnt.data.audio import read_utterance
 from rnnt.data.corpus import Corpus, Utterance
 from rnnt.data.plan import Draws
-from rnnt.data.shapes import Shape
+from rnnt.data.shapes import Rounding, Shape
 from rnnt.data.skipping import SkipLog
 from rnnt.errors import UserError
 from rnnt.structs import Batch, Padded
@@ -38,6 +38,7 @@ class Loader:
         skipped: The indices of the unreadable utterances.
         extras: For each extra column, [N] values for the N utterances of `corpus`. They go into `Batch.extras`.
         skip_log: Is told once of each unreadable utterance.
+        rounding: Without `shapes`, it pads each batch to a shape that recurs.
     """
 
     corpus: Corpus
@@ -50,6 +51,7 @@ class Loader:
     skipped: set[int] = dataclasses.field(default_factory=set)
     extras: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     skip_log: SkipLog = dataclasses.field(default_factory=SkipLog)
+    rounding: Rounding | None = None
 
     def label_counts(self) -> np.ndarray:
         """Returns [N], the number of tokens in each transcript of the corpus."""
@@ -87,6 +89,9 @@ class Loader:
                 shape.labels,
             )
         examples = [self._example(*draw) for draw in zip(*(field.tolist() for field in draws), strict=True)]
+        if self.rounding and not shape:
+            samples, labels = (max((len(each[part]) for each in examples if each), default=1) for part in (0, 1))
+            rows, samples, labels = self.rounding.sizes(rows, samples, labels, self.sample_rate)
         examples += [None] * (rows - len(examples))
         real = np.array([example is not None for example in examples])
         filler = (0, len(examples) - len(draws.indices))

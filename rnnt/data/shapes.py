@@ -1,16 +1,22 @@
-"""A small, fixed set of batch shapes, for XLA and TPUs, which compile once for each."""
+"""Few shapes of batch, since oneDNN, cuDNN and XLA each prepare their kernels anew for every shape."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import gin
 import numpy as np
 
+from rnnt.data.corpus import Corpus
 from rnnt.errors import UserError
 
 __all__ = ["StaticShapes"]
+
+_CANDIDATE_EDGES = 400
+_BUCKETS = 24
+_FULL = 0.85  # A batch with fewer of its bucket's rows gets no filler.
+_SAMPLED_TEXTS = 200
 
 
 class Shape(NamedTuple):
@@ -55,15 +61,78 @@ class StaticShapes:
             parts: The number of batches that an update is divided into.
 
         Returns:
-            At most `count` shapes, spaced geometrically in seconds.
+            At most `count` shapes: those with which an epoch of this corpus has the least padding.
         """
         fastest = durations / max(speeds)
-        edges = np.unique(np.geomspace(fastest.min(), durations.max() / min(speeds), self.count + 1)).tolist()
         return [
-            Shape(
-                rows=math.ceil(max(budget // shorter, 1) / parts),
-                seconds=longer,
-                labels=math.ceil(max(labels[fastest <= longer].max(), 1) / 8) * 8,
-            )
-            for shorter, longer in zip(edges, edges[1:] or edges, strict=False)
+            Shape(rows, seconds, _multiple(max(labels[fastest <= seconds].max(), 1), 8))
+            for rows, seconds in _buckets(durations, speeds, budget, parts, self.count)
         ]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rounding:
+    """Pads batches to shapes that recur. Unlike `StaticShapes` it takes any batch, and adds few filler rows.
+
+    Attributes:
+        buckets: By rising length, the shapes of a corpus's usual batches. Any other batch has its lengths `rounded`.
+    """
+
+    buckets: Sequence[Shape] = ()
+
+    @classmethod
+    def of(
+        cls, corpus: Corpus, encode: Callable[[str], list[int]], speeds: Sequence[float], budget: float, parts: int
+    ) -> "Rounding":
+        """Takes buckets from a training corpus, of which it tokenizes only a sample. See `StaticShapes.ladder`."""
+        sample = corpus[:: -(-len(corpus) // _SAMPLED_TEXTS)]
+        tokens = sum(len(encode(text)) for text in sample.texts()) / max(sample.text_lengths.sum(), 1)
+        fastest, buckets = corpus.durations / max(speeds), []
+        for rows, seconds in _buckets(corpus.durations, speeds, budget, parts, _BUCKETS):
+            wordy = np.quantile(corpus.text_lengths[fastest <= seconds], 0.99)
+            buckets.append(Shape(rows, seconds, _multiple(1.05 * tokens * wordy + 1, 8)))
+        return cls(buckets)
+
+    def sizes(self, rows: int, samples: int, labels: int, sample_rate: int) -> tuple[int, int, int]:
+        """Returns the rows, samples and labels to which a batch that needs so many is padded."""
+        for bucket in self.buckets:
+            if samples <= (room := math.ceil(bucket.seconds * sample_rate) + 1):  # Resampling may add a sample.
+                labels = bucket.labels if labels <= bucket.labels else rounded(labels, 8)
+                return bucket.rows if _FULL * bucket.rows <= rows <= bucket.rows else rows, room, labels
+        return rows, rounded(samples), rounded(labels, 8)
+
+
+def rounded(length: int, least_step: int = 2048) -> int:
+    """Rounds a length up to one of eight in each octave, which adds 4% on average, or to a multiple of `least_step`."""
+    return _multiple(max(length, 1), max(least_step, 1 << max(length.bit_length() - 4, 0)))
+
+
+def _multiple(value: float, step: int) -> int:
+    return math.ceil(value / step) * step
+
+
+def _buckets(
+    durations: np.ndarray, speeds: Sequence[float], budget: float, parts: int, count: int
+) -> list[tuple[int, float]]:
+    """The (rows, seconds) of at most `count` shapes that hold an epoch in the least area, by dynamic programming."""
+    seconds = np.sort(np.concatenate([durations / speed for speed in speeds]))
+    rows = np.maximum(budget // seconds, 1)
+    # A bucket ends after one of these utterances. The best places are often those at which an update loses a row.
+    spread = np.searchsorted(seconds, np.geomspace(seconds[0], seconds[-1], _CANDIDATE_EDGES), "right")
+    ends = np.unique([0, *spread, *(np.flatnonzero(np.diff(rows) * (rows[1:] < 100)) + 1), len(seconds)])
+    updates = np.concatenate([[0], np.cumsum(1 / rows)])[ends]
+    most_rows = np.ceil(rows[ends[:-1]] / parts)
+    area = (updates[1:] - updates[:-1, None]) * most_rows[:, None] * seconds[ends[1:] - 1]  # [first, last] of a bucket
+    area[np.tril_indices_from(area, -1)] = np.inf
+
+    least, firsts = area[0], [np.zeros(len(area), int)]
+    for _ in range(min(count, len(area)) - 1):
+        totals = np.concatenate([[0], least[:-1]])[:, None] + area
+        least = totals.min(0)
+        firsts.append(totals.argmin(0))
+    buckets, last = [], len(area) - 1
+    while last >= 0:
+        first = firsts.pop()[last]
+        buckets.append((int(most_rows[first]), float(seconds[ends[last + 1] - 1])))
+        last = first - 1
+    return buckets[::-1]

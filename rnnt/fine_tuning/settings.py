@@ -116,8 +116,11 @@ class FineTuning:
             if f"{name}/kernel" in inherited:
                 adapters.add_adapter(layers[name], self.adapter_rank)
         for name, layer in layers.items():
-            if isinstance(layer, Linear) and f"{name}/kernel" in frozen and self.frozen_dtype != "float32":
-                layer.store_kernel_as(self.frozen_dtype)
+            kernel = f"{name}/kernel"
+            # Such a kernel is only ever used rounded, and its source keeps the whole of it.
+            spare = layer.compute_dtype == "bfloat16" and self.save_only_changes and kernel in inherited
+            if isinstance(layer, Linear) and kernel in frozen and (spare or self.frozen_dtype == "bfloat16"):
+                layer.store_kernel_as("bfloat16")
         weights = by_part(named_weights(objective))
         frozen.update(select("frozen", self.frozen, weights, "this model"))  # With the adapters in those parts.
         freezing.freeze(objective, (weights[name] for name in frozen))

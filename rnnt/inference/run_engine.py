@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from rnnt.data.loader import pad
+from rnnt.data.shapes import rounded
 from rnnt.decoding import BeamSearch, GreedySearch, SearchOptions, SearchResults
 from rnnt.decoding.alignment import best_path
 from rnnt.decoding.decoder import Decoder, Hypothesis, unbatch
@@ -42,7 +43,7 @@ class RunEngine:
         self._folder = open_model(model_dir)
         self.config = self._folder.config(overrides)
         with self.config.active():
-            recipe, self.model = self._folder.build_model()
+            recipe, self.model = self._folder.build_model(for_inference=True)
             self.config.refuse_unused()
         self.tokenizer, self.normalizer = recipe.tokenizer, recipe.normalizer
         search = options.build(recipe.search, recipe.tokenizer, recipe.normalizer, self.model.joiner)
@@ -63,7 +64,7 @@ class RunEngine:
         return segment_seconds_for(clip_seconds)
 
     def decode(self, clips: Sequence[np.ndarray]) -> list[list[Hypothesis]]:
-        return unbatch(self._decode(pad(clips, np.float32)))
+        return unbatch(self._decode(pad(clips, np.float32, rounded(max(map(len, clips))))))
 
     def align(self, clip: np.ndarray, tokens: list[int]) -> Hypothesis:
         """Finds the likeliest frames and durations of `tokens` in a [samples] clip."""

@@ -88,4 +88,6 @@ class Stepper:
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
         self.trainer.restore(state)
+        if not self.trainer._keys_by_layer:  # A run of release 0.1.0 keeps its dropout masks, which padding would move.
+            self.data.loader.rounding = None
         self._positions = {self.trainer.step: Position(*state["counters/position"].tolist())}

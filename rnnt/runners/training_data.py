@@ -14,6 +14,7 @@ from rnnt.data.extras import encode_extras
 from rnnt.data.loader import Loader, reader_for
 from rnnt.data.plan import Draws, Position, evaluation_batches
 from rnnt.data.problems import refuse_or_skip
+from rnnt.data.shapes import Rounding
 from rnnt.data.sources.columns import with_columns
 from rnnt.errors import UserError
 from rnnt.module import Module
@@ -84,11 +85,12 @@ class TrainingData:
         self.loader = Loader(
             corpus, model_recipe.encode, sample_rate, recipe.waveform_augmentations, (), skip_bad, read, extras=extras
         )
+        budget = recipe.batch_plan.speeds, recipe.batch_plan.seconds, self.parts
         if model_recipe.static_shapes:
-            plan, labels = recipe.batch_plan, self.loader.label_counts()
-            self.loader.shapes = model_recipe.static_shapes.ladder(
-                corpus.durations, labels, plan.speeds, plan.seconds, self.parts
-            )
+            labels = self.loader.label_counts()
+            self.loader.shapes = model_recipe.static_shapes.ladder(corpus.durations, labels, *budget)
+        else:
+            self.loader.rounding = Rounding.of(corpus, model_recipe.encode, *budget)
 
     def epoch(self, number: int) -> list[Draws]:
         """Returns the utterances of each update of one epoch, counted from 0. It reads no audio."""

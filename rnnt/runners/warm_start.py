@@ -89,7 +89,7 @@ class WarmStart:
         run.fine_tuning_report = report | {"converted": plan.converted}
         if settings.save_only_changes and (settings.adapter_rank or settings.frozen):
             shared = [name for name in weights if name.removeprefix("model/") in inherited and name in arrays]
-            rounded = [name for name in shared if weights[name].dtype == "bfloat16"]
+            rounded = [name for name in shared if weights[name].dtype == settings.frozen_dtype == "bfloat16"]
             run.base = self._folder.pin(settings.checkpoint) | {"weights": shared, "bfloat16": rounded}
         return set(plan.chosen)
 

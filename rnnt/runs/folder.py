@@ -15,7 +15,8 @@ from rnnt.config.registry import build
 from rnnt.data.tokenizers import Tokenizer
 from rnnt.errors import UserError
 from rnnt.models import Transducer
-from rnnt.module import named_weights, uninitialized
+from rnnt.models.layers.basic import Linear
+from rnnt.module import layers_within, named_weights, uninitialized
 from rnnt.ops.pages import assign_large
 from rnnt.recipe import ModelRecipe
 from rnnt.runs.checkpoints import Checkpoints, DamagedCheckpoint
@@ -85,11 +86,19 @@ class ModelFolder(abc.ABC):
         self.load_tokenizer(recipe.tokenizer)
         return recipe
 
-    def build_model(self) -> tuple[ModelRecipe, Transducer]:
-        """Returns the recipe and its model, which `load_weights` must fill. Call it while the config is active."""
+    def build_model(self, for_inference: bool = False) -> tuple[ModelRecipe, Transducer]:
+        """Returns the recipe and its model, which `load_weights` must fill. Call it while the config is active.
+
+        Args:
+            for_inference: In mixed_bfloat16, holds the matrices in that type, rather than round them at each use.
+        """
         recipe = self.build_recipe()
         with recipe.building(), uninitialized():
-            return recipe, recipe.build_model()
+            model = recipe.build_model()
+            for layer in layers_within(model):
+                if for_inference and isinstance(layer, Linear) and layer.compute_dtype == "bfloat16":
+                    layer.store_kernel_as("bfloat16")
+        return recipe, model
 
     def load_weights(self, model: Transducer, checkpoint: str | int | None = None) -> str:
         """Gives a model the stored weights, without ever holding them twice.

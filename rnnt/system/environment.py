@@ -10,18 +10,16 @@ import sys
 from collections.abc import Iterator
 
 from rnnt.errors import UserError
+from rnnt.system import quiet_import
 from rnnt.system.cpus import schedulable_cpus, usable_cpus
 
 DEFAULTS = {
     "TF_CPP_MIN_LOG_LEVEL": "3",  # Its errors still arrive, as exceptions.
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
-    # oneDNN builds and keeps kernels for each new shape: with speech that costs memory and start-up time.
-    "TF_ENABLE_ONEDNN_OPTS": "0",
     # With glibc's eight heaps a core, tensors of ever new sizes leave holes in each, and resident memory creeps up.
     "MALLOC_ARENA_MAX": str(max(usable_cpus() // 2, 1)),
 }
 _M_ARENA_MAX = -8
-_USERS_ONEDNN = os.environ.get("TF_ENABLE_ONEDNN_OPTS")
 
 
 def check_platform() -> None:
@@ -38,12 +36,8 @@ def set_defaults() -> None:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, int(DEFAULTS["MALLOC_ARENA_MAX"]))  # glibc has read its variables.
     for name, value in DEFAULTS.items():
         os.environ.setdefault(name, value)
-
-
-def prefer_onednn() -> None:
-    """Turns oneDNN on, unless the user has decided. TensorFlow reads that once, as it is imported."""
-    if _USERS_ONEDNN is None and "tensorflow" not in sys.modules:
-        os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
+    if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0":
+        quiet_import.install()
 
 
 @contextlib.contextmanager

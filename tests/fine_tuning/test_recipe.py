@@ -150,7 +150,7 @@ def test_a_stream_from_an_offline_source_gets_statistics_and_filters_that_suit_i
     trained, tmp_path, caplog, monkeypatch
 ):
     monkeypatch.setattr(logging.getLogger("rnnt"), "propagate", True)
-    sizes = {"width": 16, "blocks": 1, "heads": 2, "kernel_size": 3}
+    sizes = {"width": 16, "blocks": 1, "heads": 2, "kernel_size": 3, "positions": "rotary"}
     streaming = ["Transducer.encoder=@StreamingConformerEncoder", "LogMel.normalization=global"]
     streaming += [f"StreamingConformerEncoder.{name}={size}" for name, size in sizes.items()]
     assert trained.model.frontend.normalization == "utterance"

@@ -1,4 +1,4 @@
-"""Updates of low-rank adapters, as `finetune.gin` makes them. It takes the arguments of `peer_peft`."""
+"""Updates of low-rank adapters, as `finetune.gin` makes them. It takes a precision, beside the arguments of `peer_peft`."""
 
 import json
 import sys
@@ -16,14 +16,15 @@ from tools.benchmarks import clips
 _LAYERS = ("attention/query", "attention/key", "attention/value", "attention/merge", "first", "last")
 
 
-def main(name: str, listing: str, _: str) -> None:
+def main(name: str, precision: str, listing: str, _: str) -> None:
     trained = {}
 
     def load() -> Callable[[list[np.ndarray], list[str]], float]:
         overrides = [f"INIT_FROM={name}", f"FineTuning.adapted={[f'encoder/blocks/*/{each}' for each in _LAYERS]}"]
+        overrides += [f"PRECISION={precision}", "Recipe.held_out=0"]
         rows = json.loads(Path(listing).read_text())[0]
         with tempfile.TemporaryDirectory() as folder:
-            runner = Runner.from_gin("finetune.gin", [*overrides, "Recipe.held_out=0"], folder, "cpu", train_data=rows)
+            runner = Runner.from_gin("finetune.gin", overrides, folder, "cpu", train_data=rows)
         trained["trained_weights"] = sum(int(np.prod(each.shape)) for each in runner.trainer.trainable_weights.values())
         encode = runner._stepper.data.loader.encode
 

@@ -93,8 +93,8 @@ def conformer_s(loss_name: str, parts: int = 1, precision: str = "float32") -> t
     return TrainRunner(objective, objective, recipe.optimizer, Batch.spec(), strategy), batches, count_parameters(model)
 
 
-def step(loss_name: str) -> Callable:
-    runner, batches, parameters = conformer_s(loss_name)
+def step(loss_name: str, precision: str = "float32") -> Callable:
+    runner, batches, parameters = conformer_s(loss_name, precision=precision)
     return lambda: [runner.update(batches).loss, parameters]
 
 
@@ -128,7 +128,7 @@ if __name__ == "__main__":
     if case == "loss":
         loss(name)
     elif case == "step":
-        workloads.measure(lambda: step(name), facts=lambda: {"flops": step_flops(name)})
+        workloads.measure(lambda: step(name, *sys.argv[3:-1]), facts=lambda: {"flops": step_flops(name)})
     elif case == "accumulation":
         accumulation(name)
     else:

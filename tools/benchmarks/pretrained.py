@@ -1,7 +1,8 @@
 """A pretrained model in this package. It takes the arguments of `peer_transformers`, with these commands:
 
-time     the benchmark's contestant
-command  the time from starting `rnnt transcribe` to its end, on the first clip
+time           the benchmark's contestant
+time_bfloat16  the same in mixed_bfloat16
+command        the time from starting `rnnt transcribe` to its end, on the first clip
 """
 
 import json
@@ -17,8 +18,8 @@ import rnnt
 from tools.benchmarks import clips
 
 
-def load(name: str) -> clips.Transcribe:
-    recognizer = rnnt.Recognizer.load(name)
+def load(name: str, precision: str) -> clips.Transcribe:
+    recognizer = rnnt.Recognizer.load(name, overrides=[f"PRECISION={precision}"])
 
     def transcribe(samples: Sequence[np.ndarray]) -> list[str]:
         texts = []
@@ -33,8 +34,8 @@ def load(name: str) -> clips.Transcribe:
 
 def main(command: str, name: str, listing: str, _: str) -> None:
     paths = clips.read_listing(listing)
-    if command == "time":
-        clips.measure(lambda: load(name), paths)
+    if command != "command":
+        clips.measure(lambda: load(name, "float32" if command == "time" else "mixed_bfloat16"), paths)
         return
     began = time.perf_counter()
     subprocess.run([sys.executable, "-m", "rnnt", "transcribe", f"--model_dir={name}", paths[0]], check=True)

@@ -59,7 +59,9 @@ def _as_subroutine(layer: Module, shared: Any, context: Context, examples: Seque
 
     if not context.training:
         return subroutine(call)
-    return differentiable_subroutine(call, examples, [0, *(1 + i for i, each in enumerate(variables) if each.trainable)])
+    return differentiable_subroutine(
+        call, examples, [0, *(1 + i for i, each in enumerate(variables) if each.trainable)]
+    )
 
 
 def _has_moving_statistics(layer: Module) -> bool:

@@ -10,6 +10,7 @@ from rnnt.data.audio import read_utterance
 from rnnt.data.corpus import Corpus, Utterance
 from rnnt.data.loader import Loader
 from rnnt.data.plan import Draws
+from rnnt.data.shapes import Rounding
 from rnnt.data.skipping import SkipLog
 from rnnt.data.text import is_pretrained
 from rnnt.decoding.batching import batches_by_length
@@ -109,6 +110,7 @@ class Evaluator:
             return
         recipe, hosts, durations = self._recipe, self._hosts, corpus.durations[indices]
         loader = Loader(corpus, recipe.encode, self._sample_rate, skip_bad=self._skip_bad, skip_log=skip_log)
+        loader.rounding = Rounding()
         if is_pretrained(recipe.tokenizer):
             loader.read = lambda utterance, rate: trim_dead_air(read_utterance(utterance, rate), rate)
         budget = recipe.batch_seconds * hosts.local_replicas

@@ -77,7 +77,7 @@ class EvaluationJob:
         _log.info("Devices: %s.", describe(self.hosts.strategy))
         with self._config.active():
             with self.hosts.strategy.scope():
-                recipe, self._model = self._folder.build_model()
+                recipe, self._model = self._folder.build_model(for_inference=True)
             self._evaluator = Evaluator(
                 recipe, self._model, self.hosts, skip_bad, options, normalize, clip_seconds, segment_seconds
             )

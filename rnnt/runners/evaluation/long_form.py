@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from rnnt.data.loader import pad
+from rnnt.data.shapes import rounded
 from rnnt.decoding.batching import batches_by_length
 from rnnt.decoding.recording import Recording
 from rnnt.runners.eval_runner import Decoded
@@ -59,6 +60,7 @@ class SegmentDecoder:
     def _batch(self, clips: list[np.ndarray]) -> Batch:
         """It has at least one row, which may be filler."""
         rows = self._rows if self._static_samples else max(len(clips), 1)
-        audio = pad([*clips, *[[]] * (rows - len(clips))], np.float32, self._static_samples or 1)
+        samples = self._static_samples or rounded(max(map(len, clips), default=1))
+        audio = pad([*clips, *[[]] * (rows - len(clips))], np.float32, samples)
         weights = (np.arange(rows) < len(clips)).astype(np.float32)
         return Batch(audio, pad([[]] * rows, np.int32), weights, np.zeros(rows, np.int32))
