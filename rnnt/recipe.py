@@ -38,7 +38,7 @@ __all__ = ["ModelRecipe", "Recipe"]
 
 _log = logging.getLogger(__name__)
 
-_PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
+_PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16", "auto")
 _METRICS = ("wer", "cer", "loss")
 
 
@@ -51,7 +51,8 @@ class ModelRecipe:
         normalizer: Rewrites each transcript before it is tokenized.
         tokenizer: Between text and token ids.
         model: Builds the `Transducer` from its `vocabulary`.
-        precision: "float32", "mixed_float16" or "mixed_bfloat16".
+        precision: "float32", "mixed_float16" or "mixed_bfloat16". With "auto", a wide model trains in mixed_bfloat16
+            on a CPU that is faster in it, and the log says so; all else, inference included, is in float32.
         search: Finds the tokens in evaluation and inference, unless a flag asks for another.
         eval_loss: The loss that evaluation reports, whatever training minimises.
         batch_seconds: The most padded audio that one replica evaluates or transcribes at a time.
@@ -63,7 +64,7 @@ class ModelRecipe:
     normalizer: TextNormalizer
     tokenizer: Tokenizer
     model: Callable[..., Transducer]
-    precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] = "float32"
+    precision: Literal["float32", "mixed_float16", "mixed_bfloat16", "auto"] = "float32"
     search: Callable = dataclasses.field(default_factory=GreedySearch)
     eval_loss: Callable[[], Loss] = ExactLoss
     batch_seconds: Positive = 120.0
@@ -89,7 +90,7 @@ class ModelRecipe:
 
     def building(self, seed: int = 0) -> contextlib.AbstractContextManager[None]:
         """Layers made within it take this precision, and initial weights from `seed`."""
-        return building(self.precision, seed)
+        return building("float32" if self.precision == "auto" else self.precision, seed)
 
     def build_model(self) -> Transducer:
         """Returns the model with initial weights. Call it within `building`, once the tokenizer is ready."""

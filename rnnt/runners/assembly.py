@@ -93,6 +93,9 @@ def assemble(
         recipe: Recipe = gin.get_configurable(Recipe)(**given)
         model_recipe: ModelRecipe = build(ModelRecipe)
         hosts = _join_devices(devices, recipe, model_recipe)
+        if model_recipe.precision == "auto":
+            model_recipe.precision = completing.choose_precision(config, hosts.strategy)
+        _log.info("Devices: %s, %s.", describe(hosts.strategy), model_recipe.precision)
         with hosts.watchdog.watching("waiting for data", slow=True):
             corpus, eval_sets, held_out = corpora.read_corpora(recipe, load, folder if resumes else None)
             stored = config.with_values(unset, "Data from Python")  # It is to name no corpus that was not used.
@@ -151,7 +154,6 @@ def _join_devices(devices: str, recipe: Recipe, model_recipe: ModelRecipe) -> Ho
     alone = watchdog.watching("starting the devices", slow=True)
     with watchdog.watching_without_python("waiting for every peer to join") if spans_hosts(devices) else alone:
         strategy = make_strategy(devices, recipe.all_reduce)
-    _log.info("Devices: %s, %s.", describe(strategy), model_recipe.precision)
     return Hosts(strategy, watchdog)
 
 

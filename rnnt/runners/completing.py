@@ -1,16 +1,19 @@
-"""Fills in what a config leaves to its source model and to its corpus."""
+"""Fills in what a config leaves to its source model, its corpus and the machine."""
 
 import logging
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
+import tensorflow as tf
 
 from rnnt.config.bindings import Config
 from rnnt.data.corpus import Corpus
 from rnnt.errors import UserError
 from rnnt.pretrained.opening import open_model
 from rnnt.runs.folder import RunFolder
+from rnnt.system import bfloat16
 
 _log = logging.getLogger(__name__)
 
@@ -24,6 +27,7 @@ _INHERITED = (
 )
 _SIZED = ("BATCH_SECONDS", "TRAIN_STEPS", "WARMUP_STEPS", "EVAL_EVERY", "LEARNING_RATE")
 _LEAST_BATCH_SECONDS, _LEAST_STEPS = 24, 100
+_WIDE = 512  # From here on matrix products take most of an update.
 _FILLED = 0.9  # The share of an update's seconds that is audio: the rest is padding, or too short for another clip.
 
 
@@ -74,3 +78,16 @@ def sizes_for(config: Config, corpus: Corpus, folder: RunFolder) -> dict[str, fl
     }
     _log.info("Chosen for %.2f hours of speech: %s.", hours, ", ".join(f"{name} = {chosen[name]}" for name in names))
     return {name: chosen[name] for name in names}
+
+
+def choose_precision(config: Config, strategy: tf.distribute.Strategy) -> Literal["float32", "mixed_bfloat16"]:
+    """Returns what PRECISION = 'auto' means for training on these devices, and warns if that is not float32."""
+    widths = [config.value(key) for key in config.settings(["Transducer.encoder"]) if key.endswith(".width")]
+    device = tf.DeviceSpec.from_string(strategy.extended.worker_devices[0]).device_type
+    if device != "CPU" or max(widths, default=0) < _WIDE or bfloat16.why_slow():
+        return "float32"
+    _log.warning(
+        "This CPU is faster in bfloat16, so PRECISION = 'auto' trains in mixed_bfloat16. The tuned model is stored "
+        "and used in float32. --gin.PRECISION=float32 trains in that too."
+    )
+    return "mixed_bfloat16"

@@ -1,4 +1,4 @@
-"""Updates of low-rank adapters, as `finetune.gin` makes them. It takes a precision, beside the arguments of `peer_peft`."""
+"""Updates of low-rank adapters, as `finetune.gin` makes them. It takes `peer_peft`'s arguments and a precision."""
 
 import json
 import sys
