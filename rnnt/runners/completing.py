@@ -82,7 +82,7 @@ def sizes_for(config: Config, corpus: Corpus, folder: RunFolder) -> dict[str, fl
 
 def choose_precision(config: Config, strategy: tf.distribute.Strategy) -> Literal["float32", "mixed_bfloat16"]:
     """Returns what PRECISION = 'auto' means for training on these devices, and warns if that is not float32."""
-    widths = [config.value(key) for key in config.settings(["Transducer.encoder"]) if key.endswith(".width")]
+    widths = [config.value(key) or 0 for key in config.settings(["Transducer.encoder"]) if key.endswith(".width")]
     device = tf.DeviceSpec.from_string(strategy.extended.worker_devices[0]).device_type
     if device != "CPU" or max(widths, default=0) < _WIDE or bfloat16.why_slow():
         return "float32"

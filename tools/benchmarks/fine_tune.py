@@ -1,4 +1,4 @@
-"""Updates of low-rank adapters, as `finetune.gin` makes them. It takes `peer_peft`'s arguments and a precision."""
+"""Updates of low-rank adapters, as `finetune.gin` makes them. It takes a model, a precision and the updates."""
 
 import json
 import sys
