@@ -20,6 +20,12 @@ def test_help_shows_examples_and_does_not_start_tensorflow(name):
     assert "argparse" in imported and "tensorflow" not in imported
 
 
+@pytest.mark.parametrize("name", support.COMMANDS)
+def test_a_mistyped_flag_does_not_start_tensorflow(name):
+    _, logged = support.run("rnnt", name, "--modle_dir=x", env={"PYTHONPROFILEIMPORTTIME": "1"}, code=2)
+    assert f"rnnt {name}: error:" in logged and "tensorflow" not in logged
+
+
 def test_every_command_is_described():
     described = re.search(r"commands:\n(.*?)\n\n", support.run("rnnt", code=2, fresh=True)[1], re.S)[1]
     assert sorted(line.split()[0] for line in described.splitlines()) == support.COMMANDS

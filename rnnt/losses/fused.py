@@ -2,11 +2,15 @@
 
 No [B, T, U+1, V] or [B, T, U+1, J] tensor exists: the forward pass keeps K scores a cell, and the backward pass
 runs the joiner again on the cells that matter. A block always has the same shape, so XLA compiles it once.
+
+A CPU also keeps the blocks' logits if they are few. Reading them saves one matrix product in three, but only whole
+blocks can be read, so the backward pass does that when two thirds of the cells matter, as in a pruned lattice.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -16,12 +20,14 @@ from rnnt.losses.lattice import IMPOSSIBLE
 from rnnt.models.base import Joiner
 from rnnt.ops.gradients import custom_gradient
 from rnnt.ops.placement import device_type
+from rnnt.ops.placement import device_type, under_xla
 from rnnt.structs import Context, Padded
 
 _RESOLUTION = 2.0**-23
 """float32's epsilon. A cell whose gradient is below this share of its utterance's largest gets no backward pass."""
 
 _CPU_BLOCK = 1024  # Its logits stay in the cache.
+_KEPT_LOGITS = 2**25  # 134 MB.
 _ACCELERATOR_LOGITS = 2**25  # Few blocks, since each costs kernel launches.
 
 
@@ -75,7 +81,8 @@ def joint_scores(
     @custom_gradient
     def differentiable(*inputs: tf.Tensor) -> tuple[tf.Tensor, Callable]:
         values = [tf.stop_gradient(x) for x in inputs]  # Or a tape would record the loop.
-        return blocks.forward(*values), lambda upstream: blocks.backward(tf.convert_to_tensor(upstream), *values)
+        scores, kept = blocks.forward(*values)
+        return scores, lambda upstream: blocks.backward(tf.convert_to_tensor(upstream), kept, *values)
 
     return differentiable(*rows, *map(tf.convert_to_tensor, joiner.weights))
 
@@ -93,6 +100,25 @@ def cells_that_matter(gradient: tf.Tensor) -> tf.Tensor:
     return tf.not_equal(size, 0.0) & ~(size < _RESOLUTION * tf.reduce_max(size, axis=[1, 2], keepdims=True))
 
 
+class _Kept(NamedTuple):
+    """The forward pass's blocks, the number of their cells, whether all their logits were kept, and those."""
+
+    order: tf.Tensor
+    cells: tf.Tensor
+    whole: tf.Tensor
+    logits: tf.TensorArray | None
+
+
+def _standing_in(computed: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
+    """`known`, whose gradient goes to `computed`. XLA then drops whatever only that value needed."""
+
+    def gradient(upstream: tf.Tensor) -> list[tf.Tensor | None]:
+        return [tf.convert_to_tensor(upstream), None]
+
+    known = tf.ensure_shape(tf.cast(known, computed.dtype), computed.shape)
+    return custom_gradient(lambda _, value: (tf.identity(value), gradient))(computed, known)
+
+
 class _Blocks:
     """The joiner's forward and backward pass over one batch's lattice.
 
@@ -104,28 +130,57 @@ class _Blocks:
         self._joiner, self._cells, self._key, self._size = joiner, cells, key, size
         self._next_labels = tf.reshape(next_labels, [-1])
         self._wanted = [True, True, *(weight.trainable for weight in joiner.weights)]  # Of the inputs' gradients.
+        self._on_cpu = device_type() == "CPU" and not under_xla()
+        # With two blocks under way, one's gathers and scatters, which take one thread, overlap the other's products.
+        self._at_once = 2 if self._on_cpu and not tf.executing_eagerly() else 1
 
-    def forward(self, frames: tf.Tensor, prefixes: tf.Tensor, *weights: tf.Tensor) -> tf.Tensor:
+    def forward(self, frames: tf.Tensor, prefixes: tf.Tensor, *weights: tf.Tensor) -> tuple[tf.Tensor, _Kept]:
         order, count, ranks = self._schedule(self._cells)
         kinds, score = len(self._joiner.moves), self._compiled(self._score)
+        keeps = count <= _KEPT_LOGITS // self._joiner.vocabulary
 
-        def body(block: tf.Tensor, results: tf.TensorArray) -> tuple:
+        def body(block: tf.Tensor, results: tf.TensorArray, kept: list[tf.TensorArray]) -> tuple:
             cells = tf.gather(order, block)
             frame_rows, prefix_rows = self._rows(cells)
             inputs = tf.gather(frames, frame_rows), tf.gather(prefixes, prefix_rows), *weights
-            return block + 1, results.write(block, score(inputs, *self._constants(cells, prefix_rows)))
+            scores, *logits = score(inputs, *self._constants(cells, prefix_rows))
+            kept = [array.write(tf.where(keeps, block, 0), each) for array, each in zip(kept, logits, strict=True)]
+            return block + 1, results.write(block, scores), kept
 
-        start = 0, tf.TensorArray(tf.float32, tf.shape(order)[0], element_shape=[self._size, kinds])
-        results = tf.while_loop(lambda block, _: block * self._size < count, body, start, parallel_iterations=1)[1]
+        results = tf.TensorArray(tf.float32, tf.shape(order)[0], element_shape=[self._size, kinds])
+        kept = [tf.TensorArray(tf.float32, tf.shape(order)[0], clear_after_read=False)] if self._on_cpu else []
+        _, results, kept = self._for_each_block(count, body, results, kept)
         scores = tf.gather(tf.reshape(results.stack(), [-1, kinds]), tf.reshape(ranks, tf.shape(self._cells)))
-        return tf.where(self._cells[..., None], tf.ensure_shape(scores, [None, None, None, kinds]), IMPOSSIBLE)
+        scores = tf.where(self._cells[..., None], tf.ensure_shape(scores, [None, None, None, kinds]), IMPOSSIBLE)
+        return scores, _Kept(order, count, keeps, kept[0] if kept else None)
 
-    def backward(self, upstream: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor | None]:
-        frames, prefixes, *weights = inputs
-        kinds, input_gradients = len(self._joiner.moves), self._compiled(self._input_gradients)
+    def backward(self, upstream: tf.Tensor, kept: _Kept, *inputs: tf.Tensor) -> list[tf.Tensor | None]:
+        kinds = len(self._joiner.moves)
         upstream = tf.where(self._cells[..., None], tf.ensure_shape(upstream, [None, None, None, kinds]), 0.0)
         order, count, _ = self._schedule(cells_that_matter(upstream))
         upstream = tf.reshape(upstream, [-1, kinds])
+        sums = [tf.zeros_like(x, tf.float32) for x in itertools.compress(inputs, self._wanted)]
+        if kept.logits is not None:
+            reads = kept.whole & (3 * count > 2 * kept.cells)
+            sums = self._add_gradients(sums, inputs, upstream, kept.order, tf.where(reads, kept.cells, 0), kept.logits)
+            count = tf.where(reads, 0, count)
+        totals = iter(self._add_gradients(sums, inputs, upstream, order, count))
+        return [
+            tf.cast(next(totals), x.dtype) if wanted else None for x, wanted in zip(inputs, self._wanted, strict=True)
+        ]
+
+    def _add_gradients(
+        self,
+        sums: list[tf.Tensor],
+        inputs: Sequence[tf.Tensor],
+        upstream: tf.Tensor,
+        order: tf.Tensor,
+        count: tf.Tensor,
+        logits: tf.TensorArray | None = None,
+    ) -> list[tf.Tensor]:
+        """Adds to `sums` what the first `count` cells of `order` give, whose blocks' `logits` may be known."""
+        frames, prefixes, *weights = inputs
+        input_gradients = self._compiled(self._input_gradients)
 
         def body(block: tf.Tensor, sums: list[tf.Tensor]) -> tuple:
             cells = tf.gather(order, block)
@@ -135,6 +190,7 @@ class _Blocks:
                 (tf.gather(frames, frame_rows), tf.gather(prefixes, prefix_rows), *weights),
                 *self._constants(cells, prefix_rows),
                 tf.where(real[:, None], tf.gather(upstream, cells), 0.0),
+                None if logits is None else logits.read(block),
             )
             return block + 1, [
                 tf.tensor_scatter_nd_add(sums[0], frame_rows[:, None], parts[0]),
@@ -142,12 +198,12 @@ class _Blocks:
                 *(total if part is None else total + part for total, part in zip(sums[2:], parts[2:], strict=True)),
             ]
 
-        start = 0, [tf.zeros_like(x, tf.float32) for x in itertools.compress(inputs, self._wanted)]
-        sums = tf.while_loop(lambda block, _: block * self._size < count, body, start, parallel_iterations=1)[1]
-        totals = iter(sums)
-        return [
-            tf.cast(next(totals), x.dtype) if wanted else None for x, wanted in zip(inputs, self._wanted, strict=True)
-        ]
+        return self._for_each_block(count, body, sums)[1]
+
+    def _for_each_block(self, count: tf.Tensor, body: Callable, *state: Any) -> tuple:
+        return tf.while_loop(
+            lambda block, *_: block * self._size < count, body, (0, *state), parallel_iterations=self._at_once
+        )
 
     def _schedule(self, wanted: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """The wanted cells' flat indices in [blocks, size], their count, and each cell's place among them.
@@ -168,18 +224,28 @@ class _Blocks:
         keys = None if self._key is None else tf.bitwise.bitwise_xor(cells, self._key)
         return tf.gather(self._next_labels, prefix_rows), keys
 
-    def _score(self, inputs: Sequence[tf.Tensor], labels: tf.Tensor, keys: tf.Tensor | None) -> tf.Tensor:
-        frames, prefixes, *weights = inputs
-        with keras.StatelessScope(list(zip(self._joiner.weights, weights, strict=True)), initialize_variables=False):
-            return self._joiner.arc_scores(self._joiner(frames, prefixes, keys), labels)
+    def _weights_as(self, weights: Sequence[tf.Tensor]) -> keras.StatelessScope:
+        return keras.StatelessScope(list(zip(self._joiner.weights, weights, strict=True)), initialize_variables=False)
+
+    def _score(self, inputs: Sequence[tf.Tensor], labels: tf.Tensor, keys: tf.Tensor | None) -> list[tf.Tensor]:
+        """The arcs' scores, and on a CPU the logits too."""
+        with self._weights_as(inputs[2:]):
+            logits = self._joiner(inputs[0], inputs[1], keys)
+            return [self._joiner.arc_scores(logits, labels), *[tf.cast(logits, tf.float32)] * self._on_cpu]
 
     def _input_gradients(
-        self, inputs: Sequence[tf.Tensor], labels: tf.Tensor, keys: tf.Tensor | None, upstream: tf.Tensor
+        self,
+        inputs: Sequence[tf.Tensor],
+        labels: tf.Tensor,
+        keys: tf.Tensor | None,
+        upstream: tf.Tensor,
+        known: tf.Tensor | None,
     ) -> list[tf.Tensor | None]:
         wanted = list(itertools.compress(inputs, self._wanted))
-        with tf.GradientTape() as tape:
+        with tf.GradientTape() as tape, self._weights_as(inputs[2:]):
             tape.watch(wanted)
-            scores = self._score(inputs, labels, keys)
+            logits = self._joiner(inputs[0], inputs[1], keys)
+            scores = self._joiner.arc_scores(logits if known is None else _standing_in(logits, known), labels)
         return [None if part is None else tf.cast(part, tf.float32) for part in tape.gradient(scores, wanted, upstream)]
 
     @staticmethod

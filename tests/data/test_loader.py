@@ -6,7 +6,7 @@ from rnnt.data.augment import RandomGain
 from rnnt.data.corpus import Corpus, Utterance
 from rnnt.data.loader import Loader
 from rnnt.data.plan import Draws
-from rnnt.data.shapes import Shape
+from rnnt.data.shapes import Rounding, Shape
 
 
 @pytest.fixture
@@ -39,3 +39,12 @@ def test_static_shapes_pad_with_filler(loader):
     (batch,) = loader.batches(draws([1.0, 0.9], [0, 0]))
     assert (batch.audio.values.shape, batch.labels.values.shape) == ((3, 32000), (3, 8))
     assert batch.weights.tolist() == [1, 1, 0]
+
+
+def test_rounding_only_pads(loader):
+    (plain,) = loader.batches(update := draws([1.0] * 5 + [0.9], range(6)))
+    loader.rounding = Rounding([Shape(9, 0.5, 8), Shape(7, 1.25, 8)])
+    (batch,) = loader.batches(update)
+    assert (batch.audio.values.shape, batch.labels.values.shape) == ((7, 20001), (7, 8))
+    assert batch.weights.tolist() == [1] * 6 + [0] and batch.audio.lengths.tolist() == [*plain.audio.lengths, 0]
+    np.testing.assert_array_equal(batch.audio.values[:6, : plain.audio.values.shape[1]], plain.audio.values)

@@ -69,6 +69,12 @@ def test_loss_and_gradients_equal_unfused_autodiff_whatever_is_in_the_padding(bl
     assert_all_close(fused() if mode == "eager" else tf.function(fused, jit_compile=mode == "xla")(), expected)
 
 
+def test_a_lattice_whose_logits_are_too_many_to_keep_has_the_same_gradients(monkeypatch):
+    monkeypatch.setattr("rnnt.losses.fused._KEPT_LOGITS", 100)
+    case = Example()
+    assert_all_close(case.differentiate(case.through(ExactLoss(7))), case.differentiate(case.unfused))
+
+
 def test_the_backward_pass_sees_the_forward_passs_dropout():
     example = Example(dropout=0.5)
     function = example.through(ExactLoss(block_size=7), training=True)

@@ -9,6 +9,7 @@ from rnnt.models.layers.attention import SelfAttention
 from rnnt.models.layers.basic import MaskedBatchNorm
 from rnnt.models.layers.depthwise import DepthwiseConv
 from rnnt.models.layers.lstm import Lstm
+from rnnt.models.layers.slow_waves import fewer_waves
 from rnnt.structs import Context
 
 RNG = np.random.default_rng(0)
@@ -116,6 +117,26 @@ def test_attention_equals_its_definition(positions, shift_from, monkeypatch):
         return layer.merge(tf.reshape(tf.einsum("bhij,bjhd->bihd", tf.nn.softmax(scores), v), [15, 8]))
 
     assert_same_function(lambda x: layer(x, layer.view(tf.ones([3, 5], bool))), plain, normal(15, 8), layer.weights)
+
+
+@pytest.mark.parametrize(("frames", "waves"), [(1, 14), (250, 38), (3000, 57)])
+def test_fewer_waves_give_the_same_codes_at_every_distance(frames, waves):
+    speeds, distances = (10000.0 ** -np.linspace(0, 1, 72, endpoint=False)).astype("f"), np.arange(-frames, frames + 1)
+    fewer, matrix = fewer_waves(speeds, tf.constant(frames))
+
+    def codes(speeds):
+        angles = distances[:, None] * np.asarray(speeds, float)
+        return np.concatenate([np.sin(angles), np.cos(angles)], 1)
+
+    assert len(fewer) == waves
+    np.testing.assert_allclose(codes(fewer) @ matrix.numpy().T, codes(speeds), atol=3e-6)
+
+
+def test_attention_with_fewer_waves_is_the_same():
+    layer, mask = SelfAttention("attention", 144, 4, "relative"), tf.sequence_mask([40, 25])
+    short, whole = layer.view(mask, training=True), layer.view(mask)
+    assert short.codes.shape[1] < 0.4 * whole.codes.shape[1]
+    assert_same_function(lambda x: layer(x, short), lambda x: layer(x, whole), normal(80, 144), layer.weights)
 
 
 def test_dropout_keeps_the_mean_and_differs_between_calls():
