@@ -19,7 +19,6 @@ from rnnt.errors import UserError
 from rnnt.losses.lattice import IMPOSSIBLE
 from rnnt.models.base import Joiner
 from rnnt.ops.gradients import custom_gradient
-from rnnt.ops.placement import device_type
 from rnnt.ops.placement import device_type, under_xla
 from rnnt.structs import Context, Padded
 
