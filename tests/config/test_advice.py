@@ -41,7 +41,7 @@ def messages():
 def test_every_flag_setting_and_file_that_a_message_names_exists(messages):
     text, components = "\n".join(messages), set(registry.registered_names())
     flags = {line.split()[-1] for line in public_surface.flags()} | {"--gin", "--NAME", "--help"}
-    assert set(re.findall(r"(?<![\w-])--[a-zA-Z]\w+", text)) <= flags
+    assert set(re.findall(r"(?<![\w-])--[a-zA-Z]\w+(?![\w-])", text)) <= flags  # pip's have hyphens.
     assert set(re.findall(r"(?<![\w\[])@([A-Z][a-z]\w+)", text)) <= components | {"Name", "Component"}
     assert set(re.findall(r"--gin_file=([\w/]+\.gin)", text)) <= set(shipped_configs())
     named = {(name, key) for name, key in re.findall(r"\b([A-Z]\w+)\.([a-z_]+)\b", text) if name in components}

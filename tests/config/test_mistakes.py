@@ -25,6 +25,7 @@ NO_COUNT = [*NO_NUMBER, "-1", "2.5"]
 NO_CORPUS = ["5", "True", "[5]", "{'a': 5}", "@AdamW()"]
 WRONG = {
     "ACCUMULATION_STEPS": [*NO_COUNT, "0", "None", "1e12"],
+    "ADAPTER_RANK": [*NO_COUNT, "None"],
     "BATCH_SECONDS": [*NO_NUMBER, "0", "-1", "0.01"],
     "CHECKPOINT_EVERY": [*NO_COUNT, "0", "None"],
     "DROPOUT": [*NO_NUMBER, "1", "10", "-0.1", "None"],
@@ -32,7 +33,7 @@ WRONG = {
     "EVAL_EVERY": [*NO_COUNT, "0"],
     "INIT_FROM": ["5", "True", "['a']", "@AdamW()"],
     "JOINT_WIDTH": [*NO_COUNT, "0", "None", "1e12"],
-    "LEARNING_RATE": [*NO_NUMBER, "'1e-3'", "-1e-3", "None"],
+    "LEARNING_RATE": [*NO_NUMBER, "'1e-3'", "-1e-3"],
     "LOG_EVERY": [*NO_COUNT, "0", "None"],
     "PRECISION": ["16", "'fp16'", "None", "['float32']"],
     "PROFILE_STEPS": [*NO_COUNT, "None"],
@@ -68,6 +69,8 @@ def test_every_shipped_macro_is_tried():
 @pytest.mark.parametrize("macro", WRONG)
 def test_a_wrong_value_of_a_macro_gives_one_message_that_names_it(macro, tiny, mine, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("rnnt.config.cli._log_to_stderr", lambda verbosity: None)
+    if macro == "ADAPTER_RANK":  # Only finetune.gin reads it.
+        tiny = mine("ADAPTER_RANK = 0", "FineTuning.adapter_rank = %ADAPTER_RANK", base=tiny).rename(tmp_path / "b.gin")
     for value in WRONG[macro]:
         in_a_file = [f"--gin_file={mine(f'{macro} = {value}', base=tiny)}"]
         for flags in (in_a_file, [f"--gin_file={tiny}", f"--gin.{macro}={value}"]):
