@@ -8,6 +8,7 @@ import gin
 import keras
 import numpy as np
 
+from rnnt.config.ranges import Natural
 from rnnt.errors import UserError
 from rnnt.fine_tuning import adapters, freezing
 from rnnt.fine_tuning.loading import LoadingPlan, Transfer
@@ -60,7 +61,7 @@ class FineTuning:
     frozen: Sequence[str] = ()
     fresh: Sequence[str] = ()
     inherit_model: bool = False
-    adapter_rank: int = 0
+    adapter_rank: Natural = 0
     adapted: Sequence[str] | None = None
     frozen_statistics: bool = False
     frozen_dtype: Literal["float32", "bfloat16"] = "float32"
