@@ -102,7 +102,7 @@ def list_problems(problems: Sequence[Problem]) -> str:
     causes = defaultdict(list)
     for problem in problems:
         causes[problem.kind, _PARTICULARS.sub("", problem.message)].append(problem)
-    lines, shown, hidden = [], Counter[str](), Counter[str]()
+    lines, shown, hidden = list[str](), Counter[str](), Counter[str]()
     for (kind, _), (first, *others) in causes.items():
         shown[kind] += 1
         if shown[kind] > _CAUSES_SHOWN:

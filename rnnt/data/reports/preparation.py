@@ -48,7 +48,7 @@ def prepare(
     output = output and files.resolve(output)
     _check_flags(output, shards, as_json)
     corpus, problems = scan_corpus(data, audio_root, columns=None if output else ())
-    origins = (row.origin for row in itertools.chain(corpus, problems))
+    origins = itertools.chain((utterance.origin for utterance in corpus), (problem.origin for problem in problems))
     outputs = Outputs("prepare", overwrite, itertools.chain(data, origin_files(origins)))
     if output and corpus and shards is not None:
         check_destination(corpus, output, shards, overwrite)

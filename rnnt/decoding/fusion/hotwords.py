@@ -136,12 +136,13 @@ def _spell(hotword: Hotword, tokenizer: Tokenizer, normalizer: Callable[[str], s
             f"{hotword.origin}: the model cannot write {hotword.text!r}, since it has no token for {strange!r}. "
             "Spell it as the training transcripts would."
         )
+    shortest = min(writable, key=len)
     if not has_unspaced(phrase):
-        return [_spelling([tokenizer.pieces[token] for token in min(writable, key=len)])]
+        return [_spelling([tokenizer.pieces[token] for token in shortest])]
     # The tokenizer marks the phrase as a word's start, which within a sentence it is not.
-    unspaced = tokenize(tokenizer, without_optional_spaces(tokenizer.decode(min(writable, key=len))))
+    unspaced = tokenize(tokenizer, without_optional_spaces(tokenizer.decode(shortest)))
     spellings: dict[Symbols, _Spelling] = {}
-    for tokens in (unspaced, min(writable, key=len)):
+    for tokens in (unspaced, shortest):
         first, *rest = (tokenizer.pieces[token] for token in tokens if tokenizer.pieces[token] != WORD_START)
         bare = first.removeprefix(WORD_START)
         for pieces in ([first, *rest], [bare, *rest] if bare in tokenizer.pieces else [*bare, *rest]):

@@ -84,8 +84,8 @@ def _with_histories(sections: list[Ngrams]) -> list[Ngrams]:
         # Rows compare much faster as strings of bytes.
         _, firsts = np.unique(words.view(f"V{words.shape[1] * words.itemsize}"), return_index=True)
         missing = words[firsts[firsts >= len(listed.words)]]
-        added = missing, np.full(len(missing), np.nan), np.zeros(len(missing)), np.zeros(len(missing), np.int32)
-        sections[order] = Ngrams(*map(np.concatenate, zip(listed, added, strict=True)))
+        added = Ngrams(missing, np.full(len(missing), np.nan), np.zeros(len(missing)), np.zeros(len(missing), np.int32))
+        sections[order] = Ngrams(*(np.append(old, new, axis=0) for old, new in zip(listed, added, strict=True)))
     return sections
 
 
