@@ -3,6 +3,7 @@
 examples:
   rnnt export --model_dir=runs/an4 --format=onnx --output=exports/an4
   rnnt export --model_dir=runs/live --format=tflite --quantize --stream --chunk_ms=320 --output=exports/phone
+  rnnt export --model_dir=runs/tuned --format=transformers --output=exports/tuned
 """
 
 import argparse
@@ -16,7 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = cli.parser("export", __doc__)
     add = flags.add_argument
     cli.add_model_flags(flags)
-    add("--format", choices=["saved_model", "tflite", "onnx"], default="saved_model", help="(default: saved_model)")
+    formats = ["saved_model", "tflite", "onnx", "transformers"]
+    add("--format", choices=formats, default="saved_model", help="(default: saved_model)")
     add("--output", required=True, metavar="DIR", help="a new folder, or an earlier export to replace")
     add("--quantize", nargs="?", const="int8", choices=["int8"], help="int8 weights, for tflite and onnx")
     add("--stream", action="store_true", help="add a function that takes audio chunk by chunk")

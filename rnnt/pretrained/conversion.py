@@ -17,7 +17,7 @@ class Rule(NamedTuple):
     sources: Shapes
     """Their tensors, with the shape that the model's settings imply for each"""
     convert: Callable[..., np.ndarray]
-    """From those tensors, in that order, to our weight"""
+    """From those tensors, in that order, to our weight. It only picks, scales and shifts the last one's numbers."""
 
 
 class ConvertedWeights(Mapping[str, np.ndarray]):
@@ -34,7 +34,7 @@ class ConvertedWeights(Mapping[str, np.ndarray]):
     """
 
     def __init__(self, name: str, tensors: Tensors, rules: Mapping[str, Rule], unused: set[str]) -> None:
-        self._tensors, self._rules = tensors, rules
+        self._name, self._tensors, self._rules = name, tensors, rules
         wanted = {source: shape for rule in rules.values() for source, shape in rule.sources.items()}
         faults = [f"{source} is missing" for source in wanted if source not in tensors.shapes]
         for source, shape in tensors.shapes.items():
@@ -53,6 +53,30 @@ class ConvertedWeights(Mapping[str, np.ndarray]):
         rule = self._rules[name]
         return np.asarray(rule.convert(*map(self._tensors.read, rule.sources)), np.float32)
 
+    def written_back(self, ours: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], int]:
+        """Returns their tensors as they must be to give the weights `ours`, and how many of them had to change.
+
+        Raises:
+            UserError: If a weight has changed that none of their tensors holds.
+        """
+        tensors, changed = {name: self._tensors.read_as_stored(name) for name in self._tensors.shapes}, set()
+        for name, rule in self._rules.items():  # A rule comes after those that change its other sources.
+            sources = [tensors[source].astype(np.float32, copy=False) for source in rule.sources]
+            wanted, present = ours[name], np.asarray(rule.convert(*sources), np.float32)
+            if np.array_equal(wanted, present):
+                continue
+            if not sources:
+                raise UserError(
+                    f"{self._name} has no place for the changed {name.partition('/')[2]}. "
+                    "Fine-tune with it among FineTuning.frozen, or choose another --format."
+                )
+            *_, target = rule.sources
+            places, scale = _picks(rule)
+            np.put(sources[-1], places, sources[-1].take(places) + (wanted.astype(np.float64) - present) / scale)
+            tensors[target] = sources[-1]
+            changed.add(target)
+        return tensors, len(changed)
+
     def __contains__(self, name: object) -> bool:
         return name in self._rules
 
@@ -61,3 +85,12 @@ class ConvertedWeights(Mapping[str, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self._rules)
+
+
+def _picks(rule: Rule) -> tuple[np.ndarray, float]:
+    """For each number of a rule's result, its flat place in the last source; and the factor between the two."""
+    *others, zeros = map(np.zeros, rule.sources.values())
+    probes = zeros, zeros + 1, np.arange(zeros.size, dtype=float).reshape(zeros.shape)
+    shift, ones, counted = (rule.convert(*others, probe) for probe in probes)
+    scale = float(ones.flat[0] - shift.flat[0])
+    return np.rint((counted - shift) / scale).astype(np.int64), scale

@@ -103,14 +103,15 @@ def _credit(model: ModelFolder, checkpoint: str) -> dict[str, Any]:
     """The model's name, revision and licence; of a run, also those of what it was fine-tuned from."""
     record = model.record()
     if isinstance(model, PretrainedFolder):
-        return record["source"] | {"licence": _licence(model)}
+        return record["source"] | {"licence": licence_of(model)}
     if "source" in record:
         return record["source"]
     origin = _credit(open_model(record["base"]["name"]), record["base"]["checkpoint"]) if "base" in record else {}
     return {"name": model.name, "revision": checkpoint, "licence": origin.get("licence"), "fine_tuned_from": origin}
 
 
-def _licence(model: PretrainedFolder) -> str | None:
+def licence_of(model: PretrainedFolder) -> str | None:
+    """Returns the licence on a model's card, or None with a warning."""
     try:
         licence = model.licence()
     except Failure as failure:  # The weights may well be cached on a machine without a network.
@@ -118,6 +119,6 @@ def _licence(model: PretrainedFolder) -> str | None:
         licence = None
     if licence is None:
         _log.warning(
-            "The licence of %s is not known, so run.json names none. Look it up before you share it.", model.name
+            "The licence of %s is not known, so the output names none. Look it up before you share it.", model.name
         )
     return licence

@@ -87,7 +87,10 @@ class Tensors:
 
     def read(self, name: str) -> np.ndarray:
         """Returns a tensor in float32."""
-        return self._files[name].get_tensor(name).astype(np.float32, copy=False)
+        return self.read_as_stored(name).astype(np.float32, copy=False)
+
+    def read_as_stored(self, name: str) -> np.ndarray:
+        return self._files[name].get_tensor(name)
 
 
 def _weight_files(folder: str) -> list[str]:

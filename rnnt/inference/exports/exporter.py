@@ -40,7 +40,7 @@ def export(
     Args:
         model_dir: A run folder or a pretrained model, as `Recognizer.load` takes it.
         output: A new or empty folder, or an earlier export, which is replaced.
-        format: "saved_model", "tflite" or "onnx".
+        format: "saved_model", "tflite" or "onnx"; or "transformers", for a model that came from there.
         quantize: Stores the weight matrices as int8.
         stream: Adds the `stream` function.
         chunk_ms: The attention chunk of every function. By default `stream` has the model's own, and the others none.
@@ -53,6 +53,13 @@ def export(
             asked for.
         Failure: If the export's outputs differ from the checkpoint's.
     """
+    if format == "transformers":
+        from rnnt.pretrained.handing_back import export_to_transformers  # It imports the Hub's client.
+
+        if quantize or stream or chunk_ms or overrides:
+            raise UserError("This format holds only weights. Leave out --quantize, --stream, --chunk_ms and overrides.")
+        export_to_transformers(model_dir, output, checkpoint, overwrite)
+        return
     converter, folder = backend(format), ExportFolder(output)
     if quantize and format == "saved_model":
         raise UserError("A SavedModel has no int8 form. Leave out --quantize, or choose --format=tflite or onnx.")
