@@ -52,7 +52,7 @@ def convert(
     if "base" in record and os.path.realpath(record["base"]["name"]) == os.path.realpath(run.path):
         raise UserError(f"{run.path} is the source that {model.name} needs. Choose another --output.")
     weights, description = model.weights(checkpoint)
-    facts = {name: record[name] for name in ("clip_seconds", "encoder_only") if name in record}
+    facts: dict[str, Any] = {name: record[name] for name in ("clip_seconds", "encoder_only") if name in record}
     facts["source"] = credit = _credit(model, description)
     files.make_dirs(run.path)
     files.write(run.file(_UNFINISHED), "")

@@ -227,7 +227,7 @@ def _has_json_keys(path: str, keys: set[str]) -> bool:
 
 
 def _hash(file: BinaryIO) -> str:
-    return hashlib.file_digest(file, "sha256").hexdigest()[:32]  # type: ignore[arg-type]
+    return hashlib.file_digest(file, "sha256").hexdigest()[:32]  # type: ignore[call-overload]
 
 
 def _hash_file(path: str) -> str:

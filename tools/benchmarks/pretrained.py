@@ -18,7 +18,7 @@ import rnnt
 from tools.benchmarks import clips
 
 
-def load(name: str, precision: str) -> clips.Transcribe:
+def load(name: str, precision: str = "float32") -> clips.Transcribe:
     recognizer = rnnt.Recognizer.load(name, overrides=[f"PRECISION={precision}"])
 
     def transcribe(samples: Sequence[np.ndarray]) -> list[str]:
