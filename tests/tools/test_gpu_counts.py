@@ -37,6 +37,14 @@ def test_arithmetic_launches_and_reshaping_does_not():
     assert totals(counted(lambda x, shape: tf.reshape(tf.sin(x), shape) * x, [1.0, 2.0], [2, 1])) == (2, RESULT, 0)
 
 
+def test_onednns_forms_of_ops_count_as_the_plain_ones():
+    def convolved(x):
+        y = tf.nn.bias_add(tf.nn.conv2d(x, x, 1, "VALID"), tf.reshape(x, [-1])[:1])
+        return tf.transpose(tf.nn.softmax(y @ y), [0, 2, 1, 3]) @ y
+
+    assert totals(counted(convolved, [[[[1.0]]]]))[1:] == (RESULT, 0)
+
+
 def test_int32_arithmetic_stays_on_the_host_until_an_op_needs_it_on_the_gpu():
     assert totals(counted(lambda x, n: tf.fill([n * n + n], x), 1.0, 2)) == (1, RESULT, 0)
     counts = counted(lambda x, n: tf.fill([tf.bitwise.bitwise_xor(n * n, n)], x), 1.0, 2)

@@ -30,7 +30,7 @@ def main() -> None:
     flags = parser.parse_args()
 
     environment.set_defaults()
-    os.environ.update(XLA_FLAGS=XLA_OPTION, CUDA_VISIBLE_DEVICES="")
+    os.environ.update(XLA_FLAGS=XLA_OPTION, CUDA_VISIBLE_DEVICES="", TF_ENABLE_ONEDNN_OPTS="0")
     import tensorflow as tf
 
     from tools.gpu_counts import cases

@@ -10,6 +10,7 @@ from tensorflow.python.framework import kernels, op_def_registry
 
 from tools.gpu_counts.graphs import Node
 
+_INT32 = tf.int32.as_datatype_enum
 _ALWAYS_ON_HOST = {tf.string.as_datatype_enum, tf.resource.as_datatype_enum}
 
 _LAUNCHES_NOTHING = re.compile(
@@ -52,6 +53,9 @@ def on_gpu(node: Node) -> Kernel | None:
     """Returns a node's GPU kernel, or None if there is none for its op and types."""
     if node.op == "_UnaryOpsComposition":  # Grappler makes it of a chain of ops, for a CPU only.
         return Kernel([True], [True], len(node.attr["op_names"].list.s))
+    if node.op.startswith("_Mkl"):  # oneDNN's form of an op on floats, or of several, as in Conv2DWithBias.
+        inputs, outputs = ([dtype != _INT32 for _, dtype in side] for side in _arguments(node))
+        return Kernel(inputs, outputs, 1 + node.op.count("With"))
     kept_on_host: Iterable[str] = ()
     if not is_compiled(node) and not is_stand_in(node):
         if node.op.endswith(("PartitionedCall", "While", "If", "Case")):
