@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from rnnt.ops.placement import on_host
+
 __all__ = ["BLANK", "Batch", "Context", "LossOutput", "Padded"]
 
 BLANK = 0
@@ -196,4 +198,5 @@ class Context:
 
     def _key(self, draw: str, shard: tf.Tensor | int) -> tf.Tensor:
         stream = zlib.crc32(f"{self.seed}/{draw}".encode()) >> 1
-        return tf.stack([tf.cast(self.step, tf.int32), tf.bitwise.bitwise_xor(tf.cast(shard, tf.int32), stream)])
+        with on_host():  # Random ops read their keys there.
+            return tf.stack([tf.cast(self.step, tf.int32), tf.bitwise.bitwise_xor(tf.cast(shard, tf.int32), stream)])

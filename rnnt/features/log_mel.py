@@ -11,6 +11,7 @@ from rnnt.config.ranges import Positive, Range, Share, Size
 from rnnt.errors import UserError
 from rnnt.features.base import Frontend
 from rnnt.features.mel_filters import htk_filters, slaney_filters
+from rnnt.ops.placement import op_by_op_on_gpu
 from rnnt.structs import Padded, State
 
 _MEL_SCALES = {"htk": htk_filters, "slaney": slaney_filters}
@@ -132,7 +133,10 @@ class LogMel(Frontend):
         window = functools.partial(tf.signal.hann_window, periodic=not self.centered)
         spectrum = tf.signal.stft(samples, self.window, self.hop, self._fft_size, window)
         power = tf.square(tf.math.real(spectrum)) + tf.square(tf.math.imag(spectrum))
-        energies = _sparse_product(power, self._filters) if self._sparse else tf.tensordot(power, self._filters, 1)
+        if self._sparse:
+            energies = _sparse_product(power, self._filters)
+        else:  # A GPU would compute tensordot's shapes, and the host would wait for them.
+            energies = power @ self._filters if op_by_op_on_gpu() else tf.tensordot(power, self._filters, 1)
         return tf.math.log(energies + self.floor)
 
 

@@ -19,7 +19,7 @@ from rnnt.errors import UserError
 from rnnt.losses.lattice import IMPOSSIBLE
 from rnnt.models.base import Joiner
 from rnnt.ops.gradients import custom_gradient
-from rnnt.ops.placement import device_type, under_xla
+from rnnt.ops.placement import device_type, op_by_op_on_gpu, under_xla
 from rnnt.structs import Context, Padded
 
 _RESOLUTION = 2.0**-23
@@ -129,6 +129,8 @@ class _Blocks:
         self._joiner, self._cells, self._key, self._size = joiner, cells, key, size
         self._next_labels = tf.reshape(next_labels, [-1])
         self._wanted = [True, True, *(weight.trainable for weight in joiner.weights)]  # Of the inputs' gradients.
+        # A GPU leaves int32 arithmetic to the host, which would wait for the cells of every block.
+        self._index = tf.int64 if op_by_op_on_gpu() else tf.int32
         self._on_cpu = device_type() == "CPU" and not under_xla()
         # With two blocks under way, one's gathers and scatters, which take one thread, overlap the other's products.
         self._at_once = 2 if self._on_cpu and not tf.executing_eagerly() else 1
@@ -209,18 +211,19 @@ class _Blocks:
 
         Shapes follow from the lattice's shape alone, as XLA needs; the loops stop at the count.
         """
-        flags = tf.cast(tf.reshape(wanted, [-1]), tf.int32)
+        flags = tf.cast(tf.reshape(wanted, [-1]), self._index)
         ranks, total = tf.cumsum(flags, exclusive=True), tf.size(flags)
-        order = tf.math.unsorted_segment_sum(tf.range(total) * flags, ranks, (total // self._size + 1) * self._size)
-        return tf.reshape(order, [-1, self._size]), tf.reduce_sum(flags), ranks
+        places = tf.cast(tf.cast(tf.range(total), self._index) * flags, tf.int32)  # A GPU sums no int64 by segment.
+        order = tf.math.unsorted_segment_sum(places, ranks, (total // self._size + 1) * self._size)
+        return tf.reshape(tf.cast(order, self._index), [-1, self._size]), tf.cast(tf.reduce_sum(flags), tf.int32), ranks
 
     def _rows(self, cells: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        length, positions = tf.shape(self._cells)[1], tf.shape(self._cells)[2]
+        length, positions = (tf.cast(tf.shape(self._cells)[axis], self._index) for axis in (1, 2))
         frame_rows = cells // positions
         return frame_rows, frame_rows // length * positions + cells % positions
 
     def _constants(self, cells: tf.Tensor, prefix_rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
-        keys = None if self._key is None else tf.bitwise.bitwise_xor(cells, self._key)
+        keys = None if self._key is None else tf.bitwise.bitwise_xor(tf.cast(cells, tf.int32), self._key)
         return tf.gather(self._next_labels, prefix_rows), keys
 
     def _weights_as(self, weights: Sequence[tf.Tensor]) -> keras.StatelessScope:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from rnnt.ops.gradients import custom_gradient
+from rnnt.ops.placement import device_type
 
 Moves = Sequence[tuple[int, int]]
 """The (frames, labels) that each of the K kinds of arc advances."""
@@ -15,6 +16,7 @@ IMPOSSIBLE = -1e30
 """The score of an arc that no path may take. It is finite, so that differences of scores are never NaN."""
 
 _CHUNK_LAYERS = 64
+_ACCELERATOR_TURN_LAYERS = 8  # A turn of a loop costs several kernels of its own, where a layer is about one.
 
 
 class LatticeScores(NamedTuple):
@@ -116,7 +118,7 @@ def _sweep(arriving: Sequence[tf.Tensor], steps: Moves, first_layer: tf.Tensor, 
     width = tf.reduce_min(tf.where(widths >= size, widths, widths[-1]))
     flat = [tf.reshape(arc, [layers, size]) for arc in arriving]
     starts = tf.pad(tf.reshape(tf.where(sources, first_layer[:, None], -1), [-1]), [[0, width - size]])
-    sweep_chunk = _chunk_sweeper(tuple(steps))
+    sweep_chunk = _chunk_sweeper(tuple(steps), 1 if device_type() == "CPU" else _ACCELERATOR_TURN_LAYERS)
 
     def body(chunk: tf.Tensor, recent: tf.Tensor, sums: tf.TensorArray) -> tuple:
         rows = tf.minimum(chunk * _CHUNK_LAYERS + tf.range(_CHUNK_LAYERS), layers - 1)
@@ -135,24 +137,30 @@ def _sweep(arriving: Sequence[tf.Tensor], steps: Moves, first_layer: tf.Tensor, 
 
 
 @functools.cache
-def _chunk_sweeper(steps: tuple[tuple[int, int], ...]) -> Callable:
-    depth = max(back for back, _ in steps)
+def _chunk_sweeper(steps: tuple[tuple[int, int], ...], turn_layers: int) -> Callable:
+    depth, turns = max(back for back, _ in steps), _CHUNK_LAYERS // turn_layers
 
     def sweep_chunk(arcs: tf.Tensor, recent: tf.Tensor, starts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The sums of a chunk's layers, and of the last `depth` layers, newest first."""
 
-        def body(layer: tf.Tensor, recent: tf.Tensor, sums: tf.TensorArray) -> tuple:
+        def sum_layer(layer: tf.Tensor, recent: tf.Tensor) -> tf.Tensor:
             terms = [
                 tf.pad(recent[back - 1], [[shift, 0]], constant_values=IMPOSSIBLE)[: tf.size(starts)]
                 + arcs[layer, kind]
                 for kind, (back, shift) in enumerate(steps)
             ]
-            current = tf.where(tf.equal(starts, layer), 0.0, _log_sum(terms))
-            return layer + 1, tf.concat([current[None], recent[:-1]], axis=0), sums.write(layer, current)
+            return tf.where(tf.equal(starts, layer), 0.0, _log_sum(terms))
 
-        start = 0, recent, tf.TensorArray(tf.float32, _CHUNK_LAYERS)
-        _, recent, sums = tf.while_loop(lambda layer, *_: layer < _CHUNK_LAYERS, body, start)
-        return sums.stack(), recent
+        def body(turn: tf.Tensor, recent: tf.Tensor, sums: tf.TensorArray) -> tuple:
+            found = []
+            for offset in range(turn_layers):
+                found.append(sum_layer(turn * turn_layers + offset, recent))
+                recent = tf.concat([found[-1][None], recent[:-1]], axis=0)
+            return turn + 1, recent, sums.write(turn, tf.concat(found, axis=0))
+
+        start = 0, recent, tf.TensorArray(tf.float32, turns)
+        _, recent, sums = tf.while_loop(lambda turn, *_: turn < turns, body, start)
+        return tf.reshape(sums.stack(), [_CHUNK_LAYERS, -1]), recent
 
     signature = [
         tf.TensorSpec([_CHUNK_LAYERS, len(steps), None]),

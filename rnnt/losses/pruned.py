@@ -12,6 +12,7 @@ from rnnt.losses.fused import joint_scores
 from rnnt.losses.regularizers import Regularizer, regularized_scores
 from rnnt.models.base import Joiner
 from rnnt.models.layers.basic import Linear, TokenLogits
+from rnnt.ops.placement import op_by_op_on_gpu
 from rnnt.structs import BLANK, Context, Padded
 
 
@@ -161,7 +162,9 @@ def _suffix_max(values: tf.Tensor) -> tf.Tensor:
         ahead = tf.gather(best, tf.minimum(tf.range(length) + reach, length - 1), axis=1)
         return 2 * reach, tf.ensure_shape(tf.maximum(best, ahead), values.shape)
 
-    return tf.while_loop(lambda reach, _: reach < length, body, (1, values))[1]
+    # A GPU gathers int32 values itself but leaves their maximum to the host, which would wait in every turn.
+    start = 1, tf.cast(values, tf.int64 if op_by_op_on_gpu() else values.dtype)
+    return tf.cast(tf.while_loop(lambda reach, _: reach < length, body, start)[1], values.dtype)
 
 
 def _pick(scores: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:

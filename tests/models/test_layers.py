@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -11,6 +13,7 @@ from rnnt.models.layers.depthwise import DepthwiseConv
 from rnnt.models.layers.lstm import Lstm
 from rnnt.models.layers.slow_waves import fewer_waves
 from rnnt.structs import Context
+from tools.gpu_counts.counting import simulated_gpu
 
 RNG = np.random.default_rng(0)
 
@@ -45,7 +48,14 @@ def test_depthwise_convolution_equals_tensorflows(frames, size, before):
     assert_same_function(ours, stock, normal(3, frames, 6), layer.weights)
 
 
-def test_layer_norm_equals_its_definition():
+@pytest.fixture(params=[contextlib.nullcontext, simulated_gpu], ids=["cpu", "gpu"])
+def either_device(request):
+    """Runs a test on the ops that a CPU gets, and on those that a GPU gets."""
+    with request.param():
+        yield
+
+
+def test_layer_norm_equals_its_definition(either_device):
     layer = LayerNorm("norm", 6)
     for weight in layer.weights:
         weight.assign(normal(6))
@@ -64,7 +74,19 @@ def test_batch_norm_equals_kerass_on_the_valid_frames():
         np.testing.assert_allclose(ours(x, valid, Context(training))[:6], theirs(x[:6], training=training), atol=1e-5)
 
 
-def test_the_lstm_equals_kerass():
+def test_batch_norms_gradient_equals_autodiffs():
+    layer, valid = MaskedBatchNorm("norm", 4), tf.range(9) < 6
+    for weight in layer.trainable_weights:
+        weight.assign(normal(4))
+
+    def plain(x):
+        mean, variance = tf.nn.moments(x[:6], [0])
+        return (x - mean) / tf.sqrt(variance + 1e-5) * layer.scale + layer.offset
+
+    assert_same_function(lambda x: layer(x, valid, Context(True)), plain, 2 + normal(9, 4), layer.trainable_weights)
+
+
+def test_the_lstm_equals_kerass(either_device):
     ours, theirs, x = Lstm("lstm", 3, 4), layers.LSTM(4, return_sequences=True), normal(2, 5, 3)
     theirs.build(x.shape)
     theirs.set_weights([ours.from_input.kernel.numpy(), ours.from_state.kernel.numpy(), theirs.get_weights()[2]])
@@ -139,10 +161,17 @@ def test_attention_with_fewer_waves_is_the_same():
     assert_same_function(lambda x: layer(x, short), lambda x: layer(x, whole), normal(80, 144), layer.weights)
 
 
-def test_dropout_keeps_the_mean_and_differs_between_calls():
+def test_dropout_keeps_the_mean_and_differs_between_calls(either_device):
     context, ones = Context(training=True), tf.ones([301, 333])
     first, second = dropout(ones, 0.1, context).numpy(), dropout(ones, 0.1, context).numpy()
     assert (first.mean(), np.mean(first == 0)) == pytest.approx((1, 0.1), abs=0.004)
     assert np.mean((first == 0) & (second == 0)) == pytest.approx(0.01, abs=0.002)
     np.testing.assert_array_equal(dropout(ones, 0.1, Context(training=True)), first)
     assert dropout(ones, 0.1, Context()) is ones
+
+
+def test_dropouts_gradient_has_its_mask_and_gain(either_device):
+    x = normal(2, 9, 7)
+    mask = dropout(tf.ones_like(x), 0.25, Context(training=True), gain=1.5)
+    assert set(mask.numpy().ravel()) == {0, 2}
+    assert_same_function(lambda x: dropout(x, 0.25, Context(training=True), gain=1.5), lambda x: x * mask, x, [])

@@ -61,7 +61,7 @@ class ConformerEncoder(_Conformer):
         kernel_size: Of the depthwise convolution, in encoder frames.
         expansion: How many times wider a feed-forward module's hidden layer is.
         positions: "relative" or "rotary".
-        convolution_norm: "layer", or the paper's "batch", whose statistics depend on how an update is divided.
+        convolution_norm: "layer", or the paper's "batch", whose statistics depend on ACCUMULATION_STEPS.
         dropout: The rate, on each module's output and within the feed-forward modules.
         subsampling: Builds the first stage from `input_width` and `width`. It sets the encoder's stride.
         biases: Whether the blocks' linear layers have any. The attention's query always has one.

@@ -11,6 +11,7 @@ from rnnt.models.layers.basic import Linear, latest
 from rnnt.models.layers.slow_waves import FEWEST_WAVES, fewer_waves
 from rnnt.module import Module
 from rnnt.ops.gradients import custom_gradient
+from rnnt.ops.placement import device_type
 
 _POSITIONS = ("relative", "rotary")
 _HIDDEN = -1e4  # Fits float16, and leaves a row that sees nothing finite.
@@ -78,14 +79,15 @@ class SelfAttention(Module):
 
         Args:
             visible: [T, S] true where a frame may attend to another; by default everywhere.
-            training: Allows shorter codes, whose width depends on S, as no export's may. The scores are the same.
+            training: Allows a CPU shorter codes, whose width depends on S, as no export's may. The scores are the same.
         """
         batch, keys = tf.shape(mask)[0], tf.shape(mask)[1]
         allowed = mask[:, None] if visible is None else mask[:, None] & visible
         width = self.width if self.positions == "relative" else self.head_width
         speeds = (10000.0 ** (-np.arange(0, width, 2) / width)).astype(np.float32)
         folding: tuple[tf.Tensor, ...] = ()
-        if training and self.positions == "relative" and not self._shifts and len(speeds) >= FEWEST_WAVES:
+        factored = self.positions == "relative" and not self._shifts
+        if training and factored and len(speeds) >= FEWEST_WAVES and device_type() == "CPU":
             speeds, matrix = fewer_waves(speeds, keys)
             folding = self.cast(matrix), self.cast(_swap_halves(matrix))
         places = keys - 1 - tf.range(2 * keys - history) if self._shifts else tf.range(keys)

@@ -9,7 +9,9 @@ import tensorflow as tf
 from rnnt.errors import UserError
 from rnnt.module import Module, is_frozen
 from rnnt.ops.gradients import custom_gradient
+from rnnt.ops.normalizing import EPSILON, batch_norm, layer_norm
 from rnnt.ops.pages import lazy_zeros
+from rnnt.ops.placement import device_type
 from rnnt.structs import BLANK, Context
 
 
@@ -131,22 +133,7 @@ class LayerNorm(Module):
         if x.shape.rank != 2:
             return tf.reshape(self.call(tf.reshape(x, [-1, x.shape[-1]])), tf.shape(x))
         weights = (tf.convert_to_tensor(weight) for weight in (self.scale, self.offset))
-        return self.cast(_layer_norm(tf.cast(x, tf.float32), *weights))
-
-
-@custom_gradient
-def _layer_norm(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor) -> tuple[tf.Tensor, Callable]:
-    """On [N, D] rows. The gradient by hand makes half the passes over them that autodiff does, and keeps one copy."""
-    centred = x - tf.reduce_mean(x, 1, keepdims=True)
-    inverse = tf.math.rsqrt(tf.reduce_mean(tf.square(centred), 1, keepdims=True) + 1e-5)
-    unit = centred * inverse
-
-    def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        along, shares = upstream * unit, tf.reshape(scale, [-1, 1]) / scale.shape[0]
-        to_x = (upstream * scale - upstream @ shares - unit * (along @ shares)) * inverse
-        return to_x, tf.reduce_sum(along, 0), tf.reduce_sum(upstream, 0)
-
-    return tf.nn.bias_add(unit * scale, offset), gradient
+        return self.cast(layer_norm(tf.cast(x, tf.float32), *weights))
 
 
 @custom_gradient
@@ -157,9 +144,9 @@ def swish(x: tf.Tensor) -> tuple[tf.Tensor, Callable]:
 
 
 class MaskedBatchNorm(Module):
-    """Batch normalisation over the valid frames of one replica's micro-batch.
+    """Batch normalisation over the valid frames of a micro-batch; under `TrainRunner`, of one from every replica.
 
-    `TrainRunner` averages the moving statistics over replicas, and commits them only with an applied update.
+    `TrainRunner` averages the moving statistics over micro-batches, and commits them only with an applied update.
     """
 
     def __init__(self, name: str, width: int, momentum: float = 0.95) -> None:
@@ -170,20 +157,22 @@ class MaskedBatchNorm(Module):
         self.mean = self.parameter("mean", [width], "zeros", trainable=False)
         self.variance = self.parameter("variance", [width], "ones", trainable=False)
 
+    @property
+    def uses_batch_statistics(self) -> bool:
+        """Whether training normalises by the batch. A frozen layer uses its moving statistics then too."""
+        return self.trainable and not (is_frozen(self.mean) and is_frozen(self.variance))
+
     def call(self, x: tf.Tensor, valid: tf.Tensor, context: Context) -> tf.Tensor:
         """Normalises [N, D] finite frames, of which those marked in [N] `valid` count."""
         x = tf.cast(x, tf.float32)
-        if context.training and self.trainable and not (is_frozen(self.mean) and is_frozen(self.variance)):
-            shares = tf.cast(valid, tf.float32)[None]
-            shares /= tf.maximum(tf.reduce_sum(shares), 1.0)
-            mean = (shares @ x)[0]
-            x -= mean
-            variance = (shares @ tf.square(x))[0]
+        if context.training and self.uses_batch_statistics:
+            weights = (tf.convert_to_tensor(weight) for weight in (self.scale, self.offset))
+            x, mean, variance = batch_norm(x, valid, *weights)
             self.mean.assign(self.momentum * self.mean + (1 - self.momentum) * mean)
             self.variance.assign(self.momentum * self.variance + (1 - self.momentum) * variance)
-        else:
-            x, variance = x - self.mean, tf.convert_to_tensor(self.variance)
-        return self.cast(x * (tf.math.rsqrt(variance + 1e-5) * self.scale) + self.offset)
+            return self.cast(x)
+        factor = tf.math.rsqrt(tf.convert_to_tensor(self.variance) + EPSILON) * self.scale
+        return self.cast((x - self.mean) * factor + self.offset)
 
 
 def latest(x: tf.Tensor, count: int) -> tf.Tensor:
@@ -201,8 +190,7 @@ def check_rate(setting: str, rate: float) -> float:
 def dropout(x: tf.Tensor, rate: float, context: Context, gain: float = 1.0) -> tf.Tensor:
     """Stateless dropout, times `gain`. Keras's draws the same mask on every replica.
 
-    Random bits would be the costly part, so an element takes the product of its row's and its column's odd random
-    numbers, modulo 2**32. Within any row, and any column, those products are independent and uniform.
+    A CPU and an accelerator draw different masks from the same key.
 
     Args:
         x: [..., D] values, of a known D.
@@ -215,11 +203,31 @@ def dropout(x: tf.Tensor, rate: float, context: Context, gain: float = 1.0) -> t
     """
     if not context.training or rate == 0:
         return x if gain == 1 else gain * x
+    drop = _dropped_by_products if device_type() == "CPU" else _dropped
+    return drop(x, rate, gain / (1 - rate), context.next_key())
+
+
+def _dropped(x: tf.Tensor, rate: float, factor: float, key: tf.Tensor) -> tf.Tensor:
+    """This op takes its key from the host's memory, where `tf.random.stateless_uniform` would copy two parts over."""
+    retained = tf.raw_ops.StatelessRandomUniform(shape=tf.shape(x), seed=key, dtype=tf.float32) >= rate
+
+    def masked(values: tf.Tensor) -> tf.Tensor:
+        return tf.ensure_shape(tf.where(retained, values * factor, tf.zeros((), x.dtype)), x.shape)
+
+    return custom_gradient(lambda x: (masked(x), lambda upstream: masked(tf.convert_to_tensor(upstream))))(x)
+
+
+def _dropped_by_products(x: tf.Tensor, rate: float, factor: float, key: tf.Tensor) -> tf.Tensor:
+    """On a CPU random bits are the costly part, so an element takes the product of two odd random numbers.
+
+    They are its row's and its column's. Modulo 2**32, the products within any row or column are independent and
+    uniform.
+    """
     width = x.shape[-1]
-    numbers = tf.random.stateless_uniform([width + tf.size(x) // width], context.next_key(), None, None, tf.uint32)
+    numbers = tf.random.stateless_uniform([width + tf.size(x) // width], key, None, None, tf.uint32)
     columns, rows = tf.split(tf.bitwise.bitwise_or(numbers, 1), [width, -1])
     retained = tf.reshape(rows, [-1, 1]) * columns >= tf.constant(int(rate * 2**32), tf.uint32)
-    mask = tf.cast(retained, x.dtype) * (gain / (1 - rate))
+    mask = tf.cast(retained, x.dtype) * factor
     return _masked(x, mask if x.shape.rank == 2 else tf.reshape(mask, tf.shape(x)))
 
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 from rnnt.models.layers.basic import latest, scaled_uniform
 from rnnt.module import Module
 from rnnt.ops.gradients import custom_gradient
+from rnnt.ops.placement import device_type
 
 
 class _Route(NamedTuple):
@@ -27,9 +28,9 @@ class Tiling(NamedTuple):
 
 
 class DepthwiseConv(Module):
-    """One filter per channel. In training it is computed as products with banded matrices, a tile of frames at a time.
+    """One filter per channel. A CPU trains it as products with banded matrices, a tile of frames at a time.
 
-    The gradient of TensorFlow's own op, which serves outside training, takes many times longer on the CPU.
+    The gradient of TensorFlow's own op, which serves everywhere else, takes many times longer there.
 
     Args:
         name: The layer's name.
@@ -65,7 +66,7 @@ class DepthwiseConv(Module):
     def call(self, x: tf.Tensor, tiling: Tiling, training: bool = True) -> tf.Tensor:
         """Filters the utterances whose frames are the rows of [B * T, D] `x`. The padding counts as zeros."""
         (width, size), tile = self.kernel.shape, self._tile
-        if not training:
+        if not training or device_type() != "CPU":
             rows = tf.reshape(x, [tf.shape(tiling.mask)[0], -1, width])
             x = tf.where(tiling.mask[..., None], rows, tf.zeros((), x.dtype))
             return self._filter(tf.pad(x, [[0, 0], [self._before, size - 1 - self._before], [0, 0]]))
