@@ -153,6 +153,8 @@ class Recipe:
         recompute: Runs each of the encoder's blocks again in the backward pass, rather than keep its activations.
         held_out: Without `eval_data`, the share of the training corpus that is evaluated on instead, by speaker.
         evaluate_source: Saves and evaluates step 0 too, so that the best checkpoint is never worse than the start.
+        share_statistics: Whether batch norm takes its statistics from all replicas together, at the price of two
+            small all-reduces for each layer and micro-batch. Otherwise the result depends on the number of replicas.
 
     Raises:
         UserError: If there is no training corpus, or a setting is out of range.
@@ -194,6 +196,7 @@ class Recipe:
     recompute: bool = False
     held_out: float = 0.0
     evaluate_source: bool = False
+    share_statistics: bool = True
 
     def __post_init__(self) -> None:
         if not self.train_data:

@@ -221,7 +221,7 @@ def _prepare_weights(
 def _build_trainer(recipe: Recipe, precision: str, objective: Module, data: TrainingData, hosts: Hosts) -> TrainRunner:
     if not callable(make := recipe.train_runner or TrainRunner):
         raise UserError("Recipe.train_runner must be a subclass of TrainRunner: @Name, without parentheses.")
-    return make(
+    trainer = make(
         objective,
         objective,
         recipe.optimizer,
@@ -232,3 +232,5 @@ def _build_trainer(recipe: Recipe, precision: str, objective: Module, data: Trai
         seed=recipe.seed,
         jit_compile=recipe.jit_compile,
     )
+    trainer.share_statistics, trainer.overlap_reduction = recipe.share_statistics, recipe.accumulation_steps == 1
+    return trainer

@@ -2,8 +2,7 @@
 
 import collections
 import itertools
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import keras
 import numpy as np
@@ -39,7 +38,7 @@ class OptimizerState:
             raise UserError(f"{type(optimizer).__name__}.rules must give each weight a rule: check {min(wrong)}.")
         rules = {name: chosen[weight.name] for name, weight in weights.items()}
         shares: dict[int, dict[str, Rule]] = collections.defaultdict(dict)
-        for name in sorted(rules, key=lambda name: (len(weights[name].shape) < 2, *rules[name][1:], name)):
+        for name in sorted(rules, key=lambda name: (len(weights[name].shape) < 2, *rules[name][1:], _in_order(name))):
             shares[id(rules[name].optimizer)][name] = rules[name]
 
         self._optimizers = [next(iter(share.values())).optimizer for share in shares.values()]
@@ -47,7 +46,8 @@ class OptimizerState:
         for number, (each, share) in enumerate(zip(self._optimizers, shares.values(), strict=True)):
             if type(each).weight_direction is Optimizer.weight_direction:
                 self._groups += [
-                    (number, _Group(each, part, variables, average_decay)) for part in _divided(share, weights)
+                    (number, _Group(each, {name: share[name] for name in part.variables}, variables, average_decay))
+                    for part in Packing({name: variables[name] for name in share}).divided(_GROUP_NUMBERS)
                 ]
             else:
                 self._groups += [
@@ -201,16 +201,9 @@ class _OneWeight(_Group):
         return tf.reshape(tf.ensure_shape(direction, shape), [-1]), slots
 
 
-def _divided(rules: Mapping[str, Rule], weights: Mapping[str, Weight]) -> Iterator[dict[str, Rule]]:
-    part: dict[str, Rule] = {}
-    size = 0
-    for name, rule in rules.items():
-        if size >= _GROUP_NUMBERS:
-            yield part
-            part, size = {}, 0
-        part[name] = rule
-        size += math.prod(weights[name].shape)
-    yield part
+def _in_order(name: str) -> list[str]:
+    """Sorts `blocks/2` before `blocks/10`, so that weights whose gradients are ready together lie together."""
+    return [part.zfill(9) if part.isdigit() else part for part in name.split("/")]
 
 
 def _short(name: str, taken: Mapping[str, object]) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,15 +12,20 @@ import numpy as np
 import tensorflow as tf
 
 from rnnt.module import is_frozen, layers_within, named_weights
+from rnnt.ops import sharing
 from rnnt.ops.compiling import compile_step
 from rnnt.ops.pages import assign_large
+from rnnt.ops.placement import device_type
 from rnnt.optimizers import Optimizer, check_optimizer
 from rnnt.runners.distribute import replicas
+from rnnt.runners.distribute.buckets import Buckets
 from rnnt.runners.distribute.packing import Packed, Packing, assign_locally, zero_variable
 from rnnt.runners.faults.signals import uninterrupted
 from rnnt.runners.loss_scale import LossScale
 from rnnt.runners.optimizer_state import OptimizerState
 from rnnt.structs import Context, LossOutput
+
+_log = logging.getLogger(__name__)
 
 Tensors = Mapping[str, tf.Tensor]
 
@@ -89,6 +95,11 @@ class TrainRunner:
         traces: How often the forward and backward pass was traced.
         trainable_weights: The variables that are trained, by name.
         unsaved: The names of frozen weights that `state` leaves out, since they are stored elsewhere.
+        share_statistics: Whether our batch norm takes its statistics from one micro-batch of every replica together.
+            Then all hosts must accumulate equally many micro-batches. It is true at first.
+        overlap_reduction: Whether each micro-batch's gradients are all-reduced while its backward pass goes on,
+            rather than their sum afterwards. That suits updates of one micro-batch a replica, and all hosts must
+            accumulate equally many. It is false at first, and has no effect with XLA or another `reduce_gradients`.
 
     Raises:
         UserError: If the optimizer is Keras's.
@@ -110,6 +121,7 @@ class TrainRunner:
         self.step = self.applied = self.traces = 0
         self.loss_scale = loss_scale
         self.unsaved: set[str] = set()
+        self.share_statistics, self.overlap_reduction = True, False
         self._objective, self._optimizer = objective, check_optimizer(optimizer)
         self._seed, self._jit_compile = seed, jit_compile
         self._strategy = strategy or tf.distribute.get_strategy()
@@ -118,9 +130,11 @@ class TrainRunner:
         self._weights = named_weights(model)
         self.trainable_weights, statistics, self._keras_seeds = _sort_variables(model, self._weights)
         self._statistics = Packing(statistics)
+        self._has_batch_norm = any(getattr(layer, "uses_batch_statistics", False) for layer in layers_within(model))
         with self._strategy.scope():
             self._optimizer_state = OptimizerState(optimizer, self.trainable_weights, average_decay)
             self._packing = self._optimizer_state.packing
+            self._buckets = Buckets(self._packing, self.trainable_weights)
             self._scale = zero_variable([])
             self._gradient_sum = zero_variable(
                 [self._packing.size],
@@ -165,7 +179,7 @@ class TrainRunner:
         return MicroBatchResult(output, gradients, {name: new for name, new in proposed.items() if new is not None})
 
     def reduce_gradients(self, gradients: Tensors) -> Tensors:
-        """The second stage: sums the gradients over all replicas of all hosts, once an update.
+        """The second stage: sums the gradients over all replicas of all hosts, in buckets, once an update.
 
         Args:
             gradients: By trainable weight, this replica's sum over its micro-batches.
@@ -174,7 +188,7 @@ class TrainRunner:
             The sums, which must be the same on every replica. The runner then divides them by the examples' total
             weight, skips the update if they are not finite, and clips them.
         """
-        return Packed(self._packing, self._all_reduce(self._packing.pack(gradients)))
+        return Packed(self._packing, self._buckets.all_reduce(gradients))
 
     def apply_gradients(self, gradients: Tensors, count: tf.Tensor, learning_rates: tf.Tensor) -> None:
         """The third stage: runs the optimizer on this replica's copy of the weights. A skipped update omits it.
@@ -310,8 +324,15 @@ class TrainRunner:
         for name, value in values.items():
             self._weights[name].assign(value)
 
+    def _settings(self) -> tuple[bool, ...]:
+        """The attributes that shape the graphs."""
+        return bool(self.loss_scale), self._keys_by_layer, self.share_statistics, self.overlap_reduction
+
     def _compile(self) -> None:
-        self._compiled_for = bool(self.loss_scale), self._keys_by_layer
+        self._compiled_for, several = self._settings(), self._strategy.num_replicas_in_sync > 1
+        self._shares = several and self.share_statistics
+        own_stage = type(self).reduce_gradients is not TrainRunner.reduce_gradients or "reduce_gradients" in vars(self)
+        self._overlaps = several and self.overlap_reduction and not (self._jit_compile or own_stage)
         self._accumulate = compile_step(self._accumulate_step, self._shard_specs, _INTEGER, _INTEGER)
         self._reduce = compile_step(self._reduce_step, (_VECTOR,) * len(self._shard_specs), _FLOAT)
         self._apply = compile_step(self._apply_step, _FLOAT, tf.TensorSpec([self._statistics.size]), _FLOAT, _VECTOR)
@@ -322,23 +343,29 @@ class TrainRunner:
             raise RuntimeError(self._refusal)
         if self._totals:
             return
-        if self._compiled_for != (bool(self.loss_scale), self._keys_by_layer):
+        if self._compiled_for != self._settings():
             self._compile()
         if (scale := float(self.loss_scale.value) if self.loss_scale else 1.0) != self._assigned_scale:
             self._scale.assign(scale)
             self._assigned_scale = scale
 
-    def _all_reduce(self, vector: tf.Tensor) -> tf.Tensor:
-        if self._strategy.num_replicas_in_sync == 1:
-            return vector
-        return tf.distribute.get_replica_context().all_reduce("SUM", vector)
+    def _compiled_pass(self) -> Callable:
+        if not self._jit_compile:
+            return self._pass
+        if not (self._shares and self._has_batch_norm and device_type() == "CPU"):
+            return tf.function(self._pass, jit_compile=True, autograph=False)
+        if not tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group):
+            _log.warning(
+                "XLA cannot share batch norm's statistics between CPUs, so the pass runs without XLA. To compile it, "
+                "with each replica's own statistics, set Recipe.share_statistics = False."
+            )
+        return self._pass
 
     def _accumulate_step(self, shards: tuple, step: tf.Tensor, index: tf.Tensor) -> tuple[tf.Tensor, ...]:
         def on_replica(batch: Any, step: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
             replica, total = tf.distribute.get_replica_context(), self._gradient_sum
             shard = index * replica.num_replicas_in_sync + tf.cast(replica.replica_id_in_sync_group, tf.int32)
-            compute = tf.function(self._pass, jit_compile=True, autograph=False) if self._jit_compile else self._pass
-            gradient, totals = compute(batch, step, shard)
+            gradient, totals = self._compiled_pass()(batch, step, shard)
             assign_locally(total, tf.cond(index > 0, lambda: total + gradient, lambda: gradient))
             return totals
 
@@ -348,24 +375,28 @@ class TrainRunner:
     def _pass(self, batch: Any, step: tf.Tensor, shard: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """A micro-batch's packed gradient, and its totals: weight, loss, terms, and the changes of the statistics."""
         context = Context(training=True, step=step, seed=self._seed, shard=shard)
-        output, gradients, statistics = self.compute_gradients(
-            batch, context if self._keys_by_layer else context._counting_keys()
-        )
+        with sharing.shared_pass() if self._shares else contextlib.nullcontext():
+            output, gradients, statistics = self.compute_gradients(
+                batch, context if self._keys_by_layer else context._counting_keys()
+            )
         weight = tf.reduce_sum(tf.cast(output.weights, tf.float32))
         sums = [_weighted_sum(values, output.weights) for values in (output.loss, *output.terms.values())]
         changes = dict.fromkeys(self._statistics.variables) | {
             name: tf.math.multiply_no_nan(new - self._weights[name].value, weight) for name, new in statistics.items()
         }
         self._term_names = list(output.terms)
-        return self._packing.pack(gradients), tf.concat([tf.stack([weight, *sums]), self._statistics.pack(changes)], 0)
+        gradient = self._buckets.all_reduce(gradients) if self._overlaps else self._packing.pack(gradients)
+        return gradient, tf.concat([tf.stack([weight, *sums]), self._statistics.pack(changes)], 0)
 
     def _reduce_step(self, totals: tuple[tf.Tensor, ...], stop: tf.Tensor) -> tuple[tf.Tensor, ...]:
         def on_replica(totals: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, ...]:
             sizes = [3 + len(self._term_names), self._statistics.size]
             totals = tf.reshape(tf.concat([tf.reshape(stop, [1]), totals], 0), [sum(sizes)])
-            sums, changes = tf.split(self._all_reduce(totals), sizes)
-            own = self._gradient_sum.read_value()
-            reduced = self._packing.pack(self.reduce_gradients(Packed(self._packing, own)))
+            several = self._strategy.num_replicas_in_sync > 1
+            sums, changes = tf.split(sharing.replica_sum(totals) if several else totals, sizes)
+            reduced = own = self._gradient_sum.read_value()
+            if not self._overlaps:
+                reduced = self._packing.pack(self.reduce_gradients(Packed(self._packing, own)))
             if reduced is not own:
                 assign_locally(self._gradient_sum, reduced)
             norm = tf.sqrt(2 * tf.nn.l2_loss(reduced)) / sums[1]

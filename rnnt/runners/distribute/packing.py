@@ -30,14 +30,29 @@ class Packing:
         """Returns the [size] float32 vector of one tensor for each variable. None stands for zeros."""
         if isinstance(tensors, Packed) and tensors.packing is self:
             return tensors.vector if tensors.factor is None else tensors.vector * tensors.factor
-        if wrong := tensors.keys() ^ self.variables.keys():
-            raise ValueError(f"Expected one tensor for each trainable weight, but {min(wrong)} is missing or unknown.")
+        self.check(tensors)
         parts = [tf.zeros([0])]
         for name, size in zip(self.variables, self._sizes, strict=True):
             tensor = tensors[name]
             dense = tf.zeros([size]) if tensor is None else tf.cast(tf.convert_to_tensor(tensor), tf.float32)
             parts.append(dense if dense.shape == [size] else tf.reshape(dense, [size]))
         return tf.concat(parts, axis=0)
+
+    def check(self, tensors: Mapping[str, object]) -> None:
+        """Raises a `ValueError` unless there is one tensor for each variable."""
+        if wrong := tensors.keys() ^ self.variables.keys():
+            raise ValueError(f"Expected one tensor for each trainable weight, but {min(wrong)} is missing or unknown.")
+
+    def divided(self, numbers: int) -> list["Packing"]:
+        """Returns consecutive parts, each of which ends with the variable that brings it to `numbers`."""
+        parts: list[dict[str, keras.Variable]] = []
+        start = 0
+        for name, span in self.spans.items():
+            if not parts or span.start - start >= numbers:
+                parts.append({})
+                start = span.start
+            parts[-1][name] = self.variables[name]
+        return [*map(Packing, parts)]
 
     def read(self) -> tf.Tensor:
         """Returns the variables' values as a vector."""
