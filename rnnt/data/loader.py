@@ -20,7 +20,7 @@ Augmentation = Callable[[np.ndarray, int, np.random.Generator], np.ndarray]
 Reader = Callable[[Utterance, int], np.ndarray]
 
 _CACHE_BYTES = 500e6
-_SLACK_SECONDS = 0.25  # A file may run a little longer than its row says.
+SLACK_SECONDS = 0.25  # A file may run a little longer than its row says.
 
 
 @dataclasses.dataclass
@@ -85,7 +85,7 @@ class Loader:
         if shape:
             rows, samples, labels = (
                 shape.rows,
-                math.ceil((shape.seconds + _SLACK_SECONDS) * self.sample_rate),
+                math.ceil((shape.seconds + SLACK_SECONDS) * self.sample_rate),
                 shape.labels,
             )
         examples = [self._example(*draw) for draw in zip(*(field.tolist() for field in draws), strict=True)]

@@ -14,7 +14,7 @@ from rnnt.errors import UserError
 __all__ = ["StaticShapes"]
 
 _CANDIDATE_EDGES = 400
-_BUCKETS = 24
+_BUCKETS = 16  # oneDNN keeps 10 MB or more for each.
 _FULL = 0.85  # A batch with fewer of its bucket's rows gets no filler.
 _SAMPLED_TEXTS = 200
 

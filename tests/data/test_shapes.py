@@ -1,21 +1,14 @@
 import itertools
-import json
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rnnt.config.bindings import Config
-from rnnt.data.corpus import Corpus, Utterance
-from rnnt.data.plan import BatchPlan
 from rnnt.data.shapes import Rounding, Shape, StaticShapes, rounded
+from tools.benchmarks.input_pipeline import padding, read_lengths
 
 RATE = 16000
-
-
-def words(text):
-    return text.split()
 
 
 @given(st.integers(0, 10**8))
@@ -48,19 +41,5 @@ def test_no_other_ladder_pads_less(seed):
 
 
 def test_an_epoch_of_librispeech_has_few_shapes_and_little_padding(real_data):
-    rows = map(json.loads, (real_data / "librispeech/train-clean-5.lengths.jsonl").read_text().splitlines())
-    corpus = Corpus(Utterance("", "", row["duration"], row["text"]) for row in rows)
-    plan, labels = BatchPlan(300, (0.9, 1.0, 1.1)), np.array([len(words(text)) for text in corpus.texts()])
-    updates = [
-        (corpus.durations[each.indices] / each.speeds, labels[each.indices]) for each in plan.epoch(corpus, 0, 0)
-    ]
-    audio = sum(seconds.sum() for seconds, _ in updates)
-
-    rounding = Rounding.of(corpus, words, plan.speeds, plan.seconds, 1)
-    sizes = [rounding.sizes(len(s), round(s.max() * RATE), int(counts.max()), RATE) for s, counts in updates]
-    assert len(set(sizes)) <= 40 and audio * RATE / sum(rows * samples for rows, samples, _ in sizes) > 0.9
-
-    static = StaticShapes(Config(["base.gin"]).value("StaticShapes.count"))
-    ladder = static.ladder(corpus.durations, labels, plan.speeds, plan.seconds, 1)
-    shapes = [next(shape for shape in ladder if seconds.max() <= shape.seconds) for seconds, _ in updates]
-    assert audio / sum(shape.rows * (shape.seconds + 0.25) for shape in shapes) > 0.85
+    found = padding(read_lengths(real_data / "librispeech/train-clean-5.lengths.jsonl"), str.split)
+    assert found["shapes"] <= 40 and 0 < found["padding"] < 0.1 and 0 < found["static_padding"] < 0.15

@@ -2,12 +2,16 @@
 
 import json
 import sys
+from collections.abc import Callable
 
+import numpy as np
 import tensorflow as tf
 
+from rnnt.config.bindings import Config
 from rnnt.data.corpus import Corpus, Utterance
-from rnnt.data.loader import Loader
+from rnnt.data.loader import SLACK_SECONDS, Loader
 from rnnt.data.plan import BatchPlan
+from rnnt.data.shapes import Rounding, StaticShapes
 from rnnt.data.sources import load_corpus
 from rnnt.data.text import TextNormalizer
 from rnnt.data.tokenizers import SentencePieceTokenizer
@@ -19,9 +23,22 @@ from tools.benchmarks import workloads
 PLAN = BatchPlan(300, speeds=(0.9, 1.0, 1.1))
 
 
-def padding(corpus: Corpus) -> float:
-    updates = [corpus.durations[draws.indices] / draws.speeds for draws in PLAN.epoch(corpus, 0, 0)]
-    return 1 - sum(seconds.sum() for seconds in updates) / sum(len(seconds) * seconds.max() for seconds in updates)
+def padding(corpus: Corpus, encode: Callable[[str], list[int]]) -> dict[str, float]:
+    """Of one epoch: its number of shapes, the share of its audio that is padding, and that with `StaticShapes`."""
+    labels, rate = np.array([len(encode(text)) for text in corpus.texts()]), workloads.SAMPLE_RATE
+    updates = [
+        (corpus.durations[each.indices] / each.speeds, labels[each.indices]) for each in PLAN.epoch(corpus, 0, 0)
+    ]
+    audio, budget = sum(seconds.sum() for seconds, _ in updates), (PLAN.speeds, PLAN.seconds, 1)
+    rounding = Rounding.of(corpus, encode, *budget)
+    sizes = [rounding.sizes(len(each), round(each.max() * rate), int(counts.max()), rate) for each, counts in updates]
+    ladder = StaticShapes(Config(["base.gin"]).value("StaticShapes.count")).ladder(corpus.durations, labels, *budget)
+    static = [next(shape for shape in ladder if seconds.max() <= shape.seconds) for seconds, _ in updates]
+    return {
+        "shapes": len(set(sizes)),
+        "padding": 1 - audio * rate / sum(rows * samples for rows, samples, _ in sizes),
+        "static_padding": 1 - audio / sum(shape.rows * (shape.seconds + SLACK_SECONDS) for shape in static),
+    }
 
 
 def read_lengths(path: str) -> Corpus:
@@ -45,8 +62,8 @@ def main(source: str, lengths: str) -> None:
             return [float(features(batch)[0, 0, 0]) for (batch,) in batches]
 
     audio = float(sum(loader.seconds(draws).sum() for draws in updates))
-    share = padding(corpus if lengths == source else read_lengths(lengths))
-    workloads.measure(lambda: read_all, calls=3, facts=lambda: {"audio_seconds": audio, "padding": share})
+    shares = padding(corpus if lengths == source else read_lengths(lengths), loader.encode)
+    workloads.measure(lambda: read_all, calls=3, facts=lambda: {"audio_seconds": audio, **shares})
 
 
 if __name__ == "__main__":
