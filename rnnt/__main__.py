@@ -11,6 +11,7 @@ commands:
   export      write a SavedModel, TFLite or ONNX model
   convert     write a pretrained model as a run folder
   list        show the shipped configs, and each component's settings
+  check       compare your GPUs' or TPU's results with the CPU's, and time them
 
 examples:
   rnnt train --gin_file=demo.gin
@@ -26,7 +27,19 @@ from collections.abc import Sequence
 
 from rnnt import __version__
 
-_COMMANDS = ("train", "evaluate", "compare", "transcribe", "align", "prepare", "lm", "export", "convert", "list")
+_COMMANDS = (
+    "train",
+    "evaluate",
+    "compare",
+    "transcribe",
+    "align",
+    "prepare",
+    "lm",
+    "export",
+    "convert",
+    "list",
+    "check",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,40 @@
+"""Checks that your devices compute what the CPU does, times them, and prints a report to paste into a bug.
+
+It compares a small model's loss, gradients, update and searches in each precision with one CPU's in float32. It takes
+a few minutes, needs no data and writes nothing. With several hosts, start it on each, as you would start training.
+
+examples:
+  rnnt check --devices=gpu
+  rnnt check --devices=gpu:0,1 --precision=mixed_bfloat16 --gin.Recipe.jit_compile=True
+  rnnt check --devices=tpu:local
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from rnnt.config import cli
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    flags = cli.parser("check", __doc__)
+    cli.add_devices_flag(flags)
+    flags.add_argument(
+        "--precision",
+        action="append",
+        choices=["float32", "mixed_bfloat16", "mixed_float16"],
+        help="repeatable (default: all three, and on a TPU the first two)",
+    )
+    cli.add_override_flags(flags)
+    return cli.run(flags, _check, argv)
+
+
+def _check(flags: argparse.Namespace) -> None:
+    from rnnt.checking.report import check_devices
+
+    for line in check_devices(flags.devices, flags.precision, flags.gin_param):
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
