@@ -158,7 +158,8 @@ def _write_streamed(
         stream = recognizer.stream()
         try:
             for block in _blocks(cast(str, each.audio), recognizer, flags):
-                output.write_partial(each.fields(), stream.feed(block))
+                latest = stream.feed(block)  # A line of text cannot take back what a beam search revises.
+                output.write_partial(each.fields(), stream.settled if flags.format == "text" else latest)
         except UserError as error:
             yield _write(output, each, error)
         except KeyboardInterrupt:  # That is how a microphone's recording ends.

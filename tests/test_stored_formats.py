@@ -13,6 +13,7 @@ import pytest
 
 from rnnt import Recognizer, Runner
 from rnnt.data.sources import load_corpus
+from rnnt.errors import UserError
 from rnnt.inference.exports import backends
 from tests import support
 from tests.inference import runs
@@ -56,6 +57,10 @@ def test_an_export_of_version_1_transcribes_and_streams_as_it_did(format, tmp_pa
         assert result.text == "three one four one five"  # The model is too small to hear the last word.
         assert [word.start for word in result.words] == [0.32, 0.56, 0.88, 1.2, 1.52]
         assert result.words[-1].confidence == pytest.approx(0.674, abs=1e-3)
+    if format == "onnx":
+        assert recognizer.transcribe(runs.CLIP, hotwords=["four"]).text == result.text
+        with pytest.raises(UserError, match="Export the run again"):
+            recognizer.stream(hotwords=["four"])
 
 
 def test_an_onnx_export_with_signed_bytes_runs_unsigned_and_close_to_its_float_form(tmp_path):

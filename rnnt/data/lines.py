@@ -19,6 +19,7 @@ _OTHER_FORMATS = {
     b"PAR1": "a Parquet file, where text is needed. A corpus in Parquet is read only without gzip",
     b"mmap lm ": "a language model in KenLM's binary form. Give the ARPA file that it was built from",
 }
+_BLOCK_CHARACTERS = 1 << 22
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -90,9 +91,34 @@ def stripped_lines(path: str) -> Iterator[tuple[int, str]]:
 
 def lines_of_named_file(path: str) -> Iterator[tuple[int, str]]:
     """`stripped_lines` of a path as a user typed it: `~` is expanded, and a missing file is a `UserError`."""
+    return stripped_lines(_existing(path))
+
+
+def blocks_of_named_file(path: str) -> Iterator[tuple[int, bytes]]:
+    """For a file too large to take line by line: some megabytes of whole lines at a time, and the first one's number.
+
+    The blocks are UTF-8, and their lines end in a line feed. Otherwise it is as `lines_of_named_file`.
+    """
+    number, limit = 1, limits.MAX_LINE_CHARACTERS
+    for text in _pieces(path := _existing(path), lambda file: file.read(_BLOCK_CHARACTERS) + file.readline(limit + 1)):
+        if "\r" in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        if len(text) - text.rfind("\n", 0, -1) > limit:
+            where = origin(path, number + text.count("\n", 0, -1))
+            raise UserError(
+                f"{where}: the line is longer than the limit of {limit:,} characters. Is it the right file?"
+            )
+        block = text.encode(errors="replace")
+        if b"\0" in block or block.count(b"?") != text.count("?"):  # Much faster than the check itself.
+            check_decoded(path, number, text)
+        yield number, block
+        number += block.count(b"\n")
+
+
+def _existing(path: str) -> str:
     if not files.exists(resolved := files.resolve(path)) or files.is_dir(resolved):
         raise UserError(f"There is no file {path}. Correct the path.")
-    return stripped_lines(resolved)
+    return resolved
 
 
 def keyed_lines(path: str) -> Iterator[tuple[str, str, str]]:

@@ -1,17 +1,29 @@
-"""Batched greedy search in the graph, by label-looping (Bataev et al. 2024)."""
+"""Batched greedy search in the graph.
+
+Within the loop every whole number is int64, because TensorFlow computes with int32 in the host's memory, and a GPU
+would have to stop for each such op.
+"""
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import gin
+import numpy as np
 import tensorflow as tf
 
+from rnnt.decoding.frames import Frames
+from rnnt.decoding.scorer import Scorer, expand_all, start_states
 from rnnt.decoding.search import Hypotheses, Search, SearchResults, concatenate_labels
 from rnnt.errors import UserError
 from rnnt.models.base import Joiner
 from rnnt.models.transducer import Transducer
 from rnnt.ops.nests import choose_rows, shaped_like
 from rnnt.structs import BLANK, Context, Padded, State
+
+# What the loops do next. This one number is all that the host reads in a turn.
+_STOP, _LOOK, _PREDICT = 0, 1, 2
 
 
 class GreedyState(NamedTuple):
@@ -22,6 +34,8 @@ class GreedyState(NamedTuple):
     predictor: State
     frame: tf.Tensor
     """[B] the next frame to look at. Between chunks it counts from the next one's start."""
+    scorers: tuple[tf.Tensor, ...] = ()
+    """[B] each scorer's state"""
 
 
 class _Progress(NamedTuple):
@@ -33,13 +47,53 @@ class _Progress(NamedTuple):
     """[B]"""
 
 
-class _Emission(NamedTuple):
-    """[B] each: an utterance's next label, or the blank if it has none left."""
+class _Prediction(NamedTuple):
+    """What follows from each utterance's text, and so holds until its next label."""
 
-    token: tf.Tensor
+    history: tf.Tensor
+    """[B, 1, J] the predictor's projected output"""
+    predictor: State
+    """After the last label."""
+    bonuses: tuple[tf.Tensor, ...]
+    """[B, V] each scorer's score for each next token"""
+    scorers: tuple[tf.Tensor, ...]
+    """[B, V] its state after that token"""
+
+
+class _Look(NamedTuple):
+    """What the joiner found in a turn. All but `log_probs` are [B]."""
+
+    emits: tf.Tensor
     frame: tf.Tensor
-    log_prob: tf.Tensor
+    """Of the label, or else the frame to which the blanks lead."""
+    log_probs: tf.Tensor
+    """[B, V] on the label's frame"""
     duration: tf.Tensor
+
+
+class _Labels(NamedTuple):
+    """A loop variable with room for W labels of each utterance. Not TensorArrays, which do not convert to ONNX."""
+
+    places: tf.Tensor
+    """[B] where each utterance's next label goes"""
+    numbers: tf.Tensor
+    """[B * W, 3] token, frame and duration"""
+    log_probs: tf.Tensor
+    """[B * W]"""
+
+    @classmethod
+    def empty(cls, batch_size: tf.Tensor | int, width: tf.Tensor) -> "_Labels":
+        places = tf.cast(tf.range(batch_size) * width, tf.int64)
+        return cls(places, tf.zeros([batch_size * width, 3], tf.int64), tf.zeros([batch_size * width]))
+
+    def append(self, token: tf.Tensor, look: _Look) -> "_Labels":
+        """An utterance without a label writes a blank, which its next label replaces."""
+        places, numbers = self.places[:, None], tf.stack([token, look.frame, look.duration], 1)
+        return _Labels(
+            self.places + tf.cast(look.emits, tf.int64),
+            tf.tensor_scatter_nd_update(self.numbers, places, numbers),
+            tf.tensor_scatter_nd_update(self.log_probs, places, tf.gather(look.log_probs, token, batch_dims=1)),
+        )
 
 
 @gin.register
@@ -47,19 +101,24 @@ class _Emission(NamedTuple):
 class GreedySearch(Search):
     """Takes the likeliest token at each step.
 
-    The outer loop runs the predictor once for each label of the longest result. In between, every utterance skips
-    its own blanks with the joiner alone. A joiner with durations says how many frames each token skips.
+    In a turn each utterance moves to its own next label, so the batch does not keep in step on the frames
+    (Bataev et al. 2024). The predictor runs only after a turn that found a label. A joiner with durations says how
+    many frames each token skips.
 
     Attributes:
         max_symbols: The most labels on one frame, so that search ends even if the blank is never likely.
         lookahead: Frames that the joiner scores at a time while skipping. It changes the speed, not the result.
+        scorers: Such as a language model and hotwords. They help to choose among the labels wherever the model prefers
+            a label to the blank. They have no say in that, since a search that cannot go back would turn every
+            penalty into a deletion.
 
     Raises:
-        UserError: If either is below 1.
+        UserError: If a count is below 1.
     """
 
     max_symbols: int = 10
     lookahead: int = 6
+    scorers: Sequence[Scorer] = ()
 
     def __post_init__(self) -> None:
         if min(self.max_symbols, self.lookahead) < 1:
@@ -72,7 +131,8 @@ class GreedySearch(Search):
     def initial_state(self, model: Transducer, batch_size: tf.Tensor | int) -> GreedyState:
         """Returns the state of `batch_size` utterances before their first frame, for `advance` or `resume`."""
         zeros = tf.zeros([batch_size], tf.int32)
-        return GreedyState(zeros + BLANK, model.predictor.initial_state(batch_size), zeros)
+        scorers = start_states(self.scorers, batch_size)
+        return GreedyState(zeros + BLANK, model.predictor.initial_state(batch_size), zeros, scorers)
 
     def advance(self, model: Transducer, encoded: Padded, state: State) -> State:
         """Searches the next [B, T, D] frames. The state that it returns holds every label since the last `flush`."""
@@ -118,81 +178,87 @@ class GreedySearch(Search):
         self, model: Transducer, encoded: Padded, state: GreedyState
     ) -> tuple[Hypotheses, tf.Tensor | None, GreedyState]:
         """As `resume`, with the labels' [B, U] durations in between, if the joiner predicts them."""
-        frames = Padded(model.joiner.project_encoder(encoded.zeroed()), encoded.lengths)
-        limit = tf.shape(frames.values)[1] * self.max_symbols
+        frames = Frames.of(model.joiner.project_encoder(encoded.zeroed()), encoded.lengths)
+        batch_size = state.frame.shape[0] or tf.shape(state.frame)[0]  # An export needs it static.
+        width = tf.shape(encoded.values)[1] * self.max_symbols + 1  # The last place only ever takes a blank.
 
-        def body(count: tf.Tensor, last: GreedyState, on_frame: tf.Tensor, found: list[tf.Tensor]) -> tuple:
-            predicted, updated = model.predictor(last.token[:, None], last.predictor, Context())
-            new = self._next_label(model.joiner, frames, model.joiner.project_predictor(predicted), last.frame)
-            on_frame = tf.where(tf.equal(new.frame, last.frame), on_frame + 1, 1)
-            advance = tf.maximum(new.duration, tf.cast(on_frame >= self.max_symbols, tf.int32))
-            emitted = tf.not_equal(new.token, BLANK)
-            token, predictor = choose_rows(emitted, (new.token, updated), (last.token, last.predictor))
-            now = GreedyState(token, predictor, new.frame + tf.where(emitted, advance, 0))
-            on_frame = tf.where(emitted & tf.equal(advance, 0), on_frame, 0)
-            found = [tf.tensor_scatter_nd_update(x, [[count]], row[None]) for x, row in zip(found, new, strict=False)]
-            return count + 1, *shaped_like((now, on_frame), (last, last.frame)), found
+        def until_a_label(task: tf.Tensor, now: GreedyState, on_frame: tf.Tensor, labels: _Labels) -> tuple:
+            turn = functools.partial(self._turn, model.joiner, frames, self._predict(model, now))
+            start = tf.constant(_LOOK), now, on_frame, labels
+            return tuple(tf.while_loop(lambda task, *_: tf.equal(task, _LOOK), turn, start, name="search"))
 
-        zeros = tf.zeros_like(state.frame)
-        # Not TensorArrays, which do not convert to ONNX.
-        dtypes = tf.int32, tf.int32, tf.float32, *([tf.int32] if model.joiner.durations else [])
-        arrays = [tf.zeros([limit, tf.shape(zeros)[0]], dtype) for dtype in dtypes]
-        _, state, _, found = tf.while_loop(
-            lambda count, last, *_: (count < limit) & tf.reduce_any(last.frame < frames.lengths),
-            body,
-            (tf.constant(0), state, zeros, arrays),
+        state = state._replace(token=tf.cast(state.token, tf.int64), frame=tf.cast(state.frame, tf.int64))
+        task = tf.cast(tf.reduce_max(tf.cast(state.frame < frames.lengths, tf.int64) * _PREDICT), tf.int32)
+        start = task, state, tf.zeros_like(state.frame), _Labels.empty(batch_size, width)
+        _, state, _, labels = tf.while_loop(lambda task, *_: task > _STOP, until_a_label, start)
+
+        numbers = tf.reshape(tf.cast(labels.numbers, tf.int32), [batch_size, width, 3])[:, :-1]
+        tokens, emitted_on, durations = tf.unstack(numbers, axis=2)
+        lengths = tf.cast(labels.places, tf.int32) - tf.range(batch_size) * width
+        found = Hypotheses(tokens, lengths, emitted_on, tf.reshape(labels.log_probs, [batch_size, width])[:, :-1])
+        state = state._replace(
+            token=tf.cast(state.token, tf.int32), frame=tf.cast(state.frame - frames.lengths, tf.int32)
         )
-        tokens, emitted_on, log_probs, *durations = map(tf.transpose, found)
-        lengths = tf.math.count_nonzero(tokens, axis=1, dtype=tf.int32)
-        state = state._replace(frame=state.frame - frames.lengths)
-        return Hypotheses(tokens, lengths, emitted_on, log_probs), durations[0] if durations else None, state
+        return found, durations if model.joiner.durations else None, state
 
-    def _next_label(self, joiner: Joiner, frames: Padded, history: tf.Tensor, start: tf.Tensor) -> _Emission:
-        """Skips blanks from the [B] frames `start` on, given the [B, 1, J] history."""
-        look = self._jump if joiner.durations else self._scan
+    def _turn(
+        self,
+        joiner: Joiner,
+        frames: Frames,
+        known: _Prediction,
+        task: tf.Tensor,
+        last: GreedyState,
+        on_frame: tf.Tensor,
+        labels: _Labels,
+    ) -> tuple[tf.Tensor, GreedyState, tf.Tensor, _Labels]:
+        """Runs the joiner once, and returns the last four arguments anew. `on_frame` is [B] labels on `last.frame`."""
+        look = (_jump if joiner.durations else self._scan)(joiner, frames, known.history, last.frame)
+        token, emitted = _best_label(look, known.bonuses), tf.cast(look.emits, tf.int64)
+        on_frame = on_frame * tf.cast(tf.equal(look.frame, last.frame), tf.int64) + emitted
+        advance = emitted * tf.maximum(look.duration, tf.cast(on_frame >= self.max_symbols, tf.int64))
+        on_frame *= tf.cast(tf.equal(advance, 0), tf.int64)
+        longer = token, known.predictor, tuple(tf.gather(after, token, batch_dims=1) for after in known.scorers)
+        newest, predictor, scorers = choose_rows(look.emits, longer, (last.token, last.predictor, last.scorers))
+        now = GreedyState(newest, predictor, look.frame + advance, scorers)
+        task = tf.reduce_max(tf.cast(now.frame < frames.lengths, tf.int64) * (_LOOK + emitted))
+        return tf.cast(task, tf.int32), *shaped_like(
+            (now, on_frame, labels.append(token, look)), (last, last.frame, labels)
+        )
 
-        def searching(found: _Emission) -> tf.Tensor:
-            return tf.equal(found.token, BLANK) & (found.frame < frames.lengths)
+    def _predict(self, model: Transducer, state: GreedyState) -> _Prediction:
+        predicted, updated = model.predictor(tf.cast(state.token[:, None], tf.int32), state.predictor, Context())
+        bonuses, scorers = expand_all(self.scorers, state.scorers)
+        scorers = tuple(tf.cast(after, tf.int64) for after in scorers)
+        return _Prediction(model.joiner.project_predictor(predicted), updated, bonuses, scorers)
 
-        def body(found: _Emission) -> tuple[_Emission]:
-            if start.shape[0] == 1:  # The row is searching, and an export keeps its static shapes.
-                return (shaped_like(look(joiner, frames, tf.constant([0]), history, found.frame), found),)
-            # Most rows find their label long before the last does. Leaving them out halves the joiner's work.
-            rows = tf.cast(tf.where(searching(found))[:, 0], tf.int32)
-            new = look(joiner, frames, rows, tf.gather(history, rows), tf.gather(found.frame, rows))
-            updated = (tf.tensor_scatter_nd_update(a, rows[:, None], b) for a, b in zip(found, new, strict=True))
-            return (shaped_like(_Emission(*updated), found),)
-
-        zeros = tf.zeros_like(start)
-        nothing = _Emission(zeros + BLANK, start, tf.cast(zeros, tf.float32), zeros)
-        return tf.while_loop(lambda found: tf.reduce_any(searching(found)), body, (nothing,))[0]
-
-    def _scan(self, joiner: Joiner, frames: Padded, rows: tf.Tensor, history: tf.Tensor, start: tf.Tensor) -> _Emission:
-        """For each of `rows`, the first label within `lookahead` frames, or else a blank on the frame after them."""
-        ahead, lengths = start[:, None] + tf.range(self.lookahead), tf.gather(frames.lengths, rows)
-        log_probs = joiner.log_probs(joiner(_frames_at(frames, rows, ahead), history))
-        top = tf.reduce_max(log_probs, -1)  # An argmax is far slower on a CPU, so only the picked frame gets one.
-        emits = (top > log_probs[:, :, BLANK]) & (ahead < lengths[:, None])
-        skip = tf.reduce_min(tf.where(emits, tf.range(self.lookahead), self.lookahead), axis=1)
-        pick = tf.minimum(skip, self.lookahead - 1)
-        picked, log_prob = (tf.gather(x, pick, batch_dims=1) for x in (log_probs, top))
-        token = tf.where(skip < self.lookahead, tf.argmax(picked, -1, tf.int32), BLANK)
-        return _Emission(token, tf.minimum(start + skip, lengths), log_prob, tf.zeros_like(start))
-
-    def _jump(self, joiner: Joiner, frames: Padded, rows: tf.Tensor, history: tf.Tensor, start: tf.Tensor) -> _Emission:
-        """The label on frame `start` with its duration, or else a blank on the frame to which that leads."""
-        logits = joiner(_frames_at(frames, rows, start[:, None]), history)[:, 0]
-        log_probs, by_duration = joiner.log_probs(logits), joiner.duration_log_probs(logits)
-        token = tf.argmax(log_probs, -1, tf.int32)
-        blank = tf.equal(token, BLANK)
-        if not joiner.zero_duration_blank:
-            by_duration = tf.where(blank[:, None] & tf.equal(joiner.durations, 0), tf.float32.min, by_duration)
-        duration = tf.gather(joiner.durations, tf.argmax(by_duration, -1, tf.int32))
-        skip = tf.where(blank, tf.maximum(duration, 1), 0)
-        return _Emission(token, start + skip, tf.reduce_max(log_probs, -1), duration)
+    def _scan(self, joiner: Joiner, frames: Frames, history: tf.Tensor, start: tf.Tensor) -> _Look:
+        """Looks for the first label within `lookahead` frames of the [B] frames `start`."""
+        steps = np.arange(self.lookahead, dtype=np.int64)
+        ahead = start[:, None] + steps
+        logits = joiner(frames.at(ahead), history)
+        # A softmax keeps the order of its logits, so only the picked frame needs one.
+        ranks = logits if type(joiner).log_probs is Joiner.log_probs else joiner.log_probs(logits)
+        emits = (tf.reduce_max(ranks, -1) > ranks[:, :, BLANK]) & (ahead < frames.lengths[:, None])
+        # A GPU has a kernel for the largest int64, but none for the smallest.
+        skip = self.lookahead - tf.reduce_max(tf.cast(emits, tf.int64) * (self.lookahead - steps), axis=1)
+        picked = joiner.log_probs(tf.gather(logits, tf.minimum(skip, self.lookahead - 1), batch_dims=1))
+        return _Look(skip < self.lookahead, tf.minimum(start + skip, frames.lengths), picked, tf.zeros_like(start))
 
 
-def _frames_at(frames: Padded, rows: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
-    """[N, K, J] the frames at the [N, K] `places` of the [N] utterances `rows`."""
-    length, flat = tf.shape(frames.values)[1], tf.reshape(frames.values, [-1, frames.values.shape[2]])
-    return tf.gather(flat, rows[:, None] * length + tf.minimum(places, length - 1))
+def _jump(joiner: Joiner, frames: Frames, history: tf.Tensor, start: tf.Tensor) -> _Look:
+    """Looks at the [B] frames `start` alone, with a joiner that predicts durations."""
+    logits = joiner(frames.at(start[:, None]), history)[:, 0]
+    log_probs, by_duration = joiner.log_probs(logits), joiner.duration_log_probs(logits)
+    is_label, inside = tf.reduce_max(log_probs, -1) > log_probs[:, BLANK], start < frames.lengths
+    if not joiner.zero_duration_blank:
+        by_duration = tf.where(is_label[:, None] | (np.array(joiner.durations) > 0), by_duration, tf.float32.min)
+    duration = tf.gather(np.array(joiner.durations, np.int64), tf.argmax(by_duration, -1))
+    skip = tf.cast(inside & ~is_label, tf.int64) * tf.maximum(duration, 1)
+    return _Look(inside & is_label, start + skip, log_probs, duration)
+
+
+def _best_label(look: _Look, bonuses: Sequence[tf.Tensor]) -> tf.Tensor:
+    """[B] each utterance's label, or the blank if it emits none."""
+    scores = sum(bonuses, look.log_probs)
+    label = tf.argmax(scores[:, BLANK + 1 :], -1) + BLANK + 1
+    return tf.where(look.emits, label, tf.constant(BLANK, tf.int64))

@@ -7,11 +7,12 @@ import os
 from collections.abc import Callable
 
 from rnnt.data.tokenizers import Tokenizer
-from rnnt.decoding.beam import BeamSearch, Scorer, check_joiner
+from rnnt.decoding.beam import BeamSearch
 from rnnt.decoding.fusion.hotword_lists import Hotwords
 from rnnt.decoding.fusion.hotwords import HotwordScorer
 from rnnt.decoding.fusion.ngram import NgramScorer
 from rnnt.decoding.greedy import GreedySearch
+from rnnt.decoding.scorer import Scorer
 from rnnt.decoding.search import SearchLike
 from rnnt.errors import UserError
 from rnnt.models.base import Joiner
@@ -25,7 +26,7 @@ class SearchOptions:
     """How to search, where that differs from the run's config. Each field is the flag of its name.
 
     Attributes:
-        beam: Hypotheses kept; 1 alone is greedy search. By default 4 if another option needs a beam.
+        beam: Hypotheses kept; 1 is greedy search, also with `lm` and `hotwords`. By default 4 with those or `nbest`.
         nbest: Hypotheses returned.
         lm: An ARPA file over the run's tokens.
         lm_weight: Of its log-probabilities; 0.3 by default.
@@ -74,15 +75,14 @@ class SearchOptions:
                 another, which then inherits its settings.
             tokenizer: The model's, which spells the hotwords and names the language model's words.
             normalizer: Brings a hotword to the form of the model's transcripts.
-            joiner: The model's.
+            joiner: The model's. Every search takes every joiner.
 
         Raises:
-            UserError: If a TDT model is to be searched with a beam, or the language model or hotwords are unusable.
+            UserError: If the language model or hotwords are unusable.
         """
         search = self._choose(default_search)
-        if not isinstance(search, BeamSearch):
+        if not isinstance(search, GreedySearch | BeamSearch):
             return search
-        check_joiner(joiner)
         scorers = self._scorers(tokenizer, normalizer)
         return dataclasses.replace(search, scorers=(*search.scorers, *scorers)) if scorers else search
 
@@ -91,10 +91,17 @@ class SearchOptions:
         if self.beam is None and not needs_beam:
             return default
         max_symbols = getattr(default, "max_symbols", BeamSearch.max_symbols)
-        base = default if isinstance(default, BeamSearch) else BeamSearch(max_symbols=max_symbols)
-        if self.beam == 1 and not (needs_beam or base.scorers or base.token_bonus):
-            return default if isinstance(default, GreedySearch) else GreedySearch(max_symbols)
+        scorers = default.scorers if isinstance(default, GreedySearch | BeamSearch) else ()
+        base = default if isinstance(default, BeamSearch) else BeamSearch(max_symbols=max_symbols, scorers=scorers)
+        if self.beam == 1 and not (self.nbest or base.token_bonus):
+            if type(default) is GreedySearch or (isinstance(default, GreedySearch) and not needs_beam):
+                return default
+            return GreedySearch(max_symbols, scorers=scorers)
         return dataclasses.replace(base, beam=self.beam or max(base.beam, self.nbest or 1), nbest=self.nbest)
+
+    @property
+    def _hotword_weight(self) -> float:
+        return _HOTWORD_WEIGHT if self.hotword_weight is None else self.hotword_weight
 
     def _scorers(self, tokenizer: Tokenizer, normalizer: Callable[[str], str]) -> list[Scorer]:
         scorers: list[Scorer] = []
@@ -102,6 +109,5 @@ class SearchOptions:
             weight = _LM_WEIGHT if self.lm_weight is None else self.lm_weight
             scorers.append(NgramScorer(os.fspath(self.lm), tokenizer.pieces, weight))
         if self.hotwords is not None:
-            weight = _HOTWORD_WEIGHT if self.hotword_weight is None else self.hotword_weight
-            scorers.append(HotwordScorer(self.hotwords, tokenizer, normalizer, weight))
+            scorers.append(HotwordScorer(self.hotwords, tokenizer, normalizer, self._hotword_weight))
         return scorers

@@ -6,7 +6,20 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from rnnt.data.tokenizers import Tokenizer
-from rnnt.decoding.decoder import Hypothesis
+from rnnt.decoding.call_hotwords import CallHotwords
+from rnnt.decoding.decoder import ChunkResults, Hypothesis, unbatch
+from rnnt.decoding.fusion.hotwords import HotwordTables
+
+
+class ChunkLabels(NamedTuple):
+    """`ChunkResults` on the host. Greedy search has no tentative hypotheses."""
+
+    final: Hypothesis
+    tentative: Sequence[Hypothesis] = ()
+
+    @classmethod
+    def of(cls, results: ChunkResults) -> "ChunkLabels":
+        return cls(unbatch(results.final)[0][0], [each for part in results.tentative for each in unbatch(part)[0]])
 
 
 class Chunker(NamedTuple):
@@ -23,7 +36,7 @@ class Chunker(NamedTuple):
     window: int
     advance: int
     initial_state: Any
-    step: Callable[[np.ndarray, int, Any], tuple[Hypothesis, Any]]
+    step: Callable[[np.ndarray, int, Any], tuple[ChunkLabels, Any]]
     delay: int = 0
 
 
@@ -35,6 +48,7 @@ class Engine(Protocol):
         batch_seconds: The most padded audio in one call of `decode`.
         decodes_as_stream: Whether `decode` finds the same as `chunker`, which needs no cuts in a long recording.
         nbest: How many hypotheses the user asked for, if any.
+        hotwords: Makes the tables that `decode` and `chunker` take. Without any, they use its default.
     """
 
     tokenizer: Tokenizer
@@ -43,12 +57,13 @@ class Engine(Protocol):
     batch_seconds: float
     decodes_as_stream: bool
     nbest: int | None
+    hotwords: CallHotwords
 
     def segment_seconds(self) -> float:
         """Returns the length of the longest clip that suits the model."""
 
-    def decode(self, clips: Sequence[np.ndarray]) -> list[list[Hypothesis]]:
+    def decode(self, clips: Sequence[np.ndarray], hotwords: HotwordTables | None = None) -> list[list[Hypothesis]]:
         """Decodes [samples] float32 clips as one batch. Returns the hypotheses of each, best first."""
 
-    def chunker(self) -> Chunker:
+    def chunker(self, hotwords: HotwordTables | None = None) -> Chunker:
         """Returns the model's streaming form, or raises a `UserError` that says why it has none."""

@@ -1,6 +1,7 @@
 """Where the commands' results go: standard output, or a file for each."""
 
 import dataclasses
+import itertools
 import os
 import sys
 from collections.abc import Iterable, Mapping
@@ -72,8 +73,8 @@ class Output:
         if self._format == "text":
             self.print(transcript.text.removeprefix(self._shown.text))
         elif self._format == "json":
-            first = len(self._shown.words)
-            first -= self._shown.words[-1:] != transcript.words[max(first - 1, 0) : first]
+            pairs = itertools.zip_longest(self._shown.words, transcript.words)
+            first = next(place for place, (old, new) in enumerate(pairs) if old != new)
             words = [dataclasses.asdict(word) for word in transcript.words[first:]]
             text = join_words(transcript.words[first:])
             self.print(json_line({**fields, "partial": True, "first_word": first, "text": text, "words": words}))

@@ -6,6 +6,8 @@ from typing import Any
 
 from rnnt.data.text import is_pretrained
 from rnnt.decoding import SearchOptions
+from rnnt.decoding.fusion.hotword_lists import Hotwords
+from rnnt.decoding.fusion.hotwords import HotwordTables
 from rnnt.decoding.recording import Audio, Recording, check_segment_seconds
 from rnnt.decoding.transcript import Transcript
 from rnnt.errors import UserError
@@ -72,54 +74,77 @@ class Recognizer:
             )
         return cls(ExportEngine(exported, options), segment_seconds)
 
-    def transcribe(self, audio: Audio, sample_rate: int | None = None) -> Transcript:
+    def transcribe(
+        self,
+        audio: Audio,
+        sample_rate: int | None = None,
+        *,
+        hotwords: Hotwords | None = None,
+        hotword_weight: float | None = None,
+    ) -> Transcript:
         """Transcribes one recording.
 
         Args:
             audio: In any of the forms that the class lists.
             sample_rate: Of an array, in hertz. A file states its own.
+            hotwords: A list of phrases to favour, or the path of a file of them. For this call they replace those that
+                `load` was given. The search stays the same, so load with `beam=4` to get the most from them.
+            hotword_weight: The bonus for each of their tokens, for this call.
 
         Returns:
             The text, and each word's times. Both are empty for silence, and for less than 0.1 s of audio.
 
         Raises:
-            UserError: If the audio cannot be read, or is an array without a `sample_rate`.
+            UserError: If the audio cannot be read, or is an array without a `sample_rate`, or a hotword is unusable.
         """
-        (result,) = self.transcribe_many([audio], sample_rate)
+        (result,) = self.transcribe_many([audio], sample_rate, hotwords=hotwords, hotword_weight=hotword_weight)
         if isinstance(result, UserError):
             raise result
         return result
 
     def transcribe_many(
-        self, recordings: Iterable[Audio], sample_rate: int | None = None
+        self,
+        recordings: Iterable[Audio],
+        sample_rate: int | None = None,
+        *,
+        hotwords: Hotwords | None = None,
+        hotword_weight: float | None = None,
     ) -> Iterator[Transcript | UserError]:
         """Transcribes in batches, which is faster than one at a time and gives the same transcripts.
 
         Args:
             recordings: Each as `transcribe` takes it. They are read as they are needed, so there may be no end to them.
             sample_rate: Of the arrays among them.
+            hotwords: For all of them, as in `transcribe`.
+            hotword_weight: As in `transcribe`.
 
         Yields:
             In the order given, each recording's transcript, or the error that `transcribe` would have raised.
 
         Raises:
-            UserError: If `recordings` is a single path.
+            UserError: If `recordings` is a single path, or a hotword is unusable.
         """
         if isinstance(recordings, str | os.PathLike | bytes):
             raise UserError("transcribe_many takes a list of recordings. For one, call transcribe.")
-        for result in self._recognize(recordings, sample_rate, self._engine.decodes_as_stream):
+        tables = self._engine.hotwords.tables(hotwords, hotword_weight)
+        for result in self._recognize(recordings, sample_rate, self._engine.decodes_as_stream, tables):
             yield result.transcript()
 
-    def stream(self, sample_rate: int | None = None) -> Stream:
+    def stream(
+        self, sample_rate: int | None = None, *, hotwords: Hotwords | None = None, hotword_weight: float | None = None
+    ) -> Stream:
         """Starts recognising audio that is still arriving. Several streams can be open at once.
 
         Args:
             sample_rate: Of the audio that will be fed; by default the model's.
+            hotwords: For this stream, as in `transcribe`.
+            hotword_weight: As in `transcribe`.
 
         Raises:
-            UserError: If the model cannot stream, or its search is not greedy.
+            UserError: If the model cannot stream, or a hotword is unusable.
         """
-        return Stream(self._engine, self.sample_rate if sample_rate is None else sample_rate)
+        tables = self._engine.hotwords.tables(hotwords, hotword_weight)
+        return Stream(self._engine, self.sample_rate if sample_rate is None else sample_rate, tables)
 
     def align(self, audio: Audio, text: str, sample_rate: int | None = None) -> Transcript:
         """Finds when each word of a known transcript is spoken.
@@ -140,7 +165,11 @@ class Recognizer:
         return aligning.align(self._engine, self._open(audio, sample_rate), text)
 
     def _recognize(
-        self, recordings: Iterable[Audio], sample_rate: int | None = None, as_stream: bool = False
+        self,
+        recordings: Iterable[Audio],
+        sample_rate: int | None = None,
+        as_stream: bool = False,
+        hotwords: HotwordTables | None = None,
     ) -> Iterator[Recognition]:
         def attempt(audio: Audio) -> Recording | UserError:
             try:
@@ -149,7 +178,7 @@ class Recognizer:
                 return error
 
         with prefetch(attempt, recordings) as opened:
-            yield from recognize(self._engine, opened, as_stream)
+            yield from recognize(self._engine, opened, as_stream, hotwords)
 
     def _open(self, audio: Audio, sample_rate: int | None) -> Recording:
         return Recording(

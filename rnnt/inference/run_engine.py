@@ -13,9 +13,11 @@ from rnnt.data.loader import pad
 from rnnt.data.shapes import rounded
 from rnnt.decoding import BeamSearch, GreedySearch, SearchOptions, SearchResults
 from rnnt.decoding.alignment import best_path
-from rnnt.decoding.decoder import Decoder, Hypothesis, unbatch
+from rnnt.decoding.call_hotwords import CallHotwords
+from rnnt.decoding.decoder import Decoder, Hypothesis, search_state_spec, unbatch
+from rnnt.decoding.fusion.hotwords import HotwordTables
 from rnnt.decoding.recording import USUAL_SEGMENT_SECONDS, segment_seconds_for
-from rnnt.inference.engine import Chunker
+from rnnt.inference.engine import Chunker, ChunkLabels
 from rnnt.losses import joint_scores
 from rnnt.ops.compiling import compile_step
 from rnnt.pretrained.opening import open_model
@@ -48,7 +50,9 @@ class RunEngine:
         self.tokenizer, self.normalizer = recipe.tokenizer, recipe.normalizer
         search = options.build(recipe.search, recipe.tokenizer, recipe.normalizer, self.model.joiner)
         self.nbest = search.nbest if isinstance(search, BeamSearch) else None
-        self.decoder = Decoder(self.model, search, self.model.chunk_frames(options.chunk_ms), bool(self.nbest))
+        self.hotwords = CallHotwords(search, options, self.tokenizer, self.normalizer)
+        chunk = self.model.chunk_frames(options.chunk_ms)
+        self.decoder = Decoder(self.model, self.hotwords.search, chunk, bool(self.nbest))
         self.checkpoint = self._folder.load_weights(self.model, checkpoint)
         self.sample_rate: int = self.model.frontend.sample_rate
         self.frame_seconds: float = self.model.frame_seconds
@@ -63,8 +67,9 @@ class RunEngine:
             )  # fmt: skip
         return segment_seconds_for(clip_seconds)
 
-    def decode(self, clips: Sequence[np.ndarray]) -> list[list[Hypothesis]]:
-        return unbatch(self._decode(pad(clips, np.float32, rounded(max(map(len, clips))))))
+    def decode(self, clips: Sequence[np.ndarray], hotwords: HotwordTables | None = None) -> list[list[Hypothesis]]:
+        audio = pad(clips, np.float32, rounded(max(map(len, clips))))
+        return unbatch(self._decode(audio, hotwords or self.hotwords.default))
 
     def align(self, clip: np.ndarray, tokens: list[int]) -> Hypothesis:
         """Finds the likeliest frames and durations of `tokens` in a [samples] clip."""
@@ -72,29 +77,34 @@ class RunEngine:
         path = best_path(arcs.numpy()[0, : int(frames[0]), : len(tokens) + 1], self.model.joiner.moves)
         return Hypothesis(tokens, path.frames, path.log_probs, path.durations, path.score)
 
-    def chunker(self) -> Chunker:
-        return self._chunker
+    def chunker(self, hotwords: HotwordTables | None = None) -> Chunker:
+        return self._chunker._replace(step=functools.partial(self._chunker.step, hotwords=hotwords))
 
     @functools.cached_property
     def _chunker(self) -> Chunker:
-        initial = self.decoder.initial_stream_state()
+        initial = self.decoder.initial_stream_state(self.hotwords.default)
         advance = self.model.chunk_samples(self.decoder.chunk or self.model.encoder.default_chunk)
         window = advance + self.model.frontend.lookahead
         traced = self._trace(
-            lambda audio, state: self.decoder.decode_chunk(audio, state)[1:],
+            lambda audio, state, hotwords: self.decoder.decode_chunk(audio, state, hotwords)[1:],
             Padded(tf.TensorSpec([1, window]), tf.TensorSpec([1], tf.int32)),
-            tf.nest.map_structure(tf.TensorSpec.from_tensor, initial),
+            (tf.nest.map_structure(tf.TensorSpec.from_tensor, initial[0]), search_state_spec(initial[1])),
+            HotwordTables.spec(self.tokenizer.size),
         )
 
-        def step(samples: np.ndarray, length: int, state: State) -> tuple[Hypothesis, State]:
-            results, state = traced(Padded(samples[None], np.array([length], np.int32)), state)
-            return unbatch(results)[0][0], state
+        def step(
+            samples: np.ndarray, length: int, state: State, hotwords: HotwordTables | None = None
+        ) -> tuple[ChunkLabels, State]:
+            audio = Padded(samples[None], np.array([length], np.int32))
+            results, state = traced(audio, state, hotwords or self.hotwords.default)
+            return ChunkLabels.of(results), state
 
         return Chunker(window, advance, initial, step, getattr(self.model.frontend, "delay", 0))
 
     @functools.cached_property
-    def _decode(self) -> Callable[[Padded], SearchResults]:
-        return self._trace(lambda audio: self.decoder.decode(audio)[1], Batch.spec().audio)
+    def _decode(self) -> Callable[[Padded, HotwordTables], SearchResults]:
+        signature = Batch.spec().audio, HotwordTables.spec(self.tokenizer.size)
+        return self._trace(lambda audio, hotwords: self.decoder.decode(audio, hotwords)[1], *signature)
 
     @functools.cached_property
     def _arcs(self) -> Callable[[Padded, Padded], tuple[tf.Tensor, tf.Tensor]]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from rnnt.decoding.batching import batches_by_length
 from rnnt.decoding.decoder import Hypothesis
+from rnnt.decoding.fusion.hotwords import HotwordTables
 from rnnt.decoding.recording import Clip, Recording
 from rnnt.decoding.transcript import Transcript, Word, best_continuations
 from rnnt.decoding.words import Timeline, assemble_words
@@ -49,36 +50,42 @@ class Recognition:
         return self.error or Transcript.of((word for segment in self.segments for word in segment.words), self.nbest)
 
 
-def recognize(engine: Engine, recordings: Iterable[Recording | UserError], as_stream: bool) -> Iterator[Recognition]:
+def recognize(
+    engine: Engine, recordings: Iterable[Recording | UserError], as_stream: bool, hotwords: HotwordTables | None = None
+) -> Iterator[Recognition]:
     """Recognises recordings of any number and length in bounded memory, and yields each once it is complete.
 
     Args:
         recordings: An error stands for a recording that could not be opened.
         as_stream: Whether a long recording goes through a `Stream` whole, rather than being cut.
+        hotwords: By default the engine's.
     """
     waiting: collections.deque[Recognition] = collections.deque()
     pool: list[tuple[Recognition, Clip]] = []
     pooled, room = 0, _POOLED_BATCHES * engine.batch_seconds * engine.sample_rate
     for recording in recordings:
         waiting.append(result := Recognition(nbest=[Alternative("", 0.0)] if engine.nbest else ()))
-        for clip in _clips(engine, recording, result, as_stream):
+        for clip in _clips(engine, recording, result, as_stream, hotwords):
             pool.append((result, clip))
             pooled += len(clip.samples)
             if pooled >= room:
-                _decode_pool(engine, pool)
+                _decode_pool(engine, pool, hotwords)
                 pool, pooled = [], 0
         while waiting and not (pool and pool[0][0] is waiting[0]):
             yield waiting.popleft()
-    _decode_pool(engine, pool)
+    _decode_pool(engine, pool, hotwords)
     yield from waiting
 
 
-def decode_clips(engine: Engine, clips: Sequence[Clip]) -> list[list[Hypothesis]]:
+def decode_clips(
+    engine: Engine, clips: Sequence[Clip], hotwords: HotwordTables | None = None
+) -> list[list[Hypothesis]]:
     """Decodes clips in batches of similar length. Returns the hypotheses of each, in the order given."""
     seconds = np.array([len(clip.samples) / engine.sample_rate for clip in clips])
     decoded: dict[int, list[Hypothesis]] = {}
     for rows in batches_by_length(seconds, engine.batch_seconds):
-        decoded.update(zip(rows.tolist(), engine.decode([clips[row].samples for row in rows]), strict=True))
+        ranked = engine.decode([clips[row].samples for row in rows], hotwords)
+        decoded.update(zip(rows.tolist(), ranked, strict=True))
     return [decoded[row] for row in range(len(clips))]
 
 
@@ -88,7 +95,13 @@ def timeline_of(engine: Engine, clip: Clip) -> Timeline:
     return Timeline(engine.frame_seconds, clip.start / rate, (clip.start + len(clip.samples)) / rate)
 
 
-def _clips(engine: Engine, recording: Recording | UserError, result: Recognition, as_stream: bool) -> Iterator[Clip]:
+def _clips(
+    engine: Engine,
+    recording: Recording | UserError,
+    result: Recognition,
+    as_stream: bool,
+    hotwords: HotwordTables | None,
+) -> Iterator[Clip]:
     """The clips to decode. An error goes into `result` instead, and so do the words of a stream."""
     if isinstance(recording, UserError):
         result.error = recording
@@ -96,7 +109,7 @@ def _clips(engine: Engine, recording: Recording | UserError, result: Recognition
     result.seconds, result.is_long = recording.seconds, recording.is_long
     try:
         if recording.is_long and as_stream:
-            stream = Stream(engine, engine.sample_rate)
+            stream = Stream(engine, engine.sample_rate, hotwords)
             for block in recording.blocks():
                 stream.feed(block)
             result.segments.append(Segment(0.0, recording.seconds, stream.finish().words))
@@ -106,8 +119,8 @@ def _clips(engine: Engine, recording: Recording | UserError, result: Recognition
         result.error = error
 
 
-def _decode_pool(engine: Engine, pool: list[tuple[Recognition, Clip]]) -> None:
-    for (result, clip), ranked in zip(pool, decode_clips(engine, [clip for _, clip in pool]), strict=True):
+def _decode_pool(engine: Engine, pool: list[tuple[Recognition, Clip]], hotwords: HotwordTables | None) -> None:
+    for (result, clip), ranked in zip(pool, decode_clips(engine, [clip for _, clip in pool], hotwords), strict=True):
         timeline = timeline_of(engine, clip)
         words = assemble_words(engine.tokenizer, ranked[0], timeline)
         result.segments.append(Segment(timeline.start, timeline.end, words))

@@ -82,9 +82,11 @@ class StatelessPredictor(Predictor):
         self.mix = Linear("mix", history * width, width)
 
     def initial_state(self, batch_size: tf.Tensor | int) -> State:
-        return tf.fill([batch_size, self.history], BLANK)
+        # A GPU would leave int32 tokens to the host, and wait for it at each step of a search.
+        return tf.fill([batch_size, self.history], tf.constant(BLANK, tf.int64))
 
     def call(self, tokens: tf.Tensor, state: State, context: Context) -> tuple[tf.Tensor, State]:
+        tokens = tf.cast(tokens, state.dtype)
         count, known = tf.shape(tokens)[1], tf.concat([state, tokens], axis=1)
         recent = [self.embedding(known[:, i : i + count]) for i in range(1, self.history + 1)]
         outputs = tf.nn.relu(self.mix(tf.concat(recent, axis=-1)))

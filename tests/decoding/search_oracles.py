@@ -105,6 +105,52 @@ class Lattice:
         return best(finished, size)
 
 
+class TdtLattice(Lattice):
+    """A path ends with whichever token reaches or passes the last frame."""
+
+    def _after(self, text):
+        """[T, V + durations]"""
+        logits = _logits_after(self._model)(self._frames, np.array([text], np.int32)).numpy().astype(float)
+        parts = np.split(logits, [self._model.joiner.vocabulary], axis=1)
+        return np.hstack([part - np.logaddexp.reduce(part, axis=1, keepdims=True) for part in parts])
+
+    def arcs(self, text, t):
+        """The token, the next frame and the log-probability of each."""
+        tokens, durations = np.split(self.after(text)[t], [self._model.joiner.vocabulary])
+        for token, (duration, cost) in itertools.product(
+            range(len(tokens)), zip(self._model.joiner.durations, durations, strict=True)
+        ):
+            if token or duration:
+                yield token, min(t + duration, self.length), tokens[token] + cost
+
+    def log_probability(self, text):
+        def paths(u, t):
+            if t == self.length:
+                return [0.0] if u == len(text) else []
+            arcs = [arc for arc in self.arcs(text[:u], t) if arc[0] in (0, *text[u : u + 1])]
+            return [cost + rest for token, to, cost in arcs for rest in paths(u + bool(token), to)]
+
+        return np.logaddexp.reduce(paths(0, 0))
+
+    def beam_search(self, size, max_symbols):
+        """Only the nodes with the fewest frames plus labels move. One past the last frame stands for the end."""
+        beam, on_frame, finished = {((), 0): 0.0}, {((), 0): 0}, {}
+        while running := [len(text) + t for text, t in beam if t <= self.length]:
+            arrivals = collections.defaultdict(list)
+            for (text, t), score in beam.items():
+                if t > self.length or len(text) + t > min(running):
+                    arrivals[text, t].append((score, on_frame[text, t]))
+                    continue
+                for token, to, cost in self.arcs(text, t) if t < self.length else [(0, t + 1, 0.0)]:
+                    if not token or on_frame[text, t] < max_symbols:
+                        longer = (*text, token) if token else text
+                        arrivals[longer, to].append((score + cost, on_frame[text, t] + 1 if to == t else 0))
+            sums = {place: np.logaddexp.reduce([score for score, _ in ways]) for place, ways in arrivals.items()}
+            beam, on_frame = dict(best(sums, size)), {place: max(ways)[1] for place, ways in arrivals.items()}
+            finished |= {text: score for (text, t), score in beam.items() if t > self.length}
+        return best(finished, size)
+
+
 def best(scores, count):
     return sorted(scores.items(), key=lambda item: -item[1])[:count]
 

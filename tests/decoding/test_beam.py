@@ -5,19 +5,21 @@ import pytest
 import tensorflow as tf
 
 from rnnt.decoding import BeamSearch, GreedySearch, HotwordScorer, NgramScorer
+from rnnt.decoding.decoder import Hypothesis, search_state_spec, unbatch
 from rnnt.decoding.fusion.arpa import arpa_lines
 from rnnt.decoding.fusion.kneser_ney import estimate
-from rnnt.errors import UserError
-from rnnt.models import AdditiveJoiner, HatJoiner, LstmPredictor, StatelessPredictor, TdtJoiner
+from rnnt.decoding.search import search_offline
+from rnnt.models import AdditiveJoiner, HatJoiner, LstmPredictor, StatelessPredictor
+from rnnt.ops.compiling import compile_step
 from rnnt.structs import Padded
 from tests.decoding import search_oracles as oracles
 
 LENGTHS = [9, 0, 1, 6]
+FRAMES = Padded(tf.TensorSpec([None, None, oracles.WIDTH]), tf.TensorSpec([None], tf.int32))
 
 
 def compiled(search, model):
-    spec = Padded(tf.TensorSpec([None, None, oracles.WIDTH]), tf.TensorSpec([None], tf.int32))
-    return tf.function(lambda encoded: search.ranked(model, encoded), input_signature=[spec], autograph=False)
+    return tf.function(lambda encoded: search.ranked(model, encoded), input_signature=[FRAMES], autograph=False)
 
 
 def listed(ranked, row):
@@ -113,6 +115,28 @@ def test_search_ends_when_the_blank_is_never_likely_or_the_model_is_broken():
     assert not search(encoded)[0].lengths.numpy().any()
 
 
-def test_a_model_with_durations_is_refused():
-    with pytest.raises(UserError, match="does not support a TDT model"):
-        BeamSearch()(oracles.tiny_model(4, TdtJoiner), oracles.random_frames([3]))
+def test_flushing_keeps_the_state_small_and_loses_no_label():
+    model, encoded = oracles.tiny_model(4), oracles.random_frames([60])
+
+    def streamed(search):
+        def step(chunk, state):
+            final, state = search.flush(state)
+            return final, search.advance(model, chunk, state)
+
+        state, found, held = search.initial_state(model, 1), Hypothesis([], [], [], []), []
+        step = compile_step(step, FRAMES, search_state_spec(state))
+        for start in range(0, 60, 4):
+            final, state = step(Padded(encoded.values[:, start : start + 4], tf.constant([4])), state)
+            final, rest = (unbatch(each)[0][0] for each in (final, search.results(state)))
+            final, rest = (each._replace(frames=[start + frame for frame in each.frames]) for each in (final, rest))
+            found, held = found.then(final), [*held, start - min(rest.frames, default=start)]
+        return found.then(rest), max(held)
+
+    patient = BeamSearch(max_symbols=2)
+    (whole, *_), (found, longest_wait) = unbatch(search_offline(patient, model, encoded))[0], streamed(patient)
+    assert found[:2] == whole[:2] and found.score == pytest.approx(whole.score, abs=1e-3) and longest_wait > 12
+    hasty, longest_wait = streamed(BeamSearch(max_symbols=2, settle_frames=6))
+    lattice, text = oracles.Lattice(model, encoded, 0), tuple(hasty.tokens)
+    expected = [lattice.after(text[:u])[frame, text[u]] for u, frame in enumerate(hasty.frames)]
+    np.testing.assert_allclose(hasty.log_probs, expected, atol=1e-5)
+    assert longest_wait <= 6 and len(text) > len(whole.tokens) / 2

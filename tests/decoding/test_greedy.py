@@ -3,11 +3,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from rnnt.decoding import GreedySearch
+from rnnt.decoding import GreedySearch, HotwordScorer
 from rnnt.decoding.decoder import unbatch
 from rnnt.decoding.search import search_offline
 from rnnt.models import AdditiveJoiner, LstmPredictor, StatelessPredictor, TdtJoiner
 from rnnt.structs import Context, Padded
+from tests.decoding import search_oracles as oracles
 from tests.models.test_components import small_model
 
 LENGTHS = [11, 0, 1, 7]
@@ -47,6 +48,22 @@ def test_label_looping_in_a_batch_equals_the_textbook_loop(predictor, blank_bias
         ours = np.stack([part[row, : found.lengths[row]] for part in (found.tokens, found.frames, found.log_probs)], 1)
         np.testing.assert_allclose(ours, np.reshape(frame_by_frame(model, values[row, :length], 3), (-1, 3)), atol=1e-5)
     assert int(found.lengths[0]) in {-99: [33], 99: [0]}.get(blank_bias, range(2, 33))
+
+
+def test_a_scorer_chooses_among_the_labels_and_has_no_say_in_the_blank():
+    tokenizer, encoded = oracles.characters("ab"), oracles.random_frames([20, 9])
+    model, scorer = oracles.tiny_model(tokenizer.size), HotwordScorer(["ab", "b a"], tokenizer, str, 1.5)
+    plain, boosted = (unbatch(search_offline(GreedySearch(2, 3, each), model, encoded)) for each in ([], [scorer]))
+    for row, (found,) in enumerate(boosted):
+        lattice, text, expected = oracles.Lattice(model, encoded, row), (), []
+        bonuses, states = scorer.expand(tf.constant([scorer.start]))
+        for t in np.repeat(range(lattice.length), 2):
+            if (log_probs := lattice.after(text)[t]).argmax():
+                text += (token := 1 + int(np.argmax((log_probs + bonuses.numpy()[0])[1:])),)
+                bonuses, states = scorer.expand(states[:, token])
+                expected.append((token, t, log_probs[token]))
+        np.testing.assert_allclose(np.transpose(found[:3]), expected, atol=1e-5)
+    assert plain[0][0].tokens != boosted[0][0].tokens
 
 
 def skipping_frames(model, frames, max_symbols):

@@ -15,11 +15,11 @@ from tests.decoding import search_oracles as oracles
 GREEDY, BEAM = GreedySearch(max_symbols=3), BeamSearch(6, max_symbols=2)
 
 
-def search_for(words, default=GREEDY, joiner=AdditiveJoiner):
+def search_for(words, default=GREEDY):
     flags = argparse.ArgumentParser()
     cli.add_search_flags(flags)
     options = SearchOptions.from_flags(flags.parse_args(words.split()))
-    return options.build(default, oracles.characters("ab"), str, joiner(4, 4, 5))
+    return options.build(default, oracles.characters("ab"), str, AdditiveJoiner(4, 4, 5))
 
 
 @pytest.mark.parametrize(
@@ -63,11 +63,10 @@ def test_senseless_flags_are_refused(words, message):
         search_for(words)
 
 
-def test_a_model_with_durations_takes_only_greedy_search():
-    assert search_for("--beam=1", joiner=TdtJoiner) is GREEDY
-    for words, default in (("--beam=2", GREEDY), ("", BEAM)):
-        with pytest.raises(UserError, match="TDT"):
-            search_for(words, default, TdtJoiner)
+def test_a_beam_of_one_is_greedy_with_hotwords_too():
+    options = SearchOptions(beam=1, hotwords=["ab"])
+    search = options.build(BEAM, oracles.characters("ab"), str, TdtJoiner(4, 4, 5))
+    assert type(search) is GreedySearch and search.max_symbols == 2 and len(search.scorers) == 1
 
 
 def test_a_config_can_choose_the_beam(tiny):

@@ -26,7 +26,8 @@ def beam_with_hotwords():
 
 SHIPPED = {
     "greedy": (lambda: GreedySearch(2, 3), AdditiveJoiner),
-    "greedy on TDT": (lambda: GreedySearch(2), TdtJoiner),
+    "greedy on TDT": (lambda: GreedySearch(2, scorers=beam_with_hotwords().scorers), TdtJoiner),
+    "beam on TDT": (beam_with_hotwords, TdtJoiner),
     "beam": (beam_with_hotwords, AdditiveJoiner),
 }
 

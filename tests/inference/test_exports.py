@@ -53,6 +53,23 @@ def test_an_export_transcribes_as_its_run(export_of, recognizer_of, family, form
         assert_same(actual, expected)
 
 
+@pytest.mark.parametrize(
+    ("family", "format", "options"),
+    [("streaming", "saved_model", {}), ("lstm", "onnx", {"nbest": 3}), ("lstm", "tflite", {"nbest": 3})],
+)
+def test_an_export_searches_and_streams_with_hotwords_as_its_run(export_of, recognizer_of, family, format, options):
+    exported, run = (
+        Recognizer.load(export_of(family, format), **options),
+        recognizer_of(family, chunk_ms=120, **options),
+    )
+    for audio, boost in [(SPEECH[:22222], {}), (SPEECH[:20001], {"hotwords": ["six"], "hotword_weight": 5})]:
+        expected, stream = run.transcribe(audio, RATE, **boost), exported.stream(**boost)
+        stream.feed(audio)
+        for actual in (exported.transcribe(audio, RATE, **boost), stream.finish()):
+            assert_same(actual, expected)
+            assert [each.text for each in actual.nbest] == [each.text for each in expected.nbest]
+
+
 def types_of_large_matrices(graph):
     here = {x.data_type for x in graph.initializer if len(x.dims) == 2 and min(x.dims) > 24}
     bodies = [attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
@@ -70,7 +87,9 @@ def test_int8_stores_matrices_in_bytes_and_spares_the_front_end(export_of, forma
         assert types_of_large_matrices(onnx.load(folders[1] / "transcribe.onnx").graph) == {onnx.TensorProto.UINT8}
 
 
-def test_only_standard_ops_are_used(export_of):
+def test_only_standard_ops_are_used_and_loading_warns_of_nothing(export_of, capfd):
+    Recognizer.load(export_of("lstm", "tflite"))
+    assert "unaligned" not in capfd.readouterr().err
     for path in export_of("lstm", "tflite").glob("*.tflite"):
         assert not any(code.customCode for code in flatbuffer_utils.read_model(str(path)).operatorCodes)
     for path in export_of("lstm", "onnx").glob("*.onnx"):
@@ -126,7 +145,6 @@ def test_a_new_export_replaces_an_old_one_and_nothing_else(call, export_of, run_
 def test_what_an_export_cannot_do_is_refused(export_of, run_of, tmp_path, monkeypatch):
     folder = export_of("conformer", "tflite")
     refusals = {
-        "cannot take --beam=4": lambda: Recognizer.load(folder, beam=4),
         "cannot take --chunk_ms=80": lambda: Recognizer.load(folder, chunk_ms=80),
         "checkpoint and config built in": lambda: Recognizer.load(folder, "last"),
         "run with --stream": lambda: Recognizer.load(folder).stream(),

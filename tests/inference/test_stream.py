@@ -69,10 +69,53 @@ def test_a_long_recording_is_not_cut_and_the_state_does_not_grow(recognizer_of):
     assert_same(recognizer.transcribe(np.tile(block, 5), RATE), whole)
 
 
+def test_a_beam_streams_to_the_offline_result_and_never_takes_back_what_is_settled(recognizer_of):
+    recognizer = recognizer_of("lstm", chunk_ms=120, nbest=3)
+    stream, settled = recognizer.stream(), []
+    for block in np.array_split(SPEECH, 15):
+        assert stream.feed(block).text.startswith(stream.settled.text)
+        settled.append(stream.settled.text)
+    found, expected = stream.finish(), recognizer.transcribe(SPEECH, RATE)
+    assert_same(found, expected)
+    assert settled[-1] and all(found.text.startswith(text) for text in settled) and stream.settled == found
+    assert [each.text for each in found.nbest] == [each.text for each in expected.nbest]
+    assert found.nbest[-1].score == pytest.approx(expected.nbest[-1].score, abs=1e-3)
+
+
+@pytest.mark.parametrize(("family", "options"), [("streaming", {}), ("lstm", {"nbest": 3})])
+def test_hotwords_hold_for_one_call_or_stream_and_trace_nothing(recognizer_of, family, options, monkeypatch):
+    recognizer, boost = recognizer_of(family, chunk_ms=120, **options), {"hotword_weight": 5}
+    plain, other = recognizer.transcribe(SPEECH, RATE), recognizer.stream()
+    with monkeypatch.context() as patched:
+        patched.setattr(type(recognizer._engine.model.joiner), "project_encoder", None)  # Every trace calls it.
+        boosted = recognizer.transcribe(SPEECH, RATE, hotwords=["Six"], **boost)
+        assert "six" in boosted.text.split() and "six" not in plain.text.split()
+        assert "one" in recognizer.transcribe(SPEECH, RATE, hotwords=["one", "nine three :1"], **boost).text
+        stream = recognizer.stream(hotwords=["Six"], **boost)
+        for block in np.array_split(SPEECH, 4):
+            stream.feed(block)
+            other.feed(block)
+        assert_same(stream.finish(), boosted)
+        assert_same(other.finish(), plain)
+        assert recognizer.transcribe(SPEECH, RATE) == plain
+
+
+def test_a_call_s_hotwords_replace_the_recognizer_s(recognizer_of):
+    plain = recognizer_of("streaming", chunk_ms=120)
+    loaded = recognizer_of("streaming", chunk_ms=120, beam=1, hotwords=("six",), hotword_weight=5)
+    for given, same in [({}, ["six"]), ({"hotwords": ["one"]}, ["one"]), ({"hotwords": []}, [])]:
+        assert loaded.transcribe(SPEECH, RATE, **given) == plain.transcribe(
+            SPEECH, RATE, hotwords=same, hotword_weight=5
+        )
+    assert loaded.transcribe(SPEECH, RATE, hotword_weight=0) == plain.transcribe(SPEECH, RATE)
+    with pytest.raises(UserError, match=r"hotwords\[1\]: the model cannot write"):
+        plain.stream(hotwords=["six", "quay"])
+    with pytest.raises(UserError, match="does nothing without"):
+        plain.transcribe(SPEECH, RATE, hotword_weight=1)
+
+
 def test_what_cannot_stream_says_so(recognizer_of):
     with pytest.raises(UserError, match=r"ConformerEncoder .* the whole utterance"):
         recognizer_of("conformer").stream()
-    with pytest.raises(UserError, match="searches greedily"):
-        recognizer_of("streaming", beam=2).stream()
     with pytest.raises(UserError, match=r"\[samples, channels\]"):
         recognizer_of("streaming", chunk_ms=120).stream().feed(np.zeros([2, 800]))

@@ -1,13 +1,14 @@
 """The ARPA format of n-gram models, whose words are here the pieces of a tokenizer."""
 
 import re
-from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from rnnt.data.lines import lines_of_named_file
+from rnnt.data.lines import blocks_of_named_file
 from rnnt.errors import UserError
 
 START, END = "<s>", "</s>"
@@ -35,23 +36,59 @@ class Ngrams(NamedTuple):
     """[N] where each stands in the file"""
 
 
+class _Lines:
+    """A file's lines that are not blank, without white space at either end. They are held a block at a time."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._blocks = path, blocks_of_named_file(path)
+        self._lines, self._numbers = pa.array([], pa.string()), np.zeros(0, np.int64)
+
+    def take(self, most: int) -> tuple[np.ndarray, pa.Array]:
+        """Returns the numbers of the next lines, and those lines. There is at least one."""
+        if not self._fill():
+            raise UserError(f"{self._path} ends before its \\end\\ line, so it was cut short. Copy or build it again.")
+        taken = self._numbers[:most], self._lines[:most]
+        self._numbers, self._lines = self._numbers[most:], self._lines[most:]
+        return taken
+
+    def next(self) -> tuple[int, str]:
+        numbers, lines = self.take(1)
+        return int(numbers[0]), lines[0].as_py()
+
+    def skip_past(self, line: str) -> bool:
+        """Returns whether there is such a line."""
+        while self._fill():
+            place = pc.index(self._lines, line).as_py()
+            self.take(len(self._lines) if place < 0 else place + 1)
+            if place >= 0:
+                return True
+        return False
+
+    def _fill(self) -> bool:
+        while not len(self._lines) and (block := next(self._blocks, None)):
+            lines = pc.ascii_trim_whitespace(pc.split_pattern(pa.array([block[1]], pa.string()), "\n").flatten())
+            filled = np.flatnonzero(pc.binary_length(lines).to_numpy())
+            self._lines, self._numbers = lines.take(filled), block[0] + filled
+        return len(self._lines) > 0
+
+
 def read_arpa(path: str, ids: Mapping[str, int]) -> list[Ngrams]:
     """The n-grams of each order, from 1 up. Each of the file's words must be among `ids`."""
-    lines = lines_of_named_file(path)
-    if not any(line == "\\data\\" for _, line in lines):
+    lines = _Lines(path)
+    if not lines.skip_past("\\data\\"):
         raise UserError(f"{path} is not an ARPA file: it has no \\data\\ line. {_REBUILD}")
     counts = []
-    number, line = _next(path, lines)
+    number, line = lines.next()
     while match := _COUNT.fullmatch(line):
         counts.append(int(match[2]))
         if len(counts) > _MAX_ORDER:
             raise UserError(f"{path}, line {number}: the order is over the limit of {_MAX_ORDER}. Build a lower one.")
-        number, line = _next(path, lines)
+        number, line = lines.next()
     _expect(path, number, line, "\\1-grams:" if counts else "ngram 1=COUNT")
     sections = []
     for order, count in enumerate(counts, 1):
         sections.append(_read_section(path, lines, order, count, ids))
-        _expect(path, *_next(path, lines), f"\\{order + 1}-grams:" if order < len(counts) else "\\end\\")
+        _expect(path, *lines.next(), f"\\{order + 1}-grams:" if order < len(counts) else "\\end\\")
     return sections
 
 
@@ -65,44 +102,55 @@ def arpa_lines(sections: Sequence[Section]) -> Iterator[str]:
     yield "\n\\end\\\n"
 
 
-def _read_section(
-    path: str, lines: Iterator[tuple[int, str]], order: int, count: int, ids: Mapping[str, int]
-) -> Ngrams:
-    words, log_probs, backoffs, numbers = array("i"), array("f"), array("f"), array("i")
-    for _ in range(count):
-        number, line = _next(path, lines)
+def _read_section(path: str, lines: _Lines, order: int, count: int, ids: Mapping[str, int]) -> Ngrams:
+    pieces, numbered = pa.array(list(ids), pa.string()), np.array(list(ids.values()), np.int32)
+
+    def parse(numbers: np.ndarray, texts: pa.Array) -> Ngrams:
+        """If any line is bad, it halves them until it has the first such."""
         try:
-            log_prob, backoff, pieces = _parse(line, order)
-            words.extend([ids[piece] for piece in pieces])
-        except ValueError as error:
+            words, log_probs, backoffs = _parse(texts, order, pieces)
+            return Ngrams(numbered[words], log_probs, backoffs, numbers)
+        except (ValueError, KeyError) as error:
+            if half := len(texts) // 2:
+                return _joined([parse(numbers[:half], texts[:half]), parse(numbers[half:], texts[half:])])
+            if isinstance(error, KeyError):
+                raise UserError(
+                    f"{path}, line {numbers[0]}: {error.args[0]!r} is not a token of this run. "
+                    f"A model over words, or over another run's tokens, cannot be used. {_REBUILD}"
+                ) from None
             raise UserError(
-                f"{path}, line {number}: expected one of the header's {count} {order}-grams, as a log-probability, "
-                f"{order} words and perhaps a back-off weight, but found {line[:60]!r}. Correct the line or the header."
-            ) from error
-        except KeyError as error:
-            raise UserError(
-                f"{path}, line {number}: {error.args[0]!r} is not a token of this run. "
-                f"A model over words, or over another run's tokens, cannot be used. {_REBUILD}"
-            ) from error
-        log_probs.append(log_prob)
-        backoffs.append(backoff)
-        numbers.append(number)
-    weights = (np.maximum(column, np.float32(NEVER)) for column in (log_probs, backoffs))
-    return Ngrams(np.reshape(words, (count, order)), next(weights), next(weights), np.asarray(numbers))
+                f"{path}, line {numbers[0]}: expected one of the header's {count} {order}-grams, as a log-probability, "
+                f"{order} words and perhaps a back-off weight, but found {texts[0].as_py()[:60]!r}. "
+                "Correct the line or the header."
+            ) from None
+
+    parts = [Ngrams(np.zeros((0, order), np.int32), *np.zeros((2, 0), np.float32), np.zeros(0, np.int64))]
+    missing = count
+    while missing:
+        parts.append(parse(*lines.take(missing)))
+        missing -= len(parts[-1].lines)
+    return _joined(parts)
 
 
-def _parse(line: str, order: int) -> tuple[float, float, list[str]]:
-    fields = line.split()
-    log_prob, backoff = float(fields[0]), float(fields.pop()) if len(fields) == order + 2 else 0.0
-    if len(fields) != order + 1 or not (log_prob <= 0 and backoff <= -NEVER):
-        raise ValueError(line)
-    return log_prob, backoff, fields[1:]
+def _parse(lines: pa.Array, order: int, pieces: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The [N, order] places of the lines' words among `pieces`, their log-probabilities and their back-off weights."""
+    split = pc.ascii_split_whitespace(lines)
+    fields, sizes = split.flatten(), pc.list_value_length(split).to_numpy()
+    starts, has_backoff = np.cumsum(sizes) - sizes, sizes == order + 2
+    if not (has_backoff | (sizes == order + 1)).all():
+        raise ValueError("a line has too few or too many fields")
+    log_probs, backoffs = fields.take(starts).cast(pa.float32()).to_numpy(), np.zeros(len(lines), np.float32)
+    backoffs[has_backoff] = fields.take(starts[has_backoff] + order + 1).cast(pa.float32()).to_numpy()
+    if not ((log_probs <= 0) & (backoffs <= -NEVER)).all():
+        raise ValueError("a weight is out of range")
+    words = fields.take((starts[:, None] + np.arange(1, order + 1)).ravel())
+    if (places := pc.index_in(words, pieces)).null_count:
+        raise KeyError(words.filter(places.is_null())[0].as_py())
+    return places.to_numpy().reshape(-1, order), np.maximum(log_probs, NEVER), np.maximum(backoffs, NEVER)
 
 
-def _next(path: str, lines: Iterator[tuple[int, str]]) -> tuple[int, str]:
-    if (line := next(lines, None)) is None:
-        raise UserError(f"{path} ends before its \\end\\ line, so it was cut short. Copy or build it again.")
-    return line
+def _joined(parts: Sequence[Ngrams]) -> Ngrams:
+    return Ngrams(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _expect(path: str, number: int, line: str, expected: str) -> None:

@@ -4,6 +4,7 @@ Phrases and tokens are both spelt in symbols that ignore case and punctuation: l
 So one path through a trie of symbols stands for every way in which the model could write a phrase.
 """
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -15,8 +16,9 @@ import tensorflow as tf
 from rnnt.data.scripts import has_unspaced, is_punctuation, without_optional_spaces
 from rnnt.data.text import has_unknown, tokenize
 from rnnt.data.tokenizers import WORD_START, Tokenizer
+from rnnt.decoding.fusion.edges import Edges
 from rnnt.decoding.fusion.hotword_lists import Hotword, Hotwords, list_hotwords
-from rnnt.decoding.fusion.trie import ABSENT, ROOT, Edges, Transitions, Trie
+from rnnt.decoding.fusion.trie import ABSENT, ROOT, Trie
 from rnnt.errors import UserError
 from rnnt.structs import BLANK
 
@@ -38,6 +40,74 @@ class _Phrase(NamedTuple):
     weight: float
 
 
+class _Pieces(NamedTuple):
+    """For each token, whether it starts with a boundary, its other symbols, and whether it ends with one."""
+
+    opens: list[bool]
+    letters: list[Symbols]
+    closes: list[bool]
+
+
+class HotwordTables(NamedTuple):
+    """A `Scorer` of phrases that is nothing but tensors, so that a traced function can take it as an argument.
+
+    It has S states. A token is a boundary or none, then its letters, then a boundary or none; the blank ends the text.
+    Most of the V tokens are alike to the phrases, so they are sorted into C kinds.
+    """
+
+    advance: tf.Tensor
+    """[S] what has been paid for the unfinished phrase"""
+    crossed: tf.Tensor
+    """[S] the state after a boundary"""
+    earned: tf.Tensor
+    """[S] by the phrases which that boundary finishes"""
+    suffixes: tf.Tensor
+    """[S, D]"""
+    edges: Edges
+    opens: tf.Tensor
+    """[C] whether a boundary comes first"""
+    columns: tf.Tensor
+    """[C] as `_token_edges` gives them"""
+    closes: tf.Tensor
+    """[C] whether one comes last"""
+    goes_on: tf.Tensor
+    """[C] 0 for the blank, else 1"""
+    kinds: tf.Tensor
+    """[V]"""
+
+    @property
+    def start(self) -> int:
+        return ROOT
+
+    @classmethod
+    def spec(cls, vocabulary: int) -> "HotwordTables":
+        """Returns the signature of any tables for so many tokens."""
+        real, whole, flag = (tf.TensorSpec([None], dtype) for dtype in (tf.float32, tf.int64, tf.bool))
+        suffixes, kinds = tf.TensorSpec([None, None], tf.int64), tf.TensorSpec([vocabulary], tf.int64)
+        return cls(real, whole, real, suffixes, Edges(whole, whole, whole), flag, whole, flag, real, kinds)
+
+    @classmethod
+    def empty(cls, vocabulary: int) -> "HotwordTables":
+        """Returns tables without any state, which stand for no hotwords and cannot be expanded."""
+        return tf.nest.map_structure(lambda x: tf.zeros([n or 0 for n in x.shape], x.dtype), cls.spec(vocabulary))
+
+    def expand(self, states: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """From [N] states to the [N, V] score of each next token and the state after it, as `Scorer` asks."""
+        states = tf.cast(states, tf.int64)
+        within, opened = (self._after_letters(each) for each in (states, tf.gather(self.crossed, states)))
+        inner = tf.where(self.opens, opened, within)
+        after = tf.where(self.closes, tf.gather(self.crossed, inner), inner)
+        earned = tf.where(self.opens, tf.gather(self.earned, states)[:, None], 0.0)
+        earned += tf.where(self.closes, tf.gather(self.earned, inner), 0.0)
+        advance = self.goes_on * tf.gather(self.advance, after) - tf.gather(self.advance, states)[:, None]
+        return tf.gather(earned + advance, self.kinds, axis=1), tf.gather(tf.cast(after, tf.int32), self.kinds, axis=1)
+
+    def _after_letters(self, states: tf.Tensor) -> tf.Tensor:
+        """[N, C] the state after each kind's letters."""
+        unchanged, followed = states[:, None], self.edges.follow(tf.gather(self.suffixes, states))
+        return tf.gather(tf.concat([unchanged, tf.zeros_like(unchanged) + ROOT, followed], 1), self.columns, axis=1)
+
+
 class HotwordScorer:
     """Scores a text with `weight` for each token of each phrase in it. What a partial match got is taken back.
 
@@ -52,6 +122,9 @@ class HotwordScorer:
         weight: The bonus for each token, in natural log-probability. A phrase's tokens are counted in the case that
             needs fewest, so that no other spelling earns more.
 
+    Attributes:
+        tables: All that it knows, as tensors.
+
     Raises:
         UserError: If the file cannot be read, there is no phrase, or one has a character that has no token.
     """
@@ -65,37 +138,32 @@ class HotwordScorer:
         used = {symbol for phrase in phrases for spelling in phrase.spellings for symbol in spelling.symbols}
         ids = {symbol: number for number, symbol in enumerate(sorted(used))}
         trie, advance, earned = _phrase_trie(phrases, ids)
-        self._advance = tf.constant(advance, tf.float32)
 
         # Boundaries in a row count as one.
         nodes = np.arange(len(trie))
         at_boundary = (trie.tokens == ids[_BOUNDARY]) & (nodes != ROOT)
         crossed = np.where(at_boundary, nodes, trie.step(nodes, ids[_BOUNDARY]))
-        self._crossed = tf.constant(crossed, tf.int32)
-        self._earned = tf.constant(np.where(at_boundary, 0, earned[crossed]), tf.float32)
 
-        # A token is a boundary or none, then its letters, then a boundary or none. The blank ends the text.
-        spelt = [(_BOUNDARY,) if token == BLANK else _symbols(piece) for token, piece in enumerate(tokenizer.pieces)]
-        self._opens = tf.constant([symbols[:1] == (_BOUNDARY,) for symbols in spelt])
-        self._closes = tf.constant([symbols[-1:] == (_BOUNDARY,) for symbols in spelt])
-        self._goes_on = tf.constant(np.arange(len(spelt)) != BLANK, tf.float32)
-        edges, columns = _token_edges(trie, [_trimmed(symbols) for symbols in spelt], ids)
-        self._transitions, self._columns = Transitions(trie, edges), tf.constant(columns, tf.int32)
+        spelt = _spell_pieces(tuple(tokenizer.pieces))
+        edges, columns = _token_edges(trie, spelt.letters, ids)
+        tokens = np.stack([spelt.opens, columns, spelt.closes, np.arange(len(columns)) != BLANK])
+        (opens, columns, closes, goes_on), kinds = np.unique(tokens, axis=1, return_inverse=True)
+        self.tables = HotwordTables(
+            advance=tf.constant(advance, tf.float32),
+            crossed=tf.constant(crossed, tf.int64),
+            earned=tf.constant(np.where(at_boundary, 0, earned[crossed]), tf.float32),
+            suffixes=tf.constant(trie.all_suffixes(), tf.int64),
+            edges=edges,
+            opens=tf.constant(opens > 0),
+            columns=tf.constant(columns, tf.int64),
+            closes=tf.constant(closes > 0),
+            goes_on=tf.constant(goes_on, tf.float32),
+            kinds=tf.constant(kinds.ravel(), tf.int64),
+        )
 
     def expand(self, states: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """From [N] states to the [N, V] score of each next token and the state after it, as `Scorer` asks."""
-        within, opened = (self._after_letters(each) for each in (states, tf.gather(self._crossed, states)))
-        inner = tf.where(self._opens, opened, within)
-        after = tf.where(self._closes, tf.gather(self._crossed, inner), inner)
-        earned = tf.where(self._opens, tf.gather(self._earned, states)[:, None], 0.0)
-        earned += tf.where(self._closes, tf.gather(self._earned, inner), 0.0)
-        advance = self._goes_on * tf.gather(self._advance, after) - tf.gather(self._advance, states)[:, None]
-        return earned + advance, after
-
-    def _after_letters(self, states: tf.Tensor) -> tf.Tensor:
-        """[N, V] the state after each token's letters."""
-        unchanged, lost = states[:, None], tf.fill(tf.shape(states), ROOT)[:, None]
-        return tf.gather(tf.concat([unchanged, lost, self._transitions(states)], 1), self._columns, axis=1)
+        return self.tables.expand(states)
 
 
 def read_hotwords(hotwords: Hotwords, tokenizer: Tokenizer, normalizer: Callable[[str], str]) -> list[str]:
@@ -152,6 +220,13 @@ def _spell(hotword: Hotword, tokenizer: Tokenizer, normalizer: Callable[[str], s
 
 def _spelling(pieces: Sequence[str]) -> _Spelling:
     return _Spelling(_squeezed(itertools.chain(_BOUNDARY, *map(_symbols, pieces), _BOUNDARY)), len(pieces))
+
+
+@functools.lru_cache(maxsize=4)
+def _spell_pieces(pieces: tuple[str, ...]) -> _Pieces:
+    spelt = [(_BOUNDARY,) if token == BLANK else _symbols(piece) for token, piece in enumerate(pieces)]
+    opens, closes = ([symbols[end] == (_BOUNDARY,) for symbols in spelt] for end in (slice(1), slice(-1, None)))
+    return _Pieces(opens, [_trimmed(symbols) for symbols in spelt], closes)
 
 
 def _symbols(piece: str) -> Symbols:
@@ -225,4 +300,5 @@ def _token_edges(trie: Trie, letters: Sequence[Symbols], ids: dict[str, int]) ->
         read, sources, targets = read[alive], sources[alive], targets[alive]
         found.append(np.stack([sources, label_of[read], targets])[:, label_of[read] != ABSENT])
     sources, labels, targets = np.concatenate(found, axis=1)
-    return Edges(sources, labels, targets, np.full(len(distinct), ROOT)), columns
+    order = np.argsort(keys := sources * len(distinct) + labels)
+    return Edges.of(keys[order], targets[order], np.full(len(distinct), ROOT)), columns

@@ -2,14 +2,16 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from rnnt.data.tokenizers import UNKNOWN
 from rnnt.decoding.fusion.arpa import END, NEVER, START, Ngrams, read_arpa
-from rnnt.decoding.fusion.trie import Transitions, Trie
+from rnnt.decoding.fusion.edges import Edges
+from rnnt.decoding.fusion.ngram_cache import Arrays, cached
+from rnnt.decoding.fusion.trie import Trie
 from rnnt.errors import UserError
 from rnnt.structs import BLANK
 
@@ -23,7 +25,8 @@ class NgramScorer:
     """Scores a text with `weight` times its natural log-probability, the end of the sentence included.
 
     Args:
-        path: An ARPA file, perhaps gzipped. A token that it lacks gets the unigram of `<unk>`.
+        path: An ARPA file, perhaps gzipped. A token that it lacks gets the unigram of `<unk>`. A large file is
+            parsed once, and then read from the user's cache folder.
         pieces: The tokenizer's piece for each id.
         weight: Of the log-probabilities.
 
@@ -34,26 +37,37 @@ class NgramScorer:
     start = BLANK + 1
 
     def __init__(self, path: str, pieces: Sequence[str], weight: float = 1.0) -> None:
-        ids = {piece: token for token, piece in enumerate(pieces) if token != BLANK} | {START: _START, END: _END}
-        unigrams, *longer = read_arpa(path, ids)
-        trie = Trie(len(pieces))
-        levels = [np.zeros((2, 1)), _unigram_weights(path, unigrams, len(pieces), ids.get(UNKNOWN))]
-        levels += [_add_level(path, trie, ngrams) for ngrams in _with_histories([*map(_reachable, longer)])]
-        log_probs, backoffs = np.concatenate(levels, axis=1) * weight * math.log(10)
-        # Backing off from a state to an n-gram's context costs the difference of their ways down to the root.
-        to_root = trie.sum_over_suffixes(backoffs)
-        self._leaving = tf.constant(to_root, tf.float32)
-        entering = log_probs - to_root[trie.parents]
-        while (unlisted := np.flatnonzero(np.isnan(entering))).size:  # These back off, as if they had no node.
-            entering[unlisted] = entering[trie.suffixes[unlisted]]
-        self._entering = tf.constant(entering, tf.float32)
-        self._transitions = Transitions(trie)
-        _log.info("Loaded a %d-gram model from %s, with weight %g.", len(longer) + 1, path, weight)
+        model = cached(path, pieces, lambda: _automaton(path, pieces))
+        self._order, self._suffixes = int(model["order"]), tf.constant(model["suffixes"].astype(np.int64))
+        scale = np.float32(weight * math.log(10))
+        self._leaving, self._entering = (tf.constant(model[name] * scale) for name in ("leaving", "entering"))
+        self._edges = Edges.of(model["keys"], None, np.arange(len(pieces)) + 1)
+        _log.info("Loaded a %d-gram model from %s, with weight %g.", self._order, path, weight)
 
     def expand(self, states: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """From [N] states to the [N, V] score of each next token and the state after it, as `Scorer` asks."""
-        after = self._transitions(states)
-        return tf.gather(self._leaving, states)[:, None] + tf.gather(self._entering, after), after
+        suffixes = [tf.cast(states, tf.int64)]
+        while len(suffixes) < self._order:
+            suffixes.append(tf.gather(self._suffixes, suffixes[-1]))
+        after = self._edges.follow(tf.stack(suffixes, 1))
+        scores = tf.gather(self._leaving, suffixes[0])[:, None] + tf.gather(self._entering, after)
+        return scores, tf.cast(after, tf.int32)
+
+
+def _automaton(path: str, pieces: Sequence[str]) -> Arrays:
+    """Reads the file into a trie. A token's log10 probability is what leaving a node and entering the next add."""
+    ids = {piece: token for token, piece in enumerate(pieces) if token != BLANK} | {START: _START, END: _END}
+    sections, trie = read_arpa(path, ids), Trie(len(pieces))
+    order, unigrams = len(sections), _unigram_weights(path, sections.pop(0), len(pieces), ids.get(UNKNOWN))
+    levels = [np.zeros((2, 1)), unigrams, *_grow(path, trie, sections)]
+    log_probs, backoffs = np.concatenate(levels, axis=1, dtype=np.float32)
+    # Backing off from a state to an n-gram's context costs the difference of their ways down to the root.
+    leaving = trie.sum_over_suffixes(backoffs)
+    entering = log_probs - leaving[trie.parents]
+    while (unlisted := np.flatnonzero(np.isnan(entering))).size:  # These back off, as if they had no node.
+        entering[unlisted] = entering[trie.suffixes[unlisted]]
+    keys, suffixes = trie.keys[len(pieces) + 1 :], trie.suffixes.astype(np.int32)
+    return {"order": np.array(order), "keys": keys, "suffixes": suffixes, "leaving": leaving, "entering": entering}
 
 
 def _unigram_weights(path: str, unigrams: Ngrams, vocabulary: int, unknown: int | None) -> np.ndarray:
@@ -76,24 +90,26 @@ def _reachable(ngrams: Ngrams) -> Ngrams:
     return Ngrams(*(column[kept] for column in ngrams._replace(words=words)))
 
 
-def _with_histories(sections: list[Ngrams]) -> list[Ngrams]:
-    """Adds each history that pruning removed, with NaN for its probability and a back-off weight of 1."""
-    for order in reversed(range(len(sections) - 1)):
-        listed, histories = sections[order], sections[order + 1].words[:, :-1]
-        words = np.concatenate([listed.words, histories])
-        # Rows compare much faster as strings of bytes.
-        _, firsts = np.unique(words.view(f"V{words.shape[1] * words.itemsize}"), return_index=True)
-        missing = words[firsts[firsts >= len(listed.words)]]
-        added = Ngrams(missing, np.full(len(missing), np.nan), np.zeros(len(missing)), np.zeros(len(missing), np.int32))
-        sections[order] = Ngrams(*(np.append(old, new, axis=0) for old, new in zip(listed, added, strict=True)))
-    return sections
+def _grow(path: str, trie: Trie, sections: list[Ngrams]) -> Iterator[np.ndarray]:
+    """Adds the n-grams from order 2 up, and takes them out of `sections` to free their memory.
 
-
-def _add_level(path: str, trie: Trie, ngrams: Ngrams) -> np.ndarray:
-    """Adds N n-grams to the trie, and returns the [2, N] log-probabilities and back-off weights of the new nodes."""
-    nodes = trie.grow(trie.find(ngrams.words[:, :-1]), ngrams.words[:, -1])
-    _refuse_repeats(path, nodes, ngrams.lines)
-    return np.stack([ngrams.log_probs, ngrams.backoffs])[:, np.argsort(nodes)]
+    Yields:
+        For each order, the [2, N] log-probabilities and back-off weights of its nodes. A history that pruning removed
+        has a node too, with NaN for its probability and a back-off weight of 1.
+    """
+    for place, section in enumerate(sections):
+        sections[place] = _reachable(section)
+    nodes = np.concatenate([np.zeros(0, np.int64), *(section.words[:, 0] + 1 for section in sections)])
+    while sections:
+        first, length = len(trie), sections[0].words.shape[1]
+        nodes = trie.grow(nodes, np.concatenate([section.words[:, length - 1] for section in sections]))
+        ngrams = sections.pop(0)
+        listed, nodes = np.split(nodes, [len(ngrams.words)])
+        weights = np.repeat(np.array([[np.nan], [0]], np.float32), len(trie) - first, axis=1)
+        weights[:, listed - first] = ngrams.log_probs, ngrams.backoffs
+        if np.count_nonzero(~np.isnan(weights[0])) < len(listed):
+            _refuse_repeats(path, listed, ngrams.lines)
+        yield weights
 
 
 def _refuse_repeats(path: str, keys: np.ndarray, lines: np.ndarray) -> None:

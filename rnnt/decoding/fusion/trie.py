@@ -1,13 +1,11 @@
 """A trie of token sequences with suffix links: the automaton behind both n-gram models and hotwords.
 
-Its state is the longest end of the text that it holds. Built with NumPy, it is walked in the graph.
+Its state is the longest end of the text that it holds. It is built with NumPy, and `Edges` walks it in the graph.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 ROOT, ABSENT = 0, -1
 
@@ -18,13 +16,14 @@ class Trie:
     So a node's children have consecutive numbers, and of two ends of a text the longer has the higher number.
 
     Attributes:
+        keys: For each node, its parent * vocabulary + its token. They rise.
         suffixes: For each node, the node of its longest proper suffix.
     """
 
     def __init__(self, vocabulary: int) -> None:
         self.vocabulary = vocabulary
         self.suffixes = np.full(vocabulary + 1, ROOT)
-        self._keys = np.arange(-1, vocabulary)  # parent * vocabulary + token, in rising order
+        self.keys = np.arange(-1, vocabulary)
 
     @classmethod
     def of(cls, sequences: Sequence[Sequence[int]], vocabulary: int) -> tuple["Trie", np.ndarray]:
@@ -37,23 +36,16 @@ class Trie:
         return trie, nodes
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return len(self.keys)
 
     @property
     def parents(self) -> np.ndarray:
-        return np.maximum(self._keys // self.vocabulary, ROOT)
+        return np.maximum(self.keys // self.vocabulary, ROOT)
 
     @property
     def tokens(self) -> np.ndarray:
         """The last token of each node."""
-        return self._keys % self.vocabulary
-
-    def find(self, sequences: np.ndarray) -> np.ndarray:
-        """The node of each of [N, length] sequences, or ABSENT."""
-        nodes = np.full(len(sequences), ROOT)
-        for tokens in sequences.T:
-            nodes = np.where(nodes == ABSENT, ABSENT, self.child(nodes, tokens))
-        return nodes
+        return self.keys % self.vocabulary
 
     def grow(self, parents: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         """Adds all nodes of the next length, each a token after a parent, and returns their numbers."""
@@ -61,73 +53,36 @@ class Trie:
         parents, tokens = np.divmod(keys, self.vocabulary)
         suffixes = self.step(self.suffixes[parents], tokens)
         nodes = len(self) + places
-        self._keys, self.suffixes = np.concatenate([self._keys, keys]), np.concatenate([self.suffixes, suffixes])
+        self.keys, self.suffixes = np.concatenate([self.keys, keys]), np.concatenate([self.suffixes, suffixes])
         return nodes
 
     def step(self, nodes: np.ndarray, tokens: np.ndarray | int) -> np.ndarray:
         """The state after each of [N] nodes and its token."""
         after, tokens = np.full(len(nodes), ABSENT), np.broadcast_to(tokens, nodes.shape)
-        while (missing := after == ABSENT).any():
-            after[missing] = self.child(nodes[missing], tokens[missing])
-            nodes = self.suffixes[nodes]
+        missing = np.arange(len(nodes))
+        while missing.size:
+            after[missing] = found = self.child(nodes, tokens[missing])
+            missing, nodes = missing[found == ABSENT], self.suffixes[nodes[found == ABSENT]]
         return after
 
     def sum_over_suffixes(self, values: np.ndarray) -> np.ndarray:
         """For each node, the sum of `values` over it and all its suffixes but the root."""
         total, nodes = np.zeros_like(values), np.arange(len(self))
-        while nodes.any():
+        total[1:] = values[1:]
+        while (nodes := self.suffixes[nodes]).any():
             total += np.where(nodes == ROOT, 0, values[nodes])
-            nodes = self.suffixes[nodes]
         return total
+
+    def all_suffixes(self) -> np.ndarray:
+        """[nodes, D] each node and then its suffixes, filled up with the root."""
+        chain = [np.arange(len(self))]
+        while (shorter := self.suffixes[chain[-1]]).any():
+            chain.append(shorter)
+        return np.stack(chain, 1)
 
     def child(self, parents: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         """The node of each of [N] parents with its token after it, or ABSENT."""
         keys = parents * self.vocabulary + tokens
-        nodes = np.minimum(np.searchsorted(self._keys, keys), len(self) - 1)
-        return np.where(self._keys[nodes] == keys, nodes, ABSENT)
-
-
-class Edges(NamedTuple):
-    """E ways from a node of a trie to one below it, each with one of L labels. None leaves the root."""
-
-    sources: np.ndarray
-    """[E] nodes"""
-    labels: np.ndarray
-    """[E]"""
-    targets: np.ndarray
-    """[E] nodes"""
-    defaults: np.ndarray
-    """[L] where each label leads from the root"""
-
-
-class Transitions:
-    """A finished trie as tensors. A step costs as much as the states have edges, however large the trie is.
-
-    Args:
-        trie: Gives each node's suffixes.
-        edges: By default the trie's own, whose labels are its tokens.
-    """
-
-    def __init__(self, trie: Trie, edges: Edges | None = None) -> None:
-        if edges is None:
-            singles, longer = np.split(np.arange(1, len(trie)), [trie.vocabulary])
-            edges = Edges(trie.parents[longer], trie.tokens[longer], longer, singles)
-        self._depth = int(trie.sum_over_suffixes(np.ones(len(trie), np.int32)).max())
-        order = np.argsort(edges.sources, kind="stable")
-        first_edge = np.searchsorted(edges.sources[order], np.arange(len(trie) + 1))
-        tables = first_edge, edges.labels[order], edges.targets[order], edges.defaults, trie.suffixes
-        self._first_edge, self._labels, self._targets, self._defaults, self._suffixes = (
-            tf.constant(table, tf.int32) for table in tables
-        )
-
-    def __call__(self, states: tf.Tensor) -> tf.Tensor:
-        """From [N] nodes to the [N, L] node after each label."""
-        chain = [states]
-        while len(chain) < self._depth:
-            chain.append(tf.gather(self._suffixes, chain[-1]))
-        ends = tf.reshape(tf.stack(chain, 1), [-1])
-        starts, stops = tf.gather(self._first_edge, ends), tf.gather(self._first_edge, ends + 1)
-        edges = tf.ragged.range(starts, stops, row_splits_dtype=tf.int32)
-        places = tf.stack([edges.value_rowids() // self._depth, tf.gather(self._labels, edges.values)], 1)
-        from_root = tf.zeros_like(states)[:, None] + self._defaults
-        return tf.tensor_scatter_nd_max(from_root, places, tf.gather(self._targets, edges.values))
+        order, nodes = np.argsort(keys), np.empty(len(keys), np.int64)  # In order, the searches stay in the cache.
+        nodes[order] = np.minimum(np.searchsorted(self.keys, keys[order]), len(self) - 1)
+        return np.where(self.keys[nodes] == keys, nodes, ABSENT)

@@ -94,6 +94,11 @@ def export(
 def _functions(run: RunEngine, stream: bool) -> Functions:
     if not isinstance(run.decoder.search, GreedySearch):
         raise UserError("An export searches greedily. Pass --gin.ModelRecipe.search='@GreedySearch()'.")
+    if run.decoder.search.scorers:
+        raise UserError(
+            "An export's own search takes no scorers. Pass --gin.GreedySearch.scorers='()', and give --lm or "
+            "--hotwords when you load the export."
+        )
     if stream:
         run.model.check_streams()
     return Functions(run.decoder, (run.decoder.chunk or run.model.encoder.default_chunk) if stream else None)
@@ -113,6 +118,7 @@ def _settings(run: RunEngine, functions: Traced, format: str, quantize: bool, ch
         window = sizes["stream", "audio"]
         advance = window - run.model.frontend.lookahead
         stream = {"window": window, "advance": advance, "state_size": sizes["stream", "state"]}
+        stream["chunk"] = advance // run.model.chunk_samples(1)
         if delay := getattr(run.model.frontend, "delay", 0):
             stream["delay"] = delay
     assert isinstance(run.decoder.search, GreedySearch)

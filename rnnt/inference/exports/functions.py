@@ -89,9 +89,10 @@ class Functions:
         )
         frames = self._project(Padded(encoded.zeroed(), length))
         return {
-            **self._labels(results),
+            **self._labels(results.final),
             "encoded": frames,
             "new_state": tf.reshape(self._stream_state.pack(after), state.shape),
+            "valid_frames": encoded.lengths,
         }
 
     def _project(self, encoded: Padded) -> tf.Tensor:

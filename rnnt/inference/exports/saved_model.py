@@ -27,8 +27,8 @@ def load(folder: str) -> Callable[[str], Call]:
 
     def function(name: str) -> Call:
         def call(**inputs: np.ndarray) -> dict[str, np.ndarray]:
-            outputs = root.signatures[name](**{key: tf.constant(array) for key, array in inputs.items()})
-            return {key: tensor.numpy() for key, tensor in outputs.items()}
+            outputs = root.signatures[name](**{key: tf.convert_to_tensor(array) for key, array in inputs.items()})
+            return outputs if tf.inside_function() else {key: tensor.numpy() for key, tensor in outputs.items()}
 
         return call
 

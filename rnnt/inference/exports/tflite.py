@@ -5,10 +5,13 @@ import re
 import tempfile
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.schema_py_generated import BufferT
+from ai_edge_litert.tools import flatbuffer_utils
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from rnnt.errors import UserError
@@ -22,7 +25,7 @@ def write(functions: Traced, folder: str, quantize: bool) -> None:
         with tempfile.TemporaryDirectory() as saved, hushed():
             saved_model.write({name: function}, saved)
             _drop_shape_checks(os.path.join(saved, "saved_model.pb"))
-            files.write(os.path.join(folder, f"{name}.tflite"), _convert(saved, name, quantize))
+            files.write(os.path.join(folder, f"{name}.tflite"), _aligned(_convert(saved, name, quantize)))
 
 
 def load(folder: str) -> Callable[[str], Call]:
@@ -54,6 +57,21 @@ def _convert(saved: str, name: str, quantize: bool) -> bytes:
             f"TFLite cannot express this model's {name}: {'; '.join(list(causes)[:3]) or str(error)[:300]}\n"
             "Replace the op in your component, or use --format=saved_model."
         ) from error
+
+
+class _AlignedBuffer(BufferT):
+    def Pack(self, builder: Any) -> int:
+        if self.data is not None:
+            builder.Prep(16, len(self.data))
+        return super().Pack(builder)
+
+
+def _aligned(converted: bytes) -> bytes:
+    """The converter aligns small constants to 4 bytes, and the runtime warns of each such int64 whenever it loads."""
+    model = flatbuffer_utils.convert_bytearray_to_object(converted)
+    for buffer in model.buffers:
+        buffer.__class__ = _AlignedBuffer
+    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
 
 def _drop_shape_checks(path: str) -> None:

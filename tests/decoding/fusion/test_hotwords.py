@@ -44,6 +44,14 @@ def test_the_bonus_is_paid_as_a_match_grows_and_taken_back_when_it_fails():
     assert scores(["abc"], "abca") == [1, 2, 3, 4, 0, 0]
 
 
+def test_a_gpu_s_form_gives_the_same(monkeypatch):
+    scorer = HotwordScorer(["ab a", "a", "b c", "ca"], LETTERS, PLAIN)
+    states = np.arange(len(scorer.tables.advance), dtype=np.int32)
+    expected = scorer.expand(states)
+    monkeypatch.setattr("rnnt.decoding.fusion.edges.device_type", lambda: "GPU")
+    np.testing.assert_array_equal(scorer.expand(states), expected)
+
+
 def test_saying_a_phrase_again_and_again_earns_no_more():
     assert scores(["ab"], "ab ab ab") == [1, 2, 3] + [3] * 7
     assert scores(["ab"], "ab c ab")[-1] == 6

@@ -1,12 +1,16 @@
 import contextlib
 import gzip
+import logging
 import math
 
 import hypothesis
 import numpy as np
 import pytest
+import tensorflow as tf
 
+from rnnt.data import lines
 from rnnt.decoding import NgramScorer
+from rnnt.decoding.fusion import edges, ngram_cache
 from rnnt.decoding.fusion.arpa import arpa_lines
 from rnnt.errors import UserError
 from tests.damage import damaged
@@ -48,7 +52,8 @@ def random_sections(rng, order):
 
 
 @pytest.mark.parametrize(("order", "lost_histories"), [(1, 0), (2, 0), (3, 0), (5, 0), (3, 0.5), (5, 0.5), (4, 1)])
-def test_scores_follow_the_definition_of_back_off(order, lost_histories, tmp_path):
+def test_scores_follow_the_definition_of_back_off(order, lost_histories, tmp_path, monkeypatch):
+    monkeypatch.setattr(edges, "device_type", lambda: "GPU" if lost_histories == 0.5 else "CPU")
     rng = np.random.default_rng(order)
     sections = random_sections(rng, order)
     for section in sections[1:-1]:
@@ -56,6 +61,7 @@ def test_scores_follow_the_definition_of_back_off(order, lost_histories, tmp_pat
             del section[ngram]
     (tmp_path / "lm.gz").write_bytes(gzip.compress("".join(arpa_lines(sections)).encode()))
     scorer = NgramScorer(str(tmp_path / "lm.gz"), PIECES, weight=0.5)
+    scorer.expand = tf.function(scorer.expand, autograph=False)
     table = {ngram: weights for section in sections for ngram, weights in section.items()}
     for length in range(20):
         tokens = rng.choice([1, 2, 3, 4, 5], length, p=[0.05, 0.3, 0.3, 0.3, 0.05]).tolist()
@@ -63,8 +69,10 @@ def test_scores_follow_the_definition_of_back_off(order, lost_histories, tmp_pat
         assert oracles.running_scores(scorer, tokens)[-1] == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_file_with_spaces_windows_line_ends_and_left_out_weights(tmp_path):
-    (tmp_path / "lm").write_bytes(ARPA.replace("\n", "\r\n").encode())
+@pytest.mark.parametrize(("end", "block"), [("\r\n", 1000), ("\r\n", 1), ("\r", 7), (" \n\n", 16)])
+def test_a_file_with_spaces_any_line_ends_and_left_out_weights(end, block, tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "_BLOCK_CHARACTERS", block)
+    (tmp_path / "lm").write_bytes(ARPA.replace("\n", end).encode())
     scores = oracles.running_scores(NgramScorer(str(tmp_path / "lm"), PIECES), [2, 2, 3, 4])
     np.testing.assert_allclose(scores / math.log(10), np.cumsum([-0.1, -0.2 - 0.3, -0.4, -2, -1]), atol=1e-6)
 
@@ -74,6 +82,7 @@ def test_a_file_with_spaces_windows_line_ends_and_left_out_weights(tmp_path):
     [
         ("-0.6 b", "-0.6 hello", "lm, line 11: 'hello' is not a token of this run"),
         ("-0.6 b", "0.6 b", "lm, line 11: expected one of the header's 5 1-grams"),
+        ("-0.6 b", "-0.6 \udce9", "lm, line 11: the byte 0xE9 is not UTF-8"),
         ("-0.6 b", "nan b", "lm, line 11: expected one of"),
         ("-0.6 b", "-0.6 a", "lm, line 11: this n-gram is listed twice"),
         ("-0.4 a b", "-0.4 <s> a", "lm, line 15: this n-gram is listed twice"),
@@ -86,10 +95,32 @@ def test_a_file_with_spaces_windows_line_ends_and_left_out_weights(tmp_path):
         ("A comment.", "mmap lm \udcff", "KenLM's binary form. Give the ARPA file"),
     ],
 )
-def test_a_bad_file_is_refused_with_its_line(old, new, message, tmp_path):
+def test_a_bad_file_is_refused_with_its_line(old, new, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "_BLOCK_CHARACTERS", 60)
     (tmp_path / "lm").write_bytes(ARPA.replace(old, new).encode(errors="surrogateescape"))
     with pytest.raises(UserError, match=message):
         NgramScorer(str(tmp_path / "lm"), PIECES)
+
+
+def test_a_file_is_parsed_once_until_it_changes_or_its_cache_is_damaged(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(logging.getLogger("rnnt"), "handlers", [caplog.handler])
+    monkeypatch.setattr(ngram_cache, "_SMALLEST_CACHED_BYTES", 0)
+    (path := tmp_path / "lm").write_text(ARPA)
+
+    def score(weight=1.0, pieces=PIECES):
+        return oracles.running_scores(NgramScorer(str(path), pieces, weight), [3])[-1] / math.log(10)
+
+    assert score() == pytest.approx(-2.1)
+    with monkeypatch.context() as patched:
+        patched.setattr("rnnt.decoding.fusion.ngram.read_arpa", None)
+        assert score(0.5) == pytest.approx(-1.05)
+    path.write_text(ARPA.replace("-0.6 b", "-0.75 b"))
+    assert score() == pytest.approx(-2.25)
+    (cache,) = (tmp_path / "rnnt/ngrams").iterdir()
+    cache.write_bytes(cache.read_bytes().replace(np.float32(-0.75).tobytes(), bytes(4)))
+    assert score() == pytest.approx(-2.25) and "parsed again" in caplog.text
+    assert score(pieces=["<blank>", "<unk>", "b", "a"]) == pytest.approx(-0.1 - 0.2 - 1)
 
 
 def test_a_damaged_archive_and_a_missing_file_are_refused(tmp_path):

@@ -1,0 +1,275 @@
+"""One step of beam search, for B utterances with K slots each.
+
+A hypothesis stands on a node of the lattice: a text and a frame. Nodes are left in the order of frames plus labels, so
+every path to a node has arrived, and is summed, before any goes on from it. Without durations each arc adds 1 to that
+number, and all hypotheses move in every step. With durations, one that has jumped ahead waits for the others.
+
+Every whole number is int64, because TensorFlow computes with int32 in the host's memory, and a GPU would have to stop
+for each such op.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from rnnt.decoding.frames import Frames
+from rnnt.decoding.scorer import Scorer, expand_all, start_states
+from rnnt.decoding.trellis import Step
+from rnnt.models.transducer import Transducer
+from rnnt.ops.nests import choose_rows
+from rnnt.structs import BLANK, Context, State
+
+# A polynomial hash stands for a token sequence. The modulus is a prime, small enough that int64 never overflows.
+_HASH_BASE, _HASH_MODULUS = 1_000_003, 2**42 - 11
+_FRAME_RANGE = 2**20  # What is left of an int64 beside a hash.
+
+
+class Text(NamedTuple):
+    """What follows from a hypothesis's tokens alone, for B * K hypotheses."""
+
+    hash: tf.Tensor
+    prefix_hash: tf.Tensor
+    """Of all tokens but the last."""
+    last: tf.Tensor
+    length: tf.Tensor
+    history: tf.Tensor
+    """[B * K, J] the predictor's projected output"""
+    predictor: State
+    scorers: tuple[tf.Tensor, ...]
+
+
+class Beam(NamedTuple):
+    """K hypotheses for each utterance, in slots, best first. One that is finished keeps its slot."""
+
+    score: tf.Tensor
+    """[B, K], -inf in an empty slot"""
+    frame: tf.Tensor
+    """[B, K]"""
+    on_frame: tf.Tensor
+    """[B, K] labels emitted on that frame"""
+    text: Text
+
+    @classmethod
+    def start(cls, model: Transducer, scorers: Sequence[Scorer], batch_size: tf.Tensor | int, size: int) -> "Beam":
+        """Returns beams of `size` slots, with the empty text in the first."""
+        zeros, rows = tf.zeros([batch_size, size], tf.int64), tf.zeros([batch_size * size], tf.int64)
+        predicted = _predict(model, rows + BLANK, model.predictor.initial_state(batch_size * size))
+        text = Text(rows + 1, rows - 1, rows + BLANK, rows, *predicted, start_states(scorers, batch_size * size))
+        return cls(tf.cast(zeros, tf.float32) + _only(0, size), zeros, zeros, text)
+
+    def where(self, rows: tf.Tensor, others: "Beam") -> "Beam":
+        """Returns these beams for the [B] utterances `rows`, and those of `others` for the rest."""
+        slots = _flat(rows[:, None] & tf.ones_like(self.frame, tf.bool))
+        score, frame, on_frame = choose_rows(rows, self[:3], others[:3])
+        return Beam(score, frame, on_frame, choose_rows(slots, self.text, others.text))
+
+
+class _Moves(NamedTuple):
+    """Where each slot's blank and labels may lead. Each has D durations, and D is 1 for a model without any."""
+
+    blank: tf.Tensor
+    """[B, K] what the blank adds to the score. A hypothesis that does not move takes a free blank to its own frame."""
+    emitting: tf.Tensor
+    """[B, K] what a label adds beside its own score: -inf if none may follow"""
+    frames: tf.Tensor
+    """[B, 2 * K, D] after each slot's blank, and then after each slot's label"""
+    scores: tf.Tensor | None = None
+    """[B, 2 * K, D] what each of those adds"""
+
+
+class Stepper:
+    """Advances beams over one batch of frames. Make it outside the loop, since it prepares what all steps share.
+
+    Args:
+        frames: Projected by the joiner.
+        size: K.
+        max_symbols: As in `BeamSearch`, like the rest.
+
+    Attributes:
+        ends: [B, 1] the frame on which a hypothesis is finished. With durations, any arc may reach or pass the last
+            frame, and a step of its own then ends the text.
+    """
+
+    def __init__(
+        self,
+        model: Transducer,
+        frames: Frames,
+        size: int,
+        max_symbols: int,
+        token_bonus: float,
+        scorers: Sequence[Scorer],
+    ) -> None:
+        self._model, self._frames, self._size = model, frames, size
+        self._max_symbols, self._token_bonus, self._scorers = max_symbols, token_bonus, scorers
+        self._durations = np.array(model.joiner.durations or [0], np.int64)
+        self._lengths = frames.lengths[:, None]
+        self._first_rows = tf.cast(tf.range(tf.shape(frames.lengths)[0])[:, None] * size, tf.int64)
+        self.ends = self._lengths + int(bool(model.joiner.durations))
+
+    def running(self, beam: Beam) -> tf.Tensor:
+        """[B, K] whether a slot holds a hypothesis that is not finished."""
+        return (beam.score > -math.inf) & (beam.frame < self.ends)
+
+    def nears_end(self, beam: Beam) -> tf.Tensor:
+        """[B] whether an arc could reach the end of the frames, so that the next step depends on what follows them."""
+        reach = max(self._durations[-1], 1)
+        return tf.reduce_any((beam.score > -math.inf) & (beam.frame + reach >= self._lengths), axis=1)
+
+    def __call__(self, beam: Beam) -> tuple[Beam, Step]:
+        """Returns the best K hypotheses after one more arc, and how they came about."""
+        joiner, running, here = self._model.joiner, self.running(beam), self._frames.at(beam.frame)
+        logits = joiner(here, tf.reshape(beam.text.history, tf.shape(here)))
+        log_probs = joiner.log_probs(logits)
+        bonuses, scorers = expand_all(self._scorers, beam.text.scorers)
+        bonuses = tuple(tf.reshape(bonus, tf.shape(log_probs)) for bonus in bonuses)
+        closing = sum((bonus[..., BLANK] for bonus in bonuses), 0.0)
+        if joiner.durations:
+            moving = self._hindmost(beam, running)
+            moves = self._jumps(beam, moving, log_probs[..., BLANK], closing, joiner.duration_log_probs(logits))
+        else:
+            moving, moves = running, self._single_moves(beam, running, log_probs[..., BLANK], closing)
+        allowed = tf.where(beam.on_frame < self._max_symbols, beam.score + self._token_bonus, -math.inf)
+        labels = sum(bonuses, log_probs) + (allowed + moves.emitting)[..., None] + _all_but(BLANK, joiner.vocabulary)
+
+        arcs, scores = self._candidates(beam, moving, beam.score + moves.blank, labels)
+        score, arc, frame, duration = self._merge(beam, moves, arcs, scores)
+
+        parent, token = arc // joiner.vocabulary, arc % joiner.vocabulary
+        left, on_frame, ran = (tf.gather(x, parent, batch_dims=1) for x in (beam.frame, beam.on_frame, running))
+        on_frame = (on_frame + tf.cast(tf.not_equal(token, BLANK), tf.int64)) * tf.cast(tf.equal(frame, left), tf.int64)
+        text = self._extend(beam.text, parent, token, scorers)
+        final_score = tf.where(ran & (frame >= self.ends), score, -math.inf)
+        return Beam(score, frame, on_frame, text), Step(
+            parent, token, left, _pick(log_probs, arc), duration, final_score
+        )
+
+    def _single_moves(self, beam: Beam, running: tf.Tensor, blank: tf.Tensor, closing: tf.Tensor | float) -> _Moves:
+        """A blank advances one frame, and a label none. The last blank ends the text, and so adds `closing`."""
+        after = beam.frame + tf.cast(running, tf.int64)
+        if self._scorers:
+            blank += tf.where(after < self.ends, 0.0, closing)
+        frames = tf.concat([after, beam.frame], 1)[..., None]
+        return _Moves(tf.where(running, blank, 0.0), tf.where(running, 0.0, -math.inf), frames)
+
+    def _hindmost(self, beam: Beam, running: tf.Tensor) -> tf.Tensor:
+        """[B, K] which of the running hypotheses have the fewest frames plus labels."""
+        # A GPU has a kernel for the largest int64, but none for the smallest.
+        lag = tf.where(running, -beam.frame - self._by_slot(beam.text.length), tf.int64.min)
+        return running & tf.equal(lag, tf.reduce_max(lag, 1, keepdims=True))
+
+    def _jumps(
+        self, beam: Beam, moving: tf.Tensor, blank: tf.Tensor, closing: tf.Tensor | float, durations: tf.Tensor
+    ) -> _Moves:
+        """Each token advances by any of its [B, K, D] `durations`, but the blank never by 0."""
+        inside, count = moving & (beam.frame < self._lengths), len(self._durations)
+        targets = tf.minimum(beam.frame[..., None] + self._durations, self._lengths[..., None])
+        after_blank = tf.where(inside[..., None], targets, (beam.frame + tf.cast(moving, tf.int64))[..., None])
+        blank_scores = tf.where(inside[..., None], durations + _all_but(0, count), _only(0, count))
+        # Labels are preselected by the best node that they lead to. All jumps past the end lead to the same.
+        to_end = tf.reduce_sum(tf.where(targets < self._lengths[..., None], 0.0, tf.exp(durations)), -1)
+        best = tf.maximum(tf.reduce_max(durations, -1), tf.math.log(to_end))
+        return _Moves(
+            tf.where(inside, blank, tf.where(moving, closing, 0.0)),
+            tf.where(inside, best, -math.inf),
+            tf.concat([after_blank, targets], 1),
+            tf.concat([blank_scores, durations - best[..., None]], 1),
+        )
+
+    def _candidates(
+        self, beam: Beam, moving: tf.Tensor, blanks: tf.Tensor, labels: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Picks all tokens that can have a part in the K best nodes.
+
+        Those are each slot's blank, the K best labels, and the labels that lead to the text of another slot.
+
+        Args:
+            blanks: [B, K] the score of each slot after a blank.
+            labels: [B, K, V] its score after each label.
+
+        Returns:
+            [B, 3 * K] each: arcs, numbered slot * V + token, and their scores, which are -inf for a repeated arc.
+        """
+        size, vocabulary = self._size, labels.shape[2]
+        whole, prefix, last = map(self._by_slot, (beam.text.hash, beam.text.prefix_hash, beam.text.last))
+        follows = tf.equal(prefix[:, :, None], whole[:, None]) & moving[:, None]
+        joining = tf.argmax(tf.cast(follows, tf.float32), 2) * vocabulary + last
+        labels = tf.reshape(labels, [-1, size * vocabulary])
+        arcs = tf.concat([joining, tf.cast(tf.math.top_k(labels, size).indices, tf.int64)], 1)
+        repeated = tf.reduce_any(tf.equal(arcs[:, :, None], arcs[:, None]) & np.tri(2 * size, k=-1, dtype=bool), 2)
+        scores = tf.where(repeated, -math.inf, tf.gather(labels, arcs, batch_dims=1))
+        blank_arcs = tf.zeros_like(last) + (np.arange(size, dtype=np.int64) * vocabulary + BLANK)
+        return tf.concat([blank_arcs, arcs], 1), tf.concat([blanks, scores], 1)
+
+    def _merge(self, beam: Beam, moves: _Moves, arcs: tf.Tensor, scores: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """Gives the candidates their durations, sums those that reach the same node, and keeps the K best nodes.
+
+        Returns:
+            [B, K] each: a node's score; and the arc, the frame and the duration of the likeliest way to it.
+        """
+        size, count, vocabulary = self._size, len(self._durations), self._model.joiner.vocabulary
+        parent, is_label = arcs // vocabulary, np.arange(3 * size) >= size
+        hashes = tf.gather(self._by_slot(beam.text.hash), parent, batch_dims=1)
+        hashes = tf.where(is_label, _longer_hash(hashes, arcs % vocabulary), hashes)
+        move = parent + size * is_label.astype(np.int64)
+        frames = tf.gather(moves.frames, move, batch_dims=1)
+        if moves.scores is not None:
+            scores = scores[..., None] + tf.gather(moves.scores, move, batch_dims=1)
+        nodes = hashes[..., None] * _FRAME_RANGE + frames
+        nodes, scores = (tf.reshape(x, [-1, 3 * size * count]) for x in (nodes, scores))
+
+        rivals = tf.where(tf.equal(nodes[:, :, None], nodes[:, None]), scores[:, None], -math.inf)
+        leads = tf.equal(tf.argmax(rivals, 2), np.arange(3 * size * count, dtype=np.int64)) & (scores > -math.inf)
+        sums = scores + tf.math.log(tf.reduce_sum(tf.exp(rivals - scores[..., None]), 2))
+        score, choice = tf.math.top_k(tf.where(leads, sums, -math.inf), size)
+        choice = tf.cast(choice, tf.int64)
+        if count == 1:
+            return score, _pick(arcs, choice), _pick(frames, choice), tf.zeros_like(choice)
+        return score, _pick(arcs, choice // count), _pick(frames, choice), tf.gather(self._durations, choice % count)
+
+    def _extend(self, text: Text, parent: tf.Tensor, token: tf.Tensor, scorers: tuple[tf.Tensor, ...]) -> Text:
+        """The texts of the [B, K] `parent` slots, each with its `token` added unless that is the blank.
+
+        Args:
+            scorers: [B * K, V] each scorer's state after each token.
+        """
+        rows, token = _flat(parent + self._first_rows), _flat(token)
+        old = tf.nest.map_structure(lambda x: tf.gather(x, rows), text)
+        predicted = _predict(self._model, token, old.predictor)
+        longer = _longer_hash(old.hash, token)
+        states = tuple(tf.cast(tf.gather_nd(after, tf.stack([rows, token], 1)), tf.int64) for after in scorers)
+        new = Text(longer, old.hash, token, old.length + 1, *predicted, states)
+        return choose_rows(tf.not_equal(token, BLANK), new, old)
+
+    def _by_slot(self, values: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(values, [-1, self._size])
+
+
+def _longer_hash(hashes: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:
+    return (hashes * _HASH_BASE + tokens) % _HASH_MODULUS
+
+
+def _predict(model: Transducer, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+    predicted, state = model.predictor(tf.cast(tokens[:, None], tf.int32), state, Context())
+    return model.joiner.project_predictor(predicted[:, 0]), state
+
+
+def _only(place: int, count: int) -> np.ndarray:
+    """[count] log-probabilities that rule out all places but one."""
+    return np.where(np.arange(count) == place, 0, -np.inf).astype(np.float32)
+
+
+def _all_but(place: int, count: int) -> np.ndarray:
+    """[count] log-probabilities that rule out one place."""
+    return np.where(np.arange(count) == place, -np.inf, 0).astype(np.float32)
+
+
+def _pick(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+    """For each utterance, the values at its [B, K] `indices`, counted through all that it has."""
+    return tf.gather(tf.reshape(values, [tf.shape(indices)[0], -1]), indices, batch_dims=1)
+
+
+def _flat(values: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(values, [-1])
