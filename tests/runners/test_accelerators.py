@@ -38,7 +38,7 @@ KINDS = {
     "streaming": (
         ["an4_streaming.gin", "losses/fast_emit.gin"],
         *(SMALL, sizes("StreamingConformerEncoder", width=8, heads=2, blocks=1), sizes("ConvSubsampling", channels=4)),
-        ["Recipe.splicing=None", "DROPOUT=0.1", "AdditiveJoiner.dropout=0.1"],
+        ["Recipe.splicing=None", "DROPOUT=0.1", "AdditiveJoiner.dropout=0.1", "PRECISION='mixed_bfloat16'"],
     ),
     "lstm": (
         ["librispeech_lstm.gin", "losses/hat.gin", "losses/exact.gin", "losses/delay_penalty.gin"],
@@ -56,7 +56,7 @@ KINDS = {
     "parakeet": (
         ["finetune.gin"],
         [f"INIT_FROM='{FIXTURES / 'tdt'}'", "ADAPTER_RANK=2", "TRAIN_STEPS=2", "Recipe.held_out=0.0"],
-        ["Recipe.recompute=True", "PRECISION='mixed_bfloat16'", "FineTuning.extend_vocabulary=True"],
+        ["Recipe.recompute=True", "FineTuning.frozen_dtype='bfloat16'", "FineTuning.extend_vocabulary=True"],
     ),
 }
 
@@ -86,10 +86,11 @@ def distance(trainer, reference):
 
 
 def test_every_op_has_a_gpu_kernel_and_no_layer_or_loop_waits(on_gpu):
-    counts = on_gpu[-1]
+    kind, *_, counts = on_gpu
     assert not counts.no_kernel
     assert not [source for source in counts.waits if "/block" in source or "while" in source or "lstm" in source]
-    assert counts.waits.total() <= 30
+    assert counts.waits.total() <= 25
+    assert kind != "conformer" or counts.launches.total() <= 900
 
 
 def test_the_whole_update_compiles_under_xla_as_on_a_tpu(on_gpu):
@@ -104,7 +105,7 @@ def test_the_whole_update_compiles_under_xla_as_on_a_tpu(on_gpu):
         trainer.step = 1
         assert trainer.update([batch]).applied
     if kind != "streaming":  # XLA draws other dropout masks.
-        assert distance(trainer, runner.trainer) < (0.05 if kind in ("lstm", "parakeet") else 1e-3)
+        assert distance(trainer, runner.trainer) < (0.05 if kind == "lstm" else 1e-3)  # That one is in float16.
 
 
 @pytest.mark.parametrize("on_gpu", ["conformer"], indirect=True)

@@ -122,7 +122,8 @@ class _SqueezeExcitation(Module):
 
     def call(self, x: Padded) -> tf.Tensor:
         counts = tf.cast(tf.maximum(x.lengths, 1), tf.float32)[:, None]
-        mean = tf.reduce_sum(tf.cast(x.zeroed(), tf.float32), axis=1) / counts
+        # Without `keepdims` a GPU would work out the gradient's shape, and the host would wait for it.
+        mean = tf.squeeze(tf.reduce_sum(tf.cast(x.zeroed(), tf.float32), axis=1, keepdims=True), 1) / counts
         return x.values * tf.sigmoid(self.excite(swish(self.squeeze(mean))))[:, None]
 
 
