@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable
-from typing import TypeGuard, cast
+from typing import Any, TypeGuard, cast
 
 from rnnt.data.tokenizers import Tokenizer
 from rnnt.decoding.beam import BeamSearch
@@ -43,7 +43,7 @@ class CallHotwords:
         """
         if hotwords is None and weight is None:
             return self.default
-        given = {"hotwords": hotwords, "hotword_weight": weight}
+        given: dict[str, Any] = {"hotwords": hotwords, "hotword_weight": weight}
         options = dataclasses.replace(self._options, **{name: x for name, x in given.items() if x is not None})
         if not takes_hotwords(self.search):
             raise UserError(

@@ -78,7 +78,8 @@ class RunEngine:
         return Hypothesis(tokens, path.frames, path.log_probs, path.durations, path.score)
 
     def chunker(self, hotwords: HotwordTables | None = None) -> Chunker:
-        return self._chunker._replace(step=functools.partial(self._chunker.step, hotwords=hotwords))
+        step: Callable = self._chunker.step
+        return self._chunker._replace(step=functools.partial(step, hotwords=hotwords))
 
     @functools.cached_property
     def _chunker(self) -> Chunker:

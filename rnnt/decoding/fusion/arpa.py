@@ -124,7 +124,8 @@ def _read_section(path: str, lines: _Lines, order: int, count: int, ids: Mapping
                 "Correct the line or the header."
             ) from None
 
-    parts = [Ngrams(np.zeros((0, order), np.int32), *np.zeros((2, 0), np.float32), np.zeros(0, np.int64))]
+    none = np.zeros(0, np.float32)
+    parts = [Ngrams(np.zeros((0, order), np.int32), none, none, np.zeros(0, np.int64))]
     missing = count
     while missing:
         parts.append(parse(*lines.take(missing)))
