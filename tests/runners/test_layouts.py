@@ -59,9 +59,10 @@ def test_xla_on_static_shapes(tiny, tmp_path, alone):
 
 
 def test_a_run_saved_on_two_replicas_goes_on_with_one(tiny, tmp_path):
-    two = Runner.from_gin([tiny], layout.OVERRIDES, tmp_path, "cpu:2")
+    overrides = [*layout.OVERRIDES, "ConformerEncoder.convolution_norm='batch'"]
+    two = Runner.from_gin([tiny], overrides, tmp_path, "cpu:2")
     two.train(2)
-    one = Runner.from_gin([tiny], layout.OVERRIDES, tmp_path, "cpu")
+    one = Runner.from_gin([tiny], overrides, tmp_path, "cpu")
     assert one.step == 2
     one.train(3)
     two.trainer.update(two._stepper.data.load(two._stepper.data.epoch(0)[2]))
