@@ -3,11 +3,11 @@
 import graphlib
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-Node = tf.compat.v1.NodeDef
+Node: TypeAlias = tf.compat.v1.NodeDef
 _Scope = tuple[tuple[str, str], ...]
 """The loops and branches around a node, outermost first, each as a kind and a name."""
 
