@@ -7,7 +7,8 @@ from rnnt.module import uninitialized
 from rnnt.recipe import ModelRecipe, Recipe
 from rnnt.runners.assembly import count_parameters
 
-RECIPES = sorted(name for name in shipped_configs() if "/" not in name and name != "base.gin")
+# Neither of those two has a model. The tests of fine-tuning give the second a source.
+RECIPES = sorted(name for name in shipped_configs() if "/" not in name and name not in ("base.gin", "finetune.gin"))
 
 
 def build_all(*overrides, gin_files=("demo.gin",), vocabulary=1024):
