@@ -18,6 +18,7 @@ from rnnt.config import cli, registry
 from rnnt.config.bindings import Config
 from tests import public_surface, support
 from tests.data import corpora
+from tests.data.sources import test_parquet
 from tests.inference import runs
 
 PAGES = [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/*.md"))]
@@ -64,6 +65,8 @@ def stand_ins(tmp_path_factory):
     table = corpora.common_voice(root / "cv/de", clips)
     for split in {"train", "dev"} - {table.stem}:
         shutil.copy(table, table.with_stem(split))
+    rows = [{"audio": test_parquet.embedded(clip), "text": clip.text} for clip in clips]
+    test_parquet.save(root / "dataset/data/train-00000-of-00001.parquet", rows)
     (root / "sentences.txt").write_text("one two three\nnine two\n")
     (root / "books.txt.gz").write_bytes(gzip.compress(b"one two three\n"))
     (root / "names.txt").write_text("seven\n")
@@ -120,6 +123,9 @@ def test_a_pages_python_runs(page, sandbox, capsys):
     printed = capsys.readouterr().out
     if page == "data.md":
         assert (names["runner"].next_batch().labels.lengths.numpy() > 0).tolist() == [True, True]
+    elif page == "decoding.md":
+        loaded_with = Recognizer.load("runs/an4", beam=4, hotwords=["seven", "nine two :3"])
+        assert printed == f"{loaded_with.transcribe('clip.wav').text}\n"
     elif "runner" in names:
         assert names["runner"].step == 2
         assert printed.splitlines()[-1] == Recognizer.load("runs/try").transcribe(runs.CLIP).text

@@ -10,6 +10,8 @@ from rnnt import Recognizer
 from rnnt.data.audio import read_audio
 from rnnt.data.audio.reading import read_blocks
 from rnnt.data.tokenizers import CharacterTokenizer
+from rnnt.decoding import GreedySearch, SearchOptions
+from rnnt.decoding.call_hotwords import CallHotwords
 from rnnt.decoding.decoder import Hypothesis
 from rnnt.errors import UserError
 from tests.inference.runs import SPEECH
@@ -24,8 +26,9 @@ class ToneEngine:
     def __init__(self):
         self.tokenizer, self.batches = CharacterTokenizer(), []
         self.tokenizer.train([LETTERS])
+        self.hotwords = CallHotwords(GreedySearch(), SearchOptions(), self.tokenizer, str)
 
-    def decode(self, clips):
+    def decode(self, clips, hotwords=None):
         self.batches.append([len(clip) / RATE for clip in clips])
         return [[self._read(clip)] for clip in clips]
 
