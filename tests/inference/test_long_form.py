@@ -70,7 +70,7 @@ def test_an_hour_takes_a_fraction_of_its_size_in_memory(tmp_path):
             sound.write(np.repeat(samples, 4))
     engine = ToneEngine()
     engine.sample_rate = 4 * RATE
-    engine.decode = lambda clips: [[engine._read(clip[::4])] for clip in clips]
+    engine.decode = lambda clips, _: [[engine._read(clip[::4])] for clip in clips]
     tracemalloc.start()
     try:
         result = Recognizer(engine, segment_seconds=5).transcribe(tmp_path / "hour.wav")
