@@ -27,7 +27,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnt.data.sources import load_corpus
-from rnnt.fine_tuning.text_style import SentenceStyle
 from rnnt.system import environment
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -111,6 +110,8 @@ def case_arguments(case: str, flags: argparse.Namespace, folder: Path) -> list[s
         return []
     utterances = sorted(load_corpus(os.path.abspath(flags.speech)), key=lambda utterance: utterance.duration)
     if case == "fine_tune":
+        from rnnt.fine_tuning.text_style import SentenceStyle  # Its package imports TensorFlow.
+
         style, stride = SentenceStyle(capitals=True, full_stop=True), TRAINING_BATCH_SIZE * flags.every
         rows = [{"audio": each.audio_filepath, "text": style(each.text)} for each in utterances]
         updates = [rows[first : first + TRAINING_BATCH_SIZE] for first in range(0, len(rows), stride)]
