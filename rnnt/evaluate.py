@@ -7,12 +7,13 @@ examples:
   rnnt evaluate --model_dir=runs/an4 --beam=8 --lm=lm.arpa --hotwords=names.txt
   rnnt evaluate --model_dir=runs/big --data=dev.jsonl --watch --devices=cpu
   rnnt evaluate --model_dir=hf://nvidia/parakeet-tdt-0.6b-v3 --data=test.jsonl --normalize=english
+  rnnt evaluate --model_dir=exports/an4_int8 --data=test.jsonl
 """
 
 import argparse
 import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from rnnt.config import cli
@@ -20,8 +21,8 @@ from rnnt.errors import UserError
 from rnnt.system.outputs import Outputs, is_standard_output
 
 if TYPE_CHECKING:
-    from rnnt.runners.evaluation.job import Evaluation
     from rnnt.scoring.error_rates import Scored
+    from rnnt.scoring.report import Evaluation
 
 _ROW_KEYS = ("id", "reference", "hypothesis", "loss", "errors", "alignment")
 
@@ -65,38 +66,47 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _evaluate(flags: argparse.Namespace) -> None:
-    from rnnt.decoding import SearchOptions
-    from rnnt.runners.evaluation.job import EvaluationJob, wait_for_run
-
-    options = SearchOptions.from_flags(flags)
     outputs = Outputs("evaluate", flags.overwrite, [*(flags.data or ()), flags.lm, flags.hotwords], _ROW_KEYS)
     if flags.json and is_standard_output(flags.output):
         raise UserError("--json and --output - would share standard output. Drop one, or write to a file.")
     if flags.output:
         outputs.check(flags.output)
-    if flags.watch:
-        if flags.checkpoint:
-            raise UserError("--watch scores every checkpoint. Leave out --checkpoint.")
-        wait_for_run(flags.model_dir)
-    job = EvaluationJob(
-        flags.model_dir,
-        flags.data,
-        flags.gin_param,
-        flags.devices,
-        flags.audio_root,
-        flags.skip_bad,
-        options,
-        flags.normalize,
-        flags.by,
-        flags.segment_seconds,
-    )
+    if flags.watch and flags.checkpoint:
+        raise UserError("--watch scores every checkpoint. Leave out --checkpoint.")
+    for step, evaluation in _evaluations(flags):
+        with contextlib.redirect_stdout(sys.stderr if is_standard_output(flags.output) else sys.stdout):
+            _show(flags, evaluation.results)
+            _report(flags, step, evaluation)
+        if flags.output:
+            outputs.write(flags.output, _rows(evaluation))
+
+
+def _evaluations(flags: argparse.Namespace) -> "Iterator[tuple[int | None, Evaluation]]":
+    """Each that this host is to report, with its step if there are many."""
+    from rnnt.decoding import SearchOptions
+    from rnnt.inference.exports.folder import ExportFolder
+    from rnnt.inference.streaming.sliding import asks_for_window
+    from rnnt.models.transducer import CannotStream
+    from rnnt.runners.evaluation.job import EvaluationJob, wait_for_run
+
+    options, job = SearchOptions.from_flags(flags), None
+    rest = flags.audio_root, flags.skip_bad, options, flags.normalize, flags.by, flags.segment_seconds
+    if not (ExportFolder(flags.model_dir).exists() or asks_for_window(options, can_stream=True)):
+        if flags.watch:
+            wait_for_run(flags.model_dir)
+        with contextlib.suppress(CannotStream):  # Then --chunk_ms is that of a sliding window.
+            job = EvaluationJob(flags.model_dir, flags.data, flags.gin_param, flags.devices, *rest)
+    if job is None:
+        from rnnt.inference.evaluating import evaluate_recognizer
+        from rnnt.runners.distribute.devices import make_strategy
+
+        if flags.watch or (flags.devices != "auto" and make_strategy(flags.devices).num_replicas_in_sync > 1):
+            raise UserError("An export or a sliding window is scored once, on one device. Drop --watch and --devices.")
+        yield None, evaluate_recognizer(flags.model_dir, flags.checkpoint, flags.data, flags.gin_param, *rest)
+        return
     for step, evaluation in job.watch() if flags.watch else [(None, job.score(flags.checkpoint))]:
         if job.hosts.is_chief:
-            with contextlib.redirect_stdout(sys.stderr if is_standard_output(flags.output) else sys.stdout):
-                _show(flags, evaluation.results)
-                _report(flags, step, evaluation)
-            if flags.output:
-                outputs.write(flags.output, _rows(evaluation))
+            yield step, evaluation
 
 
 def _show(flags: argparse.Namespace, results: "list[Scored]") -> None:

@@ -3,6 +3,7 @@
 examples:
   rnnt export --model_dir=runs/an4 --format=onnx --output=exports/an4
   rnnt export --model_dir=runs/live --format=tflite --quantize --stream --chunk_ms=320 --output=exports/phone
+  rnnt export --model_dir=runs/tuned --format=sherpa_onnx --quantize --output=exports/server
   rnnt export --model_dir=runs/tuned --format=transformers --output=exports/tuned
 """
 
@@ -17,10 +18,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = cli.parser("export", __doc__)
     add = flags.add_argument
     cli.add_model_flags(flags)
-    formats = ["saved_model", "tflite", "onnx", "transformers"]
+    formats = ["saved_model", "tflite", "onnx", "sherpa_onnx", "transformers"]
     add("--format", choices=formats, default="saved_model", help="(default: saved_model)")
     add("--output", required=True, metavar="DIR", help="a new folder, or an earlier export to replace")
-    add("--quantize", nargs="?", const="int8", choices=["int8"], help="int8 weights, for tflite and onnx")
+    add("--quantize", nargs="?", const="int8", choices=["int8"], help="int8 weights, for tflite, onnx and sherpa_onnx")
     add("--stream", action="store_true", help="add a function that takes audio chunk by chunk")
     add("--chunk_ms", type=float, metavar="MS", help="a streaming model's attention chunk, and so its latency")
     cli.add_override_flags(flags)
@@ -42,6 +43,10 @@ def _export(flags: argparse.Namespace) -> None:
         overrides=flags.gin_param,
         overwrite=flags.overwrite,
     )
+    if flags.format == "sherpa_onnx":
+        from rnnt.inference.exports.sherpa.engine import loading_call
+
+        print(loading_call(flags.output))
 
 
 if __name__ == "__main__":

@@ -45,6 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     cli.add_model_flags(flags)
     cli.add_transcript_flags(flags, default_format="text", more=["manifest"])
     add("--stream", action="store_true", help="recognise chunk by chunk, and print words as they come")
+    add("--endpoint_seconds", type=float, metavar="S", help="the pause that ends a stream's utterance (default: 0.8)")
     add("--sample_rate", type=int, metavar="HZ", help="of raw PCM on standard input (default: the model's)")
     cli.add_search_flags(flags)
     cli.add_override_flags(flags)
@@ -94,6 +95,8 @@ def _check(flags: argparse.Namespace) -> None:
         raise UserError("--audio_root says where the audio of --data is. Leave it out.")
     if flags.stream and flags.data:
         raise UserError("--stream takes files or standard input. For a corpus, --chunk_ms gives a stream's results.")
+    if flags.endpoint_seconds is not None and not flags.stream:
+        raise UserError("--endpoint_seconds does nothing without --stream. Pass both or neither.")
     if flags.nbest is not None and flags.format != "json":
         raise UserError(f"--format={flags.format} has room for one transcript. Pass --format=json with --nbest.")
     if flags.files.count("-") > 1:
@@ -154,19 +157,31 @@ def _write_manifest(
 def _write_streamed(
     recognizer: "Recognizer", inputs: "Iterable[Input]", output: "Output", flags: argparse.Namespace
 ) -> Outcomes:
+    from rnnt.inference import Transcript, Word
+
+    settings = {} if flags.endpoint_seconds is None else {"endpoint_seconds": flags.endpoint_seconds}
     for each in inputs:
-        stream = recognizer.stream()
+        stream, ended, interrupted = recognizer.stream(**settings), list[Word](), False
         try:
             for block in _blocks(cast(str, each.audio), recognizer, flags):
-                latest = stream.feed(block)  # A line of text cannot take back what a beam search revises.
+                latest = stream.feed(block)
+                if latest.is_endpoint and not flags.nbest:  # The n best are of the whole recording.
+                    for utterance in stream.pop_utterances():
+                        output.write_utterance(each.fields(), utterance)
+                        ended += utterance.words
+                    latest = stream.feed(b"")
+                # A line of text cannot take back what a beam search revises.
                 output.write_partial(each.fields(), stream.settled if flags.format == "text" else latest)
         except UserError as error:
             yield _write(output, each, error)
+            continue
         except KeyboardInterrupt:  # That is how a microphone's recording ends.
-            _write(output, each, stream.finish())
-            raise
-        else:
-            yield _write(output, each, stream.finish())
+            interrupted = True
+        rest = stream.finish()
+        outcome = _write(output, each, Transcript.of([*ended, *rest.words], rest.nbest))
+        if interrupted:
+            raise KeyboardInterrupt
+        yield outcome
 
 
 def _write(output: "Output", source: "Input", result: "Transcript | UserError") -> UserError | None:

@@ -104,7 +104,9 @@ def add_search_flags(flags: argparse.ArgumentParser) -> None:
     add("--lm_weight", type=float, metavar="W", help="the weight of its log-probabilities (default: 0.3)")
     add("--hotwords", metavar="FILE", help="words or phrases to favour, one on each line")
     add("--hotword_weight", type=float, metavar="W", help="the bonus for each of their tokens (default: 2)")
-    add("--chunk_ms", type=float, metavar="MS", help="a streaming model's attention chunk, and so its latency")
+    add("--chunk_ms", type=float, metavar="MS", help="the audio in each step of a stream, and so its latency")
+    for side, place in (("left", "before"), ("right", "after")):
+        add(f"--{side}_context_ms", type=float, metavar="MS", help=f"the audio {place} that, for an offline model")
 
 
 def add_transcript_flags(flags: argparse.ArgumentParser, default_format: str, more: Sequence[str] = ()) -> None:

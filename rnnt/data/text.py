@@ -96,6 +96,9 @@ class TextNormalizer:
             spelling, as in "3.5%" and "col·lecció".
         keep: Punctuation to keep all the same, such as "-". Brackets that are named here keep their tags.
 
+    Attributes:
+        settings: Those arguments, by name.
+
     Raises:
         UserError: If `form`, `case` or `punctuation` is none of its choices.
     """
@@ -110,6 +113,7 @@ class TextNormalizer:
         _check_choice("form", form, ["NFKC", "NFC", "NFKD", "NFD", None])
         _check_choice("case", case, ["lower", "upper", "keep"])
         _check_choice("punctuation", punctuation, ["remove", "keep"])
+        self.settings: dict[str, str | None] = {"form": form, "case": case, "punctuation": punctuation, "keep": keep}
         self._form = form
         self._case = case
         self._keep = keep

@@ -63,34 +63,32 @@ class Decoder:
             lambda which: self._wanted(search_offline(as_search(searches[which], self.nbest), self.model, encoded)),
         )
 
-    def initial_stream_state(self, hotwords: HotwordTables | None = None) -> State:
+    def initial_stream_state(self) -> State:
         """Returns the state of one stream before any audio: the encoder's, and then the search's.
 
         Raises:
             UserError: If the model or the search cannot stream.
         """
-        return self.model.initial_state(1), self.initial_search_state(hotwords)
+        return self.model.initial_state(1), self.initial_search_state()
 
     def initial_search_state(self, hotwords: HotwordTables | None = None) -> State:
         """Returns the first state for `search_chunk`. Only its axes of size 0 ever change their size."""
         return tuple(_streaming(search).initial_state(self.model, 1) for search in self._searches(hotwords))
 
-    def decode_chunk(
-        self, audio: Padded, state: State, hotwords: HotwordTables | None = None
-    ) -> tuple[Padded, ChunkResults, State]:
+    def decode_chunk(self, audio: Padded, state: State) -> tuple[Padded, ChunkResults, State]:
         """Recognises the next window of a stream, as `Transducer.encode_chunk` takes it.
 
         Returns:
             The window's [1, chunk, D] encoder frames, its labels, and the new state.
         """
         encoded, encoder_state = self.model.encode_chunk(audio, state[0])
-        results, search_state = self.search_chunk(encoded, state[1], hotwords)
+        results, search_state = self.search_chunk(encoded, state[1])
         return encoded, results, (encoder_state, search_state)
 
     def search_chunk(
         self, encoded: Padded, states: State, hotwords: HotwordTables | None = None
     ) -> tuple[ChunkResults, State]:
-        """Searches the [1, chunk, D] encoder frames of a stream's next window. Its hotwords must not change."""
+        """Searches the [B, chunk, D] encoder frames of each stream's next window. Their hotwords must not change."""
         searches = self._searches(hotwords)
 
         def run(which: int) -> tuple[ChunkResults, State]:
@@ -115,11 +113,6 @@ class Decoder:
         if self.nbest or results.scores.shape[1] == 1:
             return results
         return SearchResults(*(part[:, :1] for part in results))
-
-
-def search_state_spec(initial: State) -> State:
-    """Returns the signature of every state that follows `Decoder.initial_search_state`."""
-    return tf.nest.map_structure(lambda x: tf.TensorSpec([size or None for size in x.shape], x.dtype), initial)
 
 
 def _either(hotwords: HotwordTables | None, count: int, run: Callable[[int], State]) -> State:

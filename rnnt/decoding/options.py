@@ -32,7 +32,10 @@ class SearchOptions:
         lm_weight: Of its log-probabilities; 0.3 by default.
         hotwords: A file of phrases, or a list of them. One that ends as "Paris :3" has its own weight.
         hotword_weight: The bonus for each token of the other phrases; 2 by default.
-        chunk_ms: The encoder's attention chunk. `build` leaves it to the caller, who runs the encoder.
+        chunk_ms: A streaming encoder's attention chunk, or else the chunk of a sliding window. `build` leaves it and
+            the next two to the caller, who runs the encoder.
+        left_context_ms: The audio that a sliding window holds before its chunk.
+        right_context_ms: And after it.
 
     Raises:
         UserError: If a value is out of range, or a weight is given without what it weighs.
@@ -45,6 +48,8 @@ class SearchOptions:
     hotwords: Hotwords | None = None
     hotword_weight: float | None = None
     chunk_ms: float | None = None
+    left_context_ms: float | None = None
+    right_context_ms: float | None = None
 
     def __post_init__(self) -> None:
         for name, count in {"beam": self.beam, "nbest": self.nbest}.items():
@@ -59,11 +64,14 @@ class SearchOptions:
                 raise UserError(f"--{name} is {weight}; it must be a finite number of at least 0.")
         if self.chunk_ms is not None and not 0 < self.chunk_ms < math.inf:
             raise UserError(f"--chunk_ms is {self.chunk_ms}; it must be above 0. Leave it out to see all the audio.")
+        for name in ("left_context_ms", "right_context_ms"):
+            if (context := getattr(self, name)) is not None and not 0 <= context < math.inf:
+                raise UserError(f"--{name} is {context}; it must be a finite number of at least 0.")
 
     @classmethod
     def from_flags(cls, flags: argparse.Namespace) -> "SearchOptions":
-        """Reads the options from a parsed command line, which has an attribute for each field."""
-        return cls(**{field.name: getattr(flags, field.name) for field in dataclasses.fields(cls)})
+        """Reads the options from a parsed command line, in which each is an attribute."""
+        return cls(**{field.name: getattr(flags, field.name, None) for field in dataclasses.fields(cls)})
 
     def build(
         self, default_search: SearchLike, tokenizer: Tokenizer, normalizer: Callable[[str], str], joiner: Joiner

@@ -7,15 +7,15 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 Span = tuple[int, int]
 
-_STEPS_A_SECOND = 100
+STEPS_A_SECOND = 100
 # Levels, in decibels of full scale.
-_DEAD = -90.0  # One step of 16-bit audio: no microphone is this quiet.
-_FLAT = 6.0  # Background noise stays within this range, and speech does not.
-_BELOW_SPEECH = 12.0
+DEAD = -90.0  # One step of 16-bit audio: no microphone is this quiet.
+FLAT = 6.0  # Background noise stays within this range, and speech does not.
+BELOW_SPEECH = 12.0
 _STEADY = 2.0  # The range of a noise's level, once its spectrum is made flat.
 # Lengths, in steps.
-_SMOOTHING = 5
-_PAUSE = 61  # Half of it stays on either side: words fade in and out, and training clips have such margins.
+SMOOTHING = 5
+PAUSE = 61  # Half of it stays on either side: words fade in and out, and training clips have such margins.
 _DEAD_PAUSE = 20  # Less may be a consonant's closure, in gated or synthetic speech.
 _DEAD_MARGIN = 5  # More would drag down the mean that some models subtract.
 _GAP = 21
@@ -39,12 +39,12 @@ def segments(
     Returns:
         The first and past-the-last sample of each segment, in order; and the number of the recording's samples.
     """
-    step = sample_rate // _STEPS_A_SECOND
+    step = sample_rate // STEPS_A_SECOND
     power, count = _powers(blocks, step)
     longest = int(max_seconds * sample_rate / step)
     stretches = _between_pauses(power)
     if phrases:
-        stretches, longest = _join(stretches, longest // 2), max(2 * longest // 3, _STEPS_A_SECOND)
+        stretches, longest = _join(stretches, longest // 2), max(2 * longest // 3, STEPS_A_SECOND)
     spans = (span for stretch in stretches for span in _split(stretch, power, longest))
     return [(start * step, min(stop * step, count)) for start, stop in spans], count
 
@@ -54,7 +54,7 @@ def between_dead_air(samples: np.ndarray, sample_rate: int) -> list[Span]:
 
     Such silence distorts the statistics by which a model normalises an utterance, until it finds no words at all.
     """
-    step = sample_rate // _STEPS_A_SECOND
+    step = sample_rate // STEPS_A_SECOND
     power, count = _powers([samples], step)
     return [(start * step, min(stop * step, count)) for start, stop in _join(_runs(~_dead_air(power)), len(power))]
 
@@ -70,7 +70,7 @@ def is_steady(samples: np.ndarray, sample_rate: int) -> bool:
 
     Each frequency of speech is measured against its own mean, so that words still show under a louder noise.
     """
-    step = sample_rate // _STEPS_A_SECOND
+    step = sample_rate // STEPS_A_SECOND
     width = 4 * step
     if len(samples) < width + 2 * _STEADY_SMOOTHING * step:  # Too short to tell.
         return False
@@ -95,10 +95,10 @@ def _powers(blocks: Iterable[np.ndarray], step: int) -> tuple[np.ndarray, int]:
 
 def _between_pauses(power: np.ndarray) -> list[Span]:
     """A pause is dead air, or a stretch that is both flat and well below the recording's speech."""
-    level = _decibels(_moving(np.mean, power, _SMOOTHING))
-    highest, lowest = _moving(np.max, level, _PAUSE), _moving(np.min, level, _PAUSE)
-    paused = (highest - lowest < _FLAT) & (highest < np.percentile(level, 99) - _BELOW_SPEECH)
-    with_margins = _moving(np.max, paused, _PAUSE + _SMOOTHING + 1)
+    level = _decibels(_moving(np.mean, power, SMOOTHING))
+    highest, lowest = _moving(np.max, level, PAUSE), _moving(np.min, level, PAUSE)
+    paused = (highest - lowest < FLAT) & (highest < np.percentile(level, 99) - BELOW_SPEECH)
+    with_margins = _moving(np.max, paused, PAUSE + SMOOTHING + 1)
     dead = np.append(_dead_air(power), False)  # The extra step serves both ends.
     # Where two kinds of pause meet, their margins are left with no speech between them.
     spans = [(start, stop) for start, stop in _runs(~paused & ~dead[:-1]) if not with_margins[start:stop].all()]
@@ -109,7 +109,7 @@ def _between_pauses(power: np.ndarray) -> list[Span]:
 
 def _dead_air(power: np.ndarray) -> np.ndarray:
     dead = np.zeros(len(power), bool)
-    for start, stop in _runs(_decibels(power) < _DEAD):
+    for start, stop in _runs(_decibels(power) < DEAD):
         dead[start:stop] = stop - start >= _DEAD_PAUSE
     return dead
 

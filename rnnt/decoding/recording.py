@@ -25,6 +25,9 @@ SHORTEST_SECONDS = 0.1
 USUAL_SEGMENT_SECONDS = 20.0
 """For a model that does not say how long its training clips were."""
 
+WHOLE_SECONDS = 60.0
+"""Evaluation cuts no shorter utterance. The usual test sets have no longer one, and their scores are of whole ones."""
+
 _STRETCH = 1.25  # Nearly every clip like the training clips is then decoded whole, as in evaluation.
 _ARRAY_BLOCK = 1 << 19
 _HELD_SECONDS = 120  # A corpus's longer files are read in blocks.

@@ -51,11 +51,13 @@ class Transcript:
         text: The words, with the spaces that the model wrote between them.
         words: In order.
         nbest: With the `nbest` option, the best texts in order, this one first.
+        is_endpoint: From a stream, whether an utterance ended within the block that it was just fed.
     """
 
     text: str
     words: tuple[Word, ...]
     nbest: tuple[Alternative, ...] = ()
+    is_endpoint: bool = dataclasses.field(default=False, compare=False)
 
     @classmethod
     def of(cls, words: Iterable[Word], nbest: Iterable[Alternative] = ()) -> "Transcript":

@@ -97,15 +97,11 @@ class Frontend(Module):
 
     def unscaled(self, audio: Padded) -> Padded:
         """Turns [B, S] samples into [B, T, width] features, before the corpus's mean and variance are applied."""
-        features = self.extract(audio)
-        if self.normalization == "global":
-            return features
-        if not self.utterance_variance:
-            return _centered(features)
-        # Exact for a constant band, as in digital silence, where the division would amplify the mean's rounding.
-        centered = _centered(Padded(features.values - features.values[:, :1], features.lengths))
-        variance = _sum_over_frames(tf.square(centered.zeroed()), features.lengths - 1)
-        return Padded(centered.values / (tf.sqrt(variance) + _DEVIATION_EPSILON), features.lengths)
+        return self._per_utterance(self.extract(audio))
+
+    def normalize(self, features: Padded) -> Padded:
+        """Does to [B, T, width] features from elsewhere what `call` does to those of `extract`."""
+        return self._standardized(self._per_utterance(features))
 
     def set_statistics(self, mean: np.ndarray, variance: np.ndarray) -> None:
         """Stores the [width] mean and variance of `unscaled` over the training corpus."""
@@ -124,6 +120,16 @@ class Frontend(Module):
             raise UserError(
                 f"This model cannot stream or work in chunks: its {kind} has no initial_state and extract_chunk."
             )
+
+    def _per_utterance(self, features: Padded) -> Padded:
+        if self.normalization == "global":
+            return features
+        if not self.utterance_variance:
+            return _centered(features)
+        # Exact for a constant band, as in digital silence, where the division would amplify the mean's rounding.
+        centered = _centered(Padded(features.values - features.values[:, :1], features.lengths))
+        variance = _sum_over_frames(tf.square(centered.zeroed()), features.lengths - 1)
+        return Padded(centered.values / (tf.sqrt(variance) + _DEVIATION_EPSILON), features.lengths)
 
     def _standardized(self, features: Padded) -> Padded:
         return Padded((features.values - self.mean) * tf.math.rsqrt(self.variance), features.lengths)

@@ -1,6 +1,5 @@
 """The log-mel front end."""
 
-import functools
 from typing import Annotated, NamedTuple
 
 import gin
@@ -15,6 +14,8 @@ from rnnt.ops.placement import op_by_op_on_gpu
 from rnnt.structs import Padded, State
 
 _MEL_SCALES = {"htk": htk_filters, "slaney": slaney_filters}
+WINDOW_POWERS = {"hann": 1.0, "povey": 0.85}
+"""Each window is a Hann window to this power."""
 
 
 class _Overlap(NamedTuple):
@@ -38,7 +39,7 @@ class LogMel(Frontend):
     Args:
         sample_rate: In Hz. Other audio is resampled to it.
         bins: The number of mel bands.
-        window_ms: The length of a frame's Hann window. The FFT's size is the next power of two.
+        window_ms: The length of a frame's window. The FFT's size is the next power of two.
         hop_ms: The time from one frame to the next.
         preemphasis: The share of the previous sample that is subtracted from each.
         low_hz: Where the lowest band starts.
@@ -50,6 +51,14 @@ class LogMel(Frontend):
         mel_scale: "htk", or "slaney", whose filters have equal areas, as in librosa and NeMo.
         centered: Frames as NeMo does: a symmetric window around sample t * hop, and floor(S / hop) frames.
         delay_frames: Puts so many frames before the audio's first, for a causal `DepthwiseSubsampling`.
+        window_shape: "hann", or Kaldi's "povey", which is a symmetric Hann window to the power of 0.85.
+        kaldi_frames: Frames as Kaldi does without `snip_edges`: around sample (t + 1/2) * hop, and round(S / hop) of
+            them. Beyond its ends the audio still counts as zeros.
+        min_energy: A lower mel energy is raised to this, before `floor` is added.
+
+    Attributes:
+        window: The samples in a frame.
+        filters: [frequencies, bins] the weights of the mel bands.
 
     Raises:
         UserError: If a choice is unknown, or the bands do not lie between 0 and half the sample rate.
@@ -70,6 +79,9 @@ class LogMel(Frontend):
         mel_scale: str = "htk",
         centered: bool = False,
         delay_frames: int = 0,
+        window_shape: str = "hann",
+        kaldi_frames: bool = False,
+        min_energy: Annotated[float, Range(at_least=0)] = 0.0,
     ) -> None:
         hop = round(sample_rate * hop_ms / 1000)
         super().__init__("log_mel", sample_rate, bins, hop, normalization, utterance_variance)
@@ -80,13 +92,24 @@ class LogMel(Frontend):
             raise UserError(f"LogMel.mel_scale is {mel_scale!r}; choose one of {tuple(_MEL_SCALES)}.")
         if delay_frames < 0:
             raise UserError(f"LogMel.delay_frames is {delay_frames}; it must be at least 0.")
+        if window_shape not in WINDOW_POWERS:
+            raise UserError(f"LogMel.window_shape is {window_shape!r}; choose one of {tuple(WINDOW_POWERS)}.")
+        if centered and kaldi_frames:
+            raise UserError("LogMel.centered and LogMel.kaldi_frames place the frames differently. Set one to False.")
         self.window = round(sample_rate * window_ms / 1000)
         self.preemphasis, self.floor, self.centered = preemphasis, floor, centered
         self.delay = delay_frames * hop
-        self._left_context = self.delay + ((self.window + 1) // 2 if centered else 0)
+        self.window_shape, self.kaldi_frames, self.min_energy = window_shape, kaldi_frames, min_energy
+        if centered:
+            lead, self._rounding = (self.window + 1) // 2, 0
+        elif kaldi_frames:
+            lead, self._rounding = max(self.window // 2 - hop // 2, 0), hop // 2
+        else:
+            lead, self._rounding = 0, hop - 1
+        self._left_context = self.delay + lead
         self.lookahead = max(self.window - hop - self._left_context, 0)
         self._fft_size = 1 << (self.window - 1).bit_length()
-        self._filters = _MEL_SCALES[mel_scale](np.fft.rfftfreq(self._fft_size, 1 / sample_rate), bins, low_hz, high_hz)
+        self.filters = _MEL_SCALES[mel_scale](np.fft.rfftfreq(self._fft_size, 1 / sample_rate), bins, low_hz, high_hz)
         self._sparse = False
 
     def extract(self, audio: Padded) -> Padded:
@@ -115,6 +138,10 @@ class LogMel(Frontend):
         values = self._log_mel(samples, advance // self.hop)
         return Padded(values, tf.minimum(self._frame_count(remaining), tf.shape(values)[1])), state
 
+    def compress(self, energies: tf.Tensor) -> tf.Tensor:
+        """Takes the logarithm of [..., bins] mel energies, with this front end's floor."""
+        return tf.math.log((tf.maximum(energies, self.min_energy) if self.min_energy else energies) + self.floor)
+
     def prepare_for_export(self) -> None:
         """Hides the mel filters from quantizers, which take any matrix product: a spectrum does not fit in 8 bits."""
         self._sparse = True
@@ -124,23 +151,27 @@ class LogMel(Frontend):
         return Padded(audio.values - self.preemphasis * previous, audio.lengths).zeroed()
 
     def _frame_count(self, samples: tf.Tensor) -> tf.Tensor:
-        return (samples + (self.delay + (0 if self.centered else self.hop - 1))) // self.hop
+        return (samples + (self.delay + self._rounding)) // self.hop
 
     def _log_mel(self, samples: tf.Tensor, frames: tf.Tensor) -> tf.Tensor:
         """The first `frames` of [B, S] samples, of which there are enough."""
         if self._left_context:
             samples = samples[:, : (frames - 1) * self.hop + self.window]
-        window = functools.partial(tf.signal.hann_window, periodic=not self.centered)
-        spectrum = tf.signal.stft(samples, self.window, self.hop, self._fft_size, window)
+        spectrum = tf.signal.stft(samples, self.window, self.hop, self._fft_size, self._window)
         power = tf.square(tf.math.real(spectrum)) + tf.square(tf.math.imag(spectrum))
         if self._sparse:
-            energies = _sparse_product(power, self._filters)
+            energies = sparse_product(power, self.filters)
         else:  # A GPU would compute tensordot's shapes, and the host would wait for them.
-            energies = power @ self._filters if op_by_op_on_gpu() else tf.tensordot(power, self._filters, 1)
-        return tf.math.log(energies + self.floor)
+            energies = power @ self.filters if op_by_op_on_gpu() else tf.tensordot(power, self.filters, 1)
+        return self.compress(energies)
+
+    def _window(self, length: int, dtype: tf.DType) -> tf.Tensor:
+        if self.window_shape == "hann":
+            return tf.signal.hann_window(length, not self.centered, dtype)
+        return tf.constant(np.hanning(self.window) ** WINDOW_POWERS[self.window_shape], dtype)
 
 
-def _sparse_product(x: tf.Tensor, filters: np.ndarray) -> tf.Tensor:
+def sparse_product(x: tf.Tensor, filters: np.ndarray) -> tf.Tensor:
     """`x @ filters`, as a weighted sum of the few inputs under each filter."""
     taps = np.argsort(-filters.T, axis=1, kind="stable")[:, : np.count_nonzero(filters, axis=0).max()]
     return tf.reduce_sum(tf.gather(x, taps.astype(np.int32), axis=2) * np.take_along_axis(filters.T, taps, 1), axis=3)

@@ -4,12 +4,12 @@ import dataclasses
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rnnt.data.audio.reading import read_header
 from rnnt.data.corpus import Utterance
-from rnnt.decoding.transcript import Transcript, join_words
+from rnnt.decoding.transcript import Transcript, Word, join_words
 from rnnt.errors import UserError
 from rnnt.inference.formats import json_line, render, safe_name
 from rnnt.inference.inputs import Input
@@ -17,6 +17,17 @@ from rnnt.system import files
 from rnnt.system.outputs import STANDARD_OUTPUT, Outputs
 
 _SUFFIXES = {"text": "txt", "textgrid": "TextGrid"}
+
+
+@dataclasses.dataclass
+class _Live:
+    """What has been printed of a stream that is under way."""
+
+    shown: Transcript = dataclasses.field(default_factory=lambda: Transcript("", ()))
+    """Of its current utterance."""
+    words: int = 0
+    """Of those before."""
+    characters: int = 0
 
 
 class Output:
@@ -32,7 +43,7 @@ class Output:
         if self._folder is not None and files.exists(self._folder) and not files.is_dir(self._folder):
             raise UserError(f"--output_dir is {self._folder}, which is no folder. Give a folder, or leave it out.")
         self._outputs = outputs or Outputs("transcribe")
-        self._shown = Transcript("", ())  # Of a stream that is under way.
+        self._live = _Live()
         if self._folder is not None:
             files.make_dirs(self._folder)
 
@@ -62,29 +73,46 @@ class Output:
         if self._folder is not None:
             self._outputs.write(self._path(name), content)
         else:
-            self.print(content.removeprefix(self._shown.text) if self._format == "text" else content)
-        self._shown = Transcript("", ())
+            self.print(content[self._live.characters :] if self._format == "text" else content)
+        self._live = _Live()
 
     def write_partial(self, fields: Mapping[str, Any], transcript: Transcript) -> None:
-        """What is new in a stream's result: more text on the same line, or an object with the changed words."""
+        """What is new in a stream's utterance: more text on the same line, or an object with the changed words."""
+        live = self._live
         # The replacement character stands for the first bytes of one that the next token completes.
-        if self._folder is not None or transcript.text == self._shown.text or transcript.text.endswith("\ufffd"):
+        if self._folder is not None or transcript.text == live.shown.text or transcript.text.endswith("\ufffd"):
             return
         if self._format == "text":
-            self.print(transcript.text.removeprefix(self._shown.text))
+            self._extend_line(transcript)
         elif self._format == "json":
-            pairs = itertools.zip_longest(self._shown.words, transcript.words)
+            pairs = itertools.zip_longest(live.shown.words, transcript.words)
             first = next(place for place, (old, new) in enumerate(pairs) if old != new)
-            words = [dataclasses.asdict(word) for word in transcript.words[first:]]
-            text = join_words(transcript.words[first:])
-            self.print(json_line({**fields, "partial": True, "first_word": first, "text": text, "words": words}))
-        self._shown = transcript
+            self._print_words({**fields, "partial": True}, live.words + first, transcript.words[first:])
+        live.shown = transcript
+
+    def write_utterance(self, fields: Mapping[str, Any], utterance: Transcript) -> None:
+        """The end of a stream's utterance. Later calls of `write_partial` are about the next."""
+        if self._folder is None and self._format == "text":
+            self._extend_line(utterance)
+        elif self._folder is None and self._format == "json":
+            self._print_words({**fields, "partial": True, "endpoint": True}, self._live.words, utterance.words)
+        self._live = _Live(words=self._live.words + len(utterance.words), characters=self._live.characters)
+
+    def _extend_line(self, utterance: Transcript) -> None:
+        live = self._live
+        separator = utterance.words[0].separator if live.words and not live.shown.text else ""
+        self.print(new := separator + utterance.text.removeprefix(live.shown.text))
+        live.characters += len(new)
+
+    def _print_words(self, fields: Mapping[str, Any], first: int, words: Sequence[Word]) -> None:
+        listed = [dataclasses.asdict(word) for word in words]
+        self.print(json_line({**fields, "first_word": first, "text": join_words(words), "words": listed}))
 
     def write_failure(self, fields: Mapping[str, Any], error: UserError) -> None:
         """Keeps the lines of text and JSON in step with the inputs."""
         if self._folder is None and self._format in ("text", "json"):
             self.print("\n" if self._format == "text" else json_line({**fields, "error": str(error)}))
-        self._shown = Transcript("", ())
+        self._live = _Live()
 
     @staticmethod
     def print(content: str) -> None:

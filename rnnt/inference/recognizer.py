@@ -1,7 +1,7 @@
 """Transcribes audio with a trained model."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rnnt.data.text import is_pretrained
@@ -15,8 +15,9 @@ from rnnt.inference import aligning
 from rnnt.inference.engine import Engine
 from rnnt.inference.exports.engine import ExportEngine
 from rnnt.inference.exports.folder import ExportFolder
+from rnnt.inference.exports.sherpa.engine import SherpaEngine
 from rnnt.inference.run_engine import RunEngine
-from rnnt.inference.stream import Stream
+from rnnt.inference.streaming.stream import ENDPOINT_SECONDS, Block, Stream, feed_together
 from rnnt.inference.transcribing import Recognition, recognize
 from rnnt.system.parallel import prefetch
 
@@ -59,7 +60,8 @@ class Recognizer:
             checkpoint: "best", "last", a step, or "average:N". By default the best if there is one, else the last.
             overrides: Gin bindings, such as "GreedySearch.max_symbols=5".
             segment_seconds: By default a little more than the training clips lasted.
-            search: The fields of `SearchOptions`: beam, nbest, lm, lm_weight, hotwords, hotword_weight and chunk_ms.
+            search: The fields of `SearchOptions`: beam, nbest, lm, lm_weight, hotwords, hotword_weight, chunk_ms,
+                left_context_ms and right_context_ms.
 
         Raises:
             UserError: If `model_dir` is no model, or the model cannot take one of the other arguments.
@@ -72,7 +74,8 @@ class Recognizer:
                 f"{exported.path} is an export, with its checkpoint and config built in. "
                 "Pass --checkpoint and gin overrides to `rnnt export` instead."
             )
-        return cls(ExportEngine(exported, options), segment_seconds)
+        engine = SherpaEngine if exported.settings().format == "sherpa_onnx" else ExportEngine
+        return cls(engine(exported, options), segment_seconds)
 
     def transcribe(
         self,
@@ -131,20 +134,47 @@ class Recognizer:
             yield result.transcript()
 
     def stream(
-        self, sample_rate: int | None = None, *, hotwords: Hotwords | None = None, hotword_weight: float | None = None
+        self,
+        sample_rate: int | None = None,
+        *,
+        hotwords: Hotwords | None = None,
+        hotword_weight: float | None = None,
+        endpoint_seconds: float = ENDPOINT_SECONDS,
     ) -> Stream:
         """Starts recognising audio that is still arriving. Several streams can be open at once.
+
+        A model that needs its audio whole streams by a sliding window, whose sizes `load` takes.
 
         Args:
             sample_rate: Of the audio that will be fed; by default the model's.
             hotwords: For this stream, as in `transcribe`.
             hotword_weight: As in `transcribe`.
+            endpoint_seconds: The pause that ends an utterance.
 
         Raises:
-            UserError: If the model cannot stream, or a hotword is unusable.
+            UserError: If the search cannot stream, or an argument is unusable.
         """
         tables = self._engine.hotwords.tables(hotwords, hotword_weight)
-        return Stream(self._engine, self.sample_rate if sample_rate is None else sample_rate, tables)
+        rate = self.sample_rate if sample_rate is None else sample_rate
+        return Stream(self._engine, rate, tables, endpoint_seconds, self.segment_seconds)
+
+    def feed_streams(self, blocks: Mapping[Stream, Block | None]) -> dict[Stream, Transcript]:
+        """Advances many streams in one batch, which is faster than one at a time and gives each the same result.
+
+        Args:
+            blocks: For any of this recognizer's streams, the next block as `Stream.feed` takes it, or None to finish
+                it. They may differ in length, and the streams in their age, rate and hotwords.
+
+        Returns:
+            For each of those streams, what `feed` or `finish` would have.
+
+        Raises:
+            UserError: If a stream is another recognizer's, or refuses its block. The streams before that one have then
+                taken theirs, and recognise them in their next call.
+        """
+        if any(stream._chunker is not self._engine.chunker() for stream in blocks):
+            raise UserError("One of these streams belongs to another recognizer. Give it to that one.")
+        return feed_together(blocks)
 
     def align(self, audio: Audio, text: str, sample_rate: int | None = None) -> Transcript:
         """Finds when each word of a known transcript is spoken.
@@ -178,7 +208,7 @@ class Recognizer:
                 return error
 
         with prefetch(attempt, recordings) as opened:
-            yield from recognize(self._engine, opened, as_stream, hotwords)
+            yield from recognize(self._engine, opened, as_stream, self.segment_seconds, hotwords)
 
     def _open(self, audio: Audio, sample_rate: int | None) -> Recording:
         return Recording(

@@ -13,11 +13,13 @@ from rnnt.data.loader import pad
 from rnnt.data.shapes import rounded
 from rnnt.decoding import BeamSearch, GreedySearch, SearchOptions, SearchResults
 from rnnt.decoding.alignment import best_path
+from rnnt.decoding.batching import batches_by_length
 from rnnt.decoding.call_hotwords import CallHotwords
-from rnnt.decoding.decoder import Decoder, Hypothesis, search_state_spec, unbatch
+from rnnt.decoding.decoder import Decoder, Hypothesis, unbatch
 from rnnt.decoding.fusion.hotwords import HotwordTables
 from rnnt.decoding.recording import USUAL_SEGMENT_SECONDS, segment_seconds_for
-from rnnt.inference.engine import Chunker, ChunkLabels
+from rnnt.inference.streaming.chunker import Chunker, ChunkSearch, Window, batch_spec, on_host, stack, unstack
+from rnnt.inference.streaming.sliding import asks_for_window, sliding_chunker
 from rnnt.losses import joint_scores
 from rnnt.ops.compiling import compile_step
 from rnnt.pretrained.opening import open_model
@@ -51,13 +53,14 @@ class RunEngine:
         search = options.build(recipe.search, recipe.tokenizer, recipe.normalizer, self.model.joiner)
         self.nbest = search.nbest if isinstance(search, BeamSearch) else None
         self.hotwords = CallHotwords(search, options, self.tokenizer, self.normalizer)
-        chunk = self.model.chunk_frames(options.chunk_ms)
+        self._options, self.slides = options, asks_for_window(options, self.model.can_stream)
+        chunk = None if self.slides else self.model.chunk_frames(options.chunk_ms)
         self.decoder = Decoder(self.model, self.hotwords.search, chunk, bool(self.nbest))
         self.checkpoint = self._folder.load_weights(self.model, checkpoint)
         self.sample_rate: int = self.model.frontend.sample_rate
         self.frame_seconds: float = self.model.frame_seconds
         self.batch_seconds = recipe.batch_seconds
-        self.decodes_as_stream = self.decoder.chunk is not None and isinstance(search, GreedySearch)
+        self.decodes_as_stream = self.slides or (chunk is not None and isinstance(search, GreedySearch))
 
     def segment_seconds(self) -> float:
         if not (clip_seconds := self._folder.record().get("clip_seconds")):
@@ -77,30 +80,41 @@ class RunEngine:
         path = best_path(arcs.numpy()[0, : int(frames[0]), : len(tokens) + 1], self.model.joiner.moves)
         return Hypothesis(tokens, path.frames, path.log_probs, path.durations, path.score)
 
-    def chunker(self, hotwords: HotwordTables | None = None) -> Chunker:
-        step: Callable = self._chunker.step
-        return self._chunker._replace(step=functools.partial(step, hotwords=hotwords))
+    def chunker(self) -> Chunker:
+        return self._chunker
 
     @functools.cached_property
     def _chunker(self) -> Chunker:
-        initial = self.decoder.initial_stream_state(self.hotwords.default)
-        advance = self.model.chunk_samples(self.decoder.chunk or self.model.encoder.default_chunk)
-        window = advance + self.model.frontend.lookahead
-        traced = self._trace(
-            lambda audio, state, hotwords: self.decoder.decode_chunk(audio, state, hotwords)[1:],
-            Padded(tf.TensorSpec([1, window]), tf.TensorSpec([1], tf.int32)),
-            (tf.nest.map_structure(tf.TensorSpec.from_tensor, initial[0]), search_state_spec(initial[1])),
-            HotwordTables.spec(self.tokenizer.size),
-        )
+        model = self.model
+        frame = tf.TensorSpec([model.encoder.width], model.encoder.compute_dtype)
+        search = ChunkSearch(self.decoder, frame, self.tokenizer.size, self._trace)
+        if self.slides or not model.can_stream:
+            encode = functools.partial(self._encode_clips, self._trace(self.decoder.encode, Batch.spec().audio))
+            return sliding_chunker(self, encode, search, self._options)
+        advance = model.chunk_samples(self.decoder.chunk or model.encoder.default_chunk)
+        initial, size = on_host(model.initial_state(1)), advance + model.frontend.lookahead
 
-        def step(
-            samples: np.ndarray, length: int, state: State, hotwords: HotwordTables | None = None
-        ) -> tuple[ChunkLabels, State]:
-            audio = Padded(samples[None], np.array([length], np.int32))
-            results, state = traced(audio, state, hotwords or self.hotwords.default)
-            return ChunkLabels.of(results), state
+        def graph(audio: Padded, state: State) -> tuple[Padded, State]:
+            encoded, state = model.encode_chunk(audio, state)
+            return encoded._replace(values=model.encoder.cast(encoded.values)), state
 
-        return Chunker(window, advance, initial, step, getattr(self.model.frontend, "delay", 0))
+        audio = Padded(tf.TensorSpec([None, size]), tf.TensorSpec([None], tf.int32))
+        step = self._trace(graph, audio, batch_spec(initial, growing=False))
+
+        def encode_chunks(windows: Sequence[Window]) -> list[tuple[np.ndarray, State]]:
+            samples, states = pad([each.samples for each in windows], np.float32, size), [x.state for x in windows]
+            encoded, state = step(samples, stack(states))
+            return list(zip(_rows(encoded), unstack(state, len(windows)), strict=True))
+
+        delay = getattr(model.frontend, "delay", 0)
+        return search.after(encode_chunks, initial, advance=advance, after=size - advance, delay=delay)
+
+    def _encode_clips(self, encode: Callable[[Padded], Padded], clips: Sequence[np.ndarray]) -> list[np.ndarray]:
+        lengths, frames = np.array(list(map(len, clips))), dict[int, np.ndarray]()
+        for rows in batches_by_length(lengths / self.sample_rate, self.batch_seconds):
+            encoded = encode(pad([clips[row] for row in rows], np.float32, rounded(int(lengths[rows].max()))))
+            frames.update(zip(rows.tolist(), _rows(encoded), strict=True))
+        return [frames[row] for row in range(len(clips))]
 
     @functools.cached_property
     def _decode(self) -> Callable[[Padded, HotwordTables], SearchResults]:
@@ -121,3 +135,7 @@ class RunEngine:
         with self.config.active():
             function.get_concrete_function()
         return function
+
+
+def _rows(padded: Padded) -> list[np.ndarray]:
+    return [row[:length] for row, length in zip(padded.values.numpy(), padded.lengths.numpy(), strict=True)]

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from rnnt.decoding.transcript import Transcript, Word, best_continuations
 from rnnt.decoding.words import Timeline, assemble_words
 from rnnt.errors import UserError
 from rnnt.inference.engine import Engine
-from rnnt.inference.stream import Stream
+from rnnt.inference.streaming.stream import Stream, feed_together
 from rnnt.scoring.error_rates import Alternative
 
 _POOLED_BATCHES = 8  # So much audio is held, and sorted by length, at a time.
@@ -50,30 +50,48 @@ class Recognition:
         return self.error or Transcript.of((word for segment in self.segments for word in segment.words), self.nbest)
 
 
+_Pool = list[tuple[Recognition, Clip]]
+
+
 def recognize(
-    engine: Engine, recordings: Iterable[Recording | UserError], as_stream: bool, hotwords: HotwordTables | None = None
+    engine: Engine,
+    recordings: Iterable[Recording | UserError],
+    as_stream: bool,
+    segment_seconds: float,
+    hotwords: HotwordTables | None = None,
 ) -> Iterator[Recognition]:
     """Recognises recordings of any number and length in bounded memory, and yields each once it is complete.
 
     Args:
         recordings: An error stands for a recording that could not be opened.
         as_stream: Whether a long recording goes through a `Stream` whole, rather than being cut.
+        segment_seconds: The longest clip that suits the model.
         hotwords: By default the engine's.
     """
+
+    def new_stream() -> Stream:
+        return Stream(engine, engine.sample_rate, hotwords, segment_seconds=segment_seconds)
+
+    def decode(pool: _Pool) -> None:
+        if engine.slides:
+            _stream_pool(engine, pool, new_stream)
+        else:
+            _decode_pool(engine, pool, hotwords)
+
     waiting: collections.deque[Recognition] = collections.deque()
-    pool: list[tuple[Recognition, Clip]] = []
+    pool: _Pool = []
     pooled, room = 0, _POOLED_BATCHES * engine.batch_seconds * engine.sample_rate
     for recording in recordings:
         waiting.append(result := Recognition(nbest=[Alternative("", 0.0)] if engine.nbest else ()))
-        for clip in _clips(engine, recording, result, as_stream, hotwords):
+        for clip in _clips(recording, result, new_stream if as_stream else None):
             pool.append((result, clip))
             pooled += len(clip.samples)
             if pooled >= room:
-                _decode_pool(engine, pool, hotwords)
+                decode(pool)
                 pool, pooled = [], 0
         while waiting and not (pool and pool[0][0] is waiting[0]):
             yield waiting.popleft()
-    _decode_pool(engine, pool, hotwords)
+    decode(pool)
     yield from waiting
 
 
@@ -96,11 +114,7 @@ def timeline_of(engine: Engine, clip: Clip) -> Timeline:
 
 
 def _clips(
-    engine: Engine,
-    recording: Recording | UserError,
-    result: Recognition,
-    as_stream: bool,
-    hotwords: HotwordTables | None,
+    recording: Recording | UserError, result: Recognition, new_stream: Callable[[], Stream] | None
 ) -> Iterator[Clip]:
     """The clips to decode. An error goes into `result` instead, and so do the words of a stream."""
     if isinstance(recording, UserError):
@@ -108,18 +122,19 @@ def _clips(
         return
     result.seconds, result.is_long = recording.seconds, recording.is_long
     try:
-        if recording.is_long and as_stream:
-            stream = Stream(engine, engine.sample_rate, hotwords)
+        if recording.is_long and new_stream:
+            stream = new_stream()
             for block in recording.blocks():
                 stream.feed(block)
-            result.segments.append(Segment(0.0, recording.seconds, stream.finish().words))
+            transcript = stream.finish()
+            result.segments, result.nbest = [Segment(0.0, recording.seconds, transcript.words)], transcript.nbest
         else:
             yield from recording.clips()
     except UserError as error:
         result.error = error
 
 
-def _decode_pool(engine: Engine, pool: list[tuple[Recognition, Clip]], hotwords: HotwordTables | None) -> None:
+def _decode_pool(engine: Engine, pool: _Pool, hotwords: HotwordTables | None) -> None:
     for (result, clip), ranked in zip(pool, decode_clips(engine, [clip for _, clip in pool], hotwords), strict=True):
         timeline = timeline_of(engine, clip)
         words = assemble_words(engine.tokenizer, ranked[0], timeline)
@@ -127,3 +142,17 @@ def _decode_pool(engine: Engine, pool: list[tuple[Recognition, Clip]], hotwords:
         if engine.nbest:
             texts = [Alternative(engine.tokenizer.decode(each.tokens), each.score) for each in ranked]
             result.nbest = best_continuations(result.nbest, texts, engine.nbest)
+
+
+def _stream_pool(engine: Engine, pool: _Pool, new_stream: Callable[[], Stream]) -> None:
+    """Gives each clip a stream of its own."""
+    blocks = {new_stream(): clip.samples for _, clip in pool}
+    feed_together(blocks)
+    for (result, clip), found in zip(pool, feed_together(dict.fromkeys(blocks)).values(), strict=True):
+        _, start, end = timeline_of(engine, clip)
+        words = [
+            dataclasses.replace(x, start=round(start + x.start, 3), end=round(start + x.end, 3)) for x in found.words
+        ]
+        result.segments.append(Segment(start, end, words))
+        if engine.nbest:
+            result.nbest = best_continuations(result.nbest, found.nbest, engine.nbest)

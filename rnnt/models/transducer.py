@@ -12,6 +12,10 @@ from rnnt.module import Module
 from rnnt.structs import BLANK, Context, Padded, State
 
 
+class CannotStream(UserError):
+    """A model that needs its audio whole was asked to take it in chunks."""
+
+
 @gin.register
 class Transducer(Module):
     """Builds its parts from factories such as `@ConformerEncoder`, and hands each the sizes that follow from others.
@@ -54,14 +58,26 @@ class Transducer(Module):
         tokens = tf.pad(labels.zeroed(), [[0, 0], [1, 0]], constant_values=BLANK)
         return self.predictor(tokens, self.predictor.initial_state(tf.shape(tokens)[0]), context)[0]
 
+    @property
+    def can_stream(self) -> bool:
+        """Whether it takes audio chunk by chunk, and remembers what came before. `check_streams` says why not."""
+        try:
+            self.check_streams()
+        except CannotStream:
+            return False
+        return True
+
     def check_streams(self) -> None:
         """Raises a `UserError` that says why, unless the model can stream."""
         if not isinstance(self.encoder, StreamingEncoder):
-            raise UserError(
+            raise CannotStream(
                 f"This model cannot stream or work in chunks: its {type(self.encoder).__name__} needs the whole "
                 "utterance. Train one with a StreamingConformerEncoder or an LstmEncoder."
             )
-        self.frontend.check_streams()
+        try:
+            self.frontend.check_streams()
+        except UserError as error:
+            raise CannotStream(str(error)) from error
 
     def chunk_frames(self, chunk_ms: float | None) -> int | None:
         """Returns a chunk in milliseconds as encoder frames; None, for offline, stays None.

@@ -4,7 +4,7 @@ import heapq
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,18 @@ _RESAMPLES = 2000
 _CONFUSIONS = 20
 _PRINTED = 5
 _LINE_CHARACTERS = 200
+
+
+class Evaluation(NamedTuple):
+    """A scored corpus: the first arguments of `make_report`."""
+
+    results: list[Scored]
+    real_time_factor: float
+    """This host's seconds in the front end, the encoder and the search, for each second of audio."""
+    normalization: str
+    """Which one the texts went through."""
+    groups: dict[str, dict[str, str]]
+    """For each column of `--by`, each utterance's value by its id."""
 
 
 def make_report(

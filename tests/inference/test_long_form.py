@@ -21,7 +21,7 @@ RATE, FRAME, LETTERS = 4000, 40, "abcdefgh"
 
 class ToneEngine:
     sample_rate, frame_seconds, batch_seconds = RATE, FRAME / RATE, 20.0
-    decodes_as_stream, nbest = False, None
+    decodes_as_stream, slides, nbest = False, False, None
 
     def __init__(self):
         self.tokenizer, self.batches = CharacterTokenizer(), []

@@ -3,9 +3,11 @@
 import contextlib
 import importlib
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Protocol, cast
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -21,8 +23,8 @@ Call = Callable[..., dict[str, np.ndarray]]
 class Backend(Protocol):
     """The module of a format."""
 
-    def write(self, functions: Traced, folder: str, quantize: bool) -> None:
-        """Converts the functions, into a local folder."""
+    def write(self, functions: Traced, folder: str, quantize: bool, large: Sequence[keras.Variable] = ()) -> None:
+        """Converts the functions, into a local folder. `large` are the matrices of an encoder that has many."""
 
     def load(self, folder: str) -> Callable[[str], Call]:
         """From a function's name to the function, run by the format's own runtime."""
@@ -30,9 +32,15 @@ class Backend(Protocol):
 
 def backend(format: str) -> Backend:
     if format not in FORMATS:
-        raise UserError(f"There is no export format {format!r}. Choose {', '.join(FORMATS)}.")
+        choices = ", ".join([*FORMATS, "sherpa_onnx", "transformers"])
+        raise UserError(f"There is no export format {format!r}. Choose one of {choices}.")
+    return cast(Backend, import_for(format, f"rnnt.inference.exports.{format}"))
+
+
+def import_for(format: str, module: str) -> ModuleType:
+    """Imports a module that needs a format's libraries, or raises a `UserError` that names the extra with them."""
     try:
-        return cast(Backend, importlib.import_module(f"rnnt.inference.exports.{format}"))
+        return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise UserError(
             f"The {format} format needs {error.name}. Install rnnt with its {format} extra: pip install '.[{format}]'"

@@ -30,32 +30,44 @@ class Probe(NamedTuple):
     expected: Arrays
 
 
+class Probes:
+    """Calls the checkpoint's functions, and keeps `all` those calls."""
+
+    def __init__(self, functions: Traced) -> None:
+        self._functions, self.all = functions, list[Probe]()
+
+    def add(self, name: str, **inputs: np.ndarray) -> Arrays:
+        """Returns the outputs of one more call."""
+        outputs = {key: x.numpy() for key, x in self._functions[name](**inputs).items()}
+        self.all.append(Probe(name, inputs, outputs))
+        return outputs
+
+
+def speech(sample_rate: int) -> np.ndarray:
+    """Some speech that starts at its loudest: on nothing but silence, layer norms blow rounding up."""
+    samples = read_audio(_SPEECH, sample_rate)
+    return np.roll(samples, -int(np.argmax(samples)))
+
+
 def make_probes(functions: Traced, settings: Settings, vocabulary: int) -> list[Probe]:
     """Inputs for each function, and what the checkpoint makes of them."""
-    probes: list[Probe] = []
-
-    def probe(name: str, **inputs: np.ndarray) -> Arrays:
-        probes.append(Probe(name, inputs, {key: x.numpy() for key, x in functions[name](**inputs).items()}))
-        return probes[-1].expected
-
-    speech, rng = read_audio(_SPEECH, settings.sample_rate), np.random.default_rng(0)
-    speech = np.roll(speech, -int(np.argmax(speech)))  # On nothing but silence, layer norms blow rounding up.
+    probes, samples, rng = Probes(functions), speech(settings.sample_rate), np.random.default_rng(0)
     for seconds in _SECONDS:
-        audio = np.resize(speech, round(seconds * settings.sample_rate))
-        probe("transcribe", audio=audio)
-        frames = probe("encoder", audio=audio)["encoded"]
+        audio = np.resize(samples, round(seconds * settings.sample_rate))
+        probes.add("transcribe", audio=audio)
+        frames = probes.add("encoder", audio=audio)["encoded"]
     for rows in (1, 5):
         state = np.zeros([rows, settings.predictor_state_size], np.float32)
         for token in rng.integers(vocabulary, size=[3, rows], dtype=np.int32):
-            outputs = probe("predictor", token=token, state=state)
-            probe("joiner", encoded=rng.choice(frames, rows), predicted=outputs["predicted"])
+            outputs = probes.add("predictor", token=token, state=state)
+            probes.add("joiner", encoded=rng.choice(frames, rows), predicted=outputs["predicted"])
             state = outputs["new_state"]
     if settings.stream:
-        audio = np.resize(speech, round(_STREAMED_SECONDS * settings.sample_rate))
+        audio = np.resize(samples, round(_STREAMED_SECONDS * settings.sample_rate))
         state = np.zeros([1, settings.stream["state_size"]], np.float32)
         for window, length in _windows(audio, settings.stream["window"], settings.stream["advance"]):
-            state = probe("stream", audio=window, length=length, state=state)["new_state"]
-    return probes
+            state = probes.add("stream", audio=window, length=length, state=state)["new_state"]
+    return probes.all
 
 
 def compare(load: Callable[[str], Call], probes: Sequence[Probe], quantized: bool) -> float:
@@ -68,6 +80,7 @@ def compare(load: Callable[[str], Call], probes: Sequence[Probe], quantized: boo
         try:
             function = load(name)
             pairs = [(function(**probe.inputs), probe.expected) for probe in its_probes]
+            del function  # The next may be as large.
         except Exception as error:  # Each runtime has classes of its own.
             raise _differs(f"{name} does not run ({str(error).splitlines()[0]})") from error
         keys = set(pairs[0][1])

@@ -2,21 +2,23 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import tensorflow as tf
 
+from rnnt.data.loader import pad
 from rnnt.data.text import TextNormalizer
 from rnnt.decoding import BeamSearch, GreedySearch, SearchOptions
 from rnnt.decoding.call_hotwords import CallHotwords
-from rnnt.decoding.decoder import Decoder, Hypothesis, search_state_spec, unbatch
+from rnnt.decoding.decoder import Decoder, Hypothesis, unbatch
 from rnnt.decoding.fusion.hotwords import HotwordTables
 from rnnt.errors import UserError
-from rnnt.inference.engine import Chunker, ChunkLabels
 from rnnt.inference.exports.backends import backend
 from rnnt.inference.exports.folder import ExportFolder
 from rnnt.inference.exports.model import ExportedModel
+from rnnt.inference.streaming.chunker import Chunker, ChunkLabels, ChunkSearch, Window
+from rnnt.inference.streaming.sliding import asks_for_window, sliding_chunker
 from rnnt.models import Joiner, Transducer
 from rnnt.ops.compiling import compile_step
 from rnnt.structs import BLANK, Padded, State
@@ -32,7 +34,9 @@ class ExportEngine:
 
     def __init__(self, folder: ExportFolder, options: SearchOptions) -> None:
         self._path, self._settings = folder.path, folder.settings()
-        if options.chunk_ms not in (None, self._settings.chunk_ms):
+        is_chunked = self._settings.chunk_ms is not None or self._settings.stream is not None
+        self._options, self.slides = options, asks_for_window(options, is_chunked)
+        if not self.slides and options.chunk_ms not in (None, self._settings.chunk_ms):
             raise UserError(
                 f"{self._path} is an export, with its chunk built in, so it cannot take --chunk_ms={options.chunk_ms}. "
                 "Export the run with it, or leave it out."
@@ -45,9 +49,9 @@ class ExportEngine:
         self.nbest = search.nbest if isinstance(search, BeamSearch) else None
         self.hotwords = CallHotwords(search, options, self.tokenizer, normalizer)
         streams = None not in (self._settings.chunk_ms, self._settings.stream)
-        self.decodes_as_stream = streams and isinstance(search, GreedySearch)
+        self.decodes_as_stream = self.slides or (streams and isinstance(search, GreedySearch))
         self._function = functools.cache(backend(self._settings.format).load(folder.path))
-        self._function("transcribe" if self._is_built_in(self.hotwords.default) else "encoder")
+        self._function("transcribe" if self._is_built_in(self.hotwords.default) and not self.slides else "encoder")
 
     def segment_seconds(self) -> float:
         return self._settings.segment_seconds
@@ -60,26 +64,39 @@ class ExportEngine:
             unbatch(self._search_whole(Padded(x[None], np.array([len(x)], np.int32)), hotwords))[0] for x in encoded
         ]
 
-    def chunker(self, hotwords: HotwordTables | None = None) -> Chunker:
-        if (sizes := self._settings.stream) is None:
-            raise UserError(f"{self._path} cannot stream. Export a streaming model's run with --stream.")
-        stream, is_built_in = self._function("stream"), self._is_built_in(hotwords := hotwords or self.hotwords.default)
-        if not is_built_in and "chunk" not in sizes:
+    def chunker(self) -> Chunker:
+        return self._chunker
+
+    @functools.cached_property
+    def _chunker(self) -> Chunker:
+        if self.slides or (sizes := self._settings.stream) is None:
+            encoder = self._function("encoder")
+            return sliding_chunker(
+                self, lambda clips: [encoder(audio=clip)["encoded"] for clip in clips], self._search, self._options
+            )
+        initial = np.zeros([1, sizes["state_size"]], np.float32)
+        after, delay = sizes["window"] - sizes["advance"], sizes.get("delay", 0)
+        if "chunk" not in sizes:
+            return Chunker(sizes["advance"], after, initial, self._step_built_in, delay)
+
+        def encode(windows: Sequence[Window]) -> list[tuple[np.ndarray, State]]:
+            return [(x["encoded"][: x["valid_frames"][0]], x["new_state"]) for x in map(self._stream, windows)]
+
+        return self._search.after(encode, initial, advance=sizes["advance"], after=after, delay=delay)
+
+    def _step_built_in(self, windows: Sequence[Window]) -> list[tuple[ChunkLabels, State]]:
+        """For an export whose `stream` does not say which of its frames are real, so that no other search can."""
+        if not all(self._is_built_in(window.hotwords) for window in windows):
             raise UserError(
                 f"{self._path} is from an earlier release, and streams only with plain greedy search. "
                 "Export the run again, or leave out --beam, --nbest, --lm and --hotwords."
             )
+        return [(ChunkLabels(hypothesis_of(outputs)), outputs["new_state"]) for outputs in map(self._stream, windows)]
 
-        def step(samples: np.ndarray, length: int, state: State) -> tuple[ChunkLabels, State]:
-            outputs = stream(audio=samples, length=np.array([length], np.int32), state=state[0])
-            if is_built_in:
-                return ChunkLabels(hypothesis_of(outputs)), (outputs["new_state"], ())
-            encoded = Padded(outputs["encoded"][None], outputs["valid_frames"])
-            results, search_state = self._search_chunk(encoded, state[1], hotwords)
-            return ChunkLabels.of(results), (outputs["new_state"], search_state)
-
-        initial = np.zeros([1, sizes["state_size"]], np.float32), () if is_built_in else self._initial_search_state
-        return Chunker(sizes["window"], sizes["advance"], initial, step, sizes.get("delay", 0))
+    def _stream(self, window: Window) -> dict[str, np.ndarray]:
+        assert self._settings.stream
+        audio, length = pad([window.samples], np.float32, self._settings.stream["window"])
+        return self._function("stream")(audio=audio[0], length=length, state=window.state)
 
     def _is_built_in(self, hotwords: HotwordTables) -> bool:
         return self.hotwords.search == self._built_in and not len(hotwords.advance)
@@ -93,20 +110,13 @@ class ExportEngine:
         return Decoder(cast(Transducer, self._model), self.hotwords.search, nbest=bool(self.nbest))
 
     @functools.cached_property
-    def _initial_search_state(self) -> State:
-        return compile_step(lambda: self._decoder.initial_search_state(self.hotwords.default))()
+    def _search(self) -> ChunkSearch:
+        return ChunkSearch(self._decoder, tf.TensorSpec([self._model.width]), self.tokenizer.size, compile_step)
 
     @functools.cached_property
     def _search_whole(self) -> Callable:
-        return self._compile(self._decoder.search_whole)
-
-    @functools.cached_property
-    def _search_chunk(self) -> Callable:
-        return self._compile(self._decoder.search_chunk, search_state_spec(self._initial_search_state))
-
-    def _compile(self, method: Callable, *state: Any) -> Callable:
         encoded = Padded(tf.TensorSpec([1, None, self._model.width]), tf.TensorSpec([1], tf.int32))
-        return compile_step(method, encoded, *state, HotwordTables.spec(self.tokenizer.size))
+        return compile_step(self._decoder.search_whole, encoded, HotwordTables.spec(self.tokenizer.size))
 
 
 def hypothesis_of(outputs: Mapping[str, np.ndarray]) -> Hypothesis:

@@ -9,18 +9,24 @@ import keras
 import tensorflow as tf
 
 from rnnt import __version__
+from rnnt.data.text import TextNormalizer
 from rnnt.decoding import GreedySearch, SearchOptions
 from rnnt.errors import UserError
 from rnnt.inference.exports import check
-from rnnt.inference.exports.backends import Traced, backend
+from rnnt.inference.exports.backends import backend, import_for
 from rnnt.inference.exports.folder import ExportFolder, Settings
 from rnnt.inference.exports.functions import Functions
+from rnnt.inference.exports.sherpa.functions import SherpaFunctions
 from rnnt.inference.run_engine import RunEngine
+from rnnt.models import Transducer
+from rnnt.models.layers.basic import Linear
 from rnnt.module import layers_within
+from rnnt.system import files
 
 _log = logging.getLogger(__name__)
 
-_FILE_LIMIT = 2**31  # Of a protocol buffer and of a flat buffer.
+_FILE_LIMIT = 2**31  # Of a flat buffer.
+_LARGE_BYTES = 2**28
 
 
 def export(
@@ -40,9 +46,9 @@ def export(
     Args:
         model_dir: A run folder or a pretrained model, as `Recognizer.load` takes it.
         output: A new or empty folder, or an earlier export, which is replaced.
-        format: "saved_model", "tflite" or "onnx"; or "transformers", for a model that came from there.
+        format: "saved_model", "tflite", "onnx" or "sherpa_onnx"; or "transformers", for a model that came from there.
         quantize: Stores the weight matrices as int8.
-        stream: Adds the `stream` function.
+        stream: Adds the `stream` function. For sherpa-onnx, the export is then for its `OnlineRecognizer` alone.
         chunk_ms: The attention chunk of every function. By default `stream` has the model's own, and the others none.
         checkpoint: "best", "last", a step, or "average:N". By default the best if there is one, else the last.
         overrides: Gin bindings, such as "GreedySearch.max_symbols=5".
@@ -60,38 +66,51 @@ def export(
             raise UserError("This format holds only weights. Leave out --quantize, --stream, --chunk_ms and overrides.")
         export_to_transformers(model_dir, output, checkpoint, overwrite)
         return
-    converter, folder = backend(format), ExportFolder(output)
+    sherpa = import_for(format, "rnnt.inference.exports.sherpa.writing") if format == "sherpa_onnx" else None
+    converter, folder = backend("onnx" if sherpa else format), ExportFolder(output)
     if quantize and format == "saved_model":
         raise UserError("A SavedModel has no int8 form. Leave out --quantize, or choose --format=tflite or onnx.")
     folder.check_replaceable(overwrite)
     options = SearchOptions(beam=1, chunk_ms=chunk_ms)
     run = RunEngine(model_dir, checkpoint, [*overrides, "ModelRecipe.precision='float32'"], options)
-    if format != "saved_model" and (size := 4 * run.model.encoder.count_params()) >= _FILE_LIMIT:
+    if format == "tflite" and (size := 4 * run.model.encoder.count_params()) >= _FILE_LIMIT:
         raise UserError(
             f"The encoder of {model_dir} has {size / 1e9:.1f} GB of weights, and converting to {format} needs them in "
-            "one file of at most 2 GB. Pass --format=saved_model."
+            "one file of at most 2 GB. Pass --format=onnx."
         )
-    functions = _functions(run, stream)
+    chunk = _stream_chunk(run, stream, chunk_ms)
+    functions: Functions | SherpaFunctions
+    if sherpa:
+        functions = SherpaFunctions(run.model, chunk or run.decoder.chunk, stream)
+        tokens = sherpa.token_table(run.tokenizer.pieces)
+    else:
+        functions = Functions(run.decoder, chunk)
+        tokens = "".join(f"{piece} {number}\n" for number, piece in enumerate(run.tokenizer.pieces))
+    settings = _settings(run, functions, format, quantize, chunk_ms, chunk)
     with run.config.active(), tf.device("CPU"):  # An accelerator's own rounding would blur the comparison.
-        reference = functions.trace()
-        settings = _settings(run, reference, format, quantize, chunk_ms)
-        probes = check.make_probes(reference, settings, run.tokenizer.size)
+        probes = (sherpa or check).make_probes(functions.trace(), settings, run.tokenizer.size)
     with run.config.active():
         _prepare_layers(run.model)
         portable = functions.trace()
     with tempfile.TemporaryDirectory() as staged:
         _log.info("Converting %s.", ", ".join(portable))
-        converter.write(portable, staged, quantize)
+        with run.config.active():
+            if sherpa:
+                sherpa.write(portable, functions, staged, quantize, _large_matrices(run.model))
+            else:
+                converter.write(portable, staged, quantize, _large_matrices(run.model))
         with tf.device("CPU"):
             error = check.compare(converter.load(staged), probes, quantize)
-        ExportFolder(staged).write_tokenizer(run.tokenizer)
+        run.tokenizer.save(os.path.join(staged, "tokenizer"))
+        files.write(os.path.join(staged, "tokens.txt"), tokens)
         folder.publish(staged, settings, overwrite)
     _log.info(
         "Wrote %s. In %d calls, its outputs are within %.1g of the checkpoint's.", folder.path, len(probes), error
     )
 
 
-def _functions(run: RunEngine, stream: bool) -> Functions:
+def _stream_chunk(run: RunEngine, stream: bool, chunk_ms: float | None) -> int | None:
+    """The encoder frames in a step of the exported stream, if there is one. It refuses what no export can do."""
     if not isinstance(run.decoder.search, GreedySearch):
         raise UserError("An export searches greedily. Pass --gin.ModelRecipe.search='@GreedySearch()'.")
     if run.decoder.search.scorers:
@@ -99,9 +118,15 @@ def _functions(run: RunEngine, stream: bool) -> Functions:
             "An export's own search takes no scorers. Pass --gin.GreedySearch.scorers='()', and give --lm or "
             "--hotwords when you load the export."
         )
-    if stream:
+    if stream or chunk_ms:
         run.model.check_streams()
-    return Functions(run.decoder, (run.decoder.chunk or run.model.encoder.default_chunk) if stream else None)
+    return (run.decoder.chunk or run.model.encoder.default_chunk) if stream else None
+
+
+def _large_matrices(model: Transducer) -> list[keras.Variable]:
+    """The kernels of the encoder's linear layers, if they are too many to pass through a converter."""
+    kernels = [layer.kernel for layer in layers_within(model.encoder) if isinstance(layer, Linear)]
+    return kernels if 4 * model.encoder.count_params() >= _LARGE_BYTES else []
 
 
 def _prepare_layers(model: keras.layers.Layer) -> None:
@@ -111,14 +136,19 @@ def _prepare_layers(model: keras.layers.Layer) -> None:
             layer.prepare_for_export()
 
 
-def _settings(run: RunEngine, functions: Traced, format: str, quantize: bool, chunk_ms: float | None) -> Settings:
-    sizes = {(name, spec.name): spec.shape[-1] for name, each in functions.items() for spec in each.input_signature}
+def _settings(
+    run: RunEngine,
+    functions: Functions | SherpaFunctions,
+    format: str,
+    quantize: bool,
+    chunk_ms: float | None,
+    chunk: int | None,
+) -> Settings:
     stream = None
-    if "stream" in functions:
-        window = sizes["stream", "audio"]
-        advance = window - run.model.frontend.lookahead
-        stream = {"window": window, "advance": advance, "state_size": sizes["stream", "state"]}
-        stream["chunk"] = advance // run.model.chunk_samples(1)
+    if chunk:
+        advance = run.model.chunk_samples(chunk)
+        window = advance + run.model.frontend.lookahead
+        stream = {"window": window, "advance": advance, "state_size": functions.stream_state.size, "chunk": chunk}
         if delay := getattr(run.model.frontend, "delay", 0):
             stream["delay"] = delay
     assert isinstance(run.decoder.search, GreedySearch)
@@ -134,6 +164,7 @@ def _settings(run: RunEngine, functions: Traced, format: str, quantize: bool, ch
         max_symbols=run.decoder.search.max_symbols,
         durations=list(run.model.joiner.durations),
         zero_duration_blank=run.model.joiner.zero_duration_blank,
-        predictor_state_size=sizes["predictor", "state"],
+        predictor_state_size=functions.predictor_state.size,
         stream=stream,
+        normalizer=run.normalizer.settings if type(run.normalizer) is TextNormalizer else None,
     )

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import os
+import shutil
+from typing import Any
 
 from rnnt.config.registry import build, registered_names
 from rnnt.data.tokenizers import Tokenizer
@@ -32,6 +34,7 @@ class Settings:
     stream: dict[str, int] | None
     files: list[str] = dataclasses.field(default_factory=list)
     zero_duration_blank: bool = False
+    normalizer: dict[str, Any] | None = None
 
 
 class ExportFolder:
@@ -50,7 +53,7 @@ class ExportFolder:
             record = files.read_json(path)
             version = record["format_version"]
             if version <= FORMAT_VERSION:
-                record.setdefault("zero_duration_blank", False)
+                record = {"zero_duration_blank": False, "normalizer": None} | record
                 return Settings(**{field.name: record[field.name] for field in dataclasses.fields(Settings)})
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged. Copy it again, or export the run anew.") from error
@@ -64,10 +67,6 @@ class ExportFolder:
         tokenizer: Tokenizer = build(name)
         tokenizer.load(self.file("tokenizer"))
         return tokenizer
-
-    def write_tokenizer(self, tokenizer: Tokenizer) -> None:
-        tokenizer.save(self.file("tokenizer"))
-        files.write(self.file("tokens.txt"), "".join(f"{piece} {i}\n" for i, piece in enumerate(tokenizer.pieces)))
 
     def check_replaceable(self, overwrite: bool = False) -> None:
         """Refuses a place that holds anything but an earlier export, unless `overwrite` allows it."""
@@ -92,6 +91,7 @@ class ExportFolder:
                 files.remove(self.file(name))
         for name in names:
             files.make_dirs(os.path.dirname(self.file(name)))
-            files.write(self.file(name), files.read_bytes(os.path.join(staged, name)))
+            with open(os.path.join(staged, name), "rb") as source, files.replacing(self.file(name)) as target:
+                shutil.copyfileobj(source, target)
         record = {"format_version": FORMAT_VERSION, **dataclasses.asdict(settings), "files": names}
         files.write(self.file(_SETTINGS), json.dumps(record, indent=2) + "\n")

@@ -14,7 +14,7 @@ from rnnt.structs import Context, Padded, State
 Tensors = dict[str, tf.Tensor]
 
 
-class _FlatState:
+class FlatState:
     """A nest of batch-first tensors as one [B, size] float32 tensor that starts as zeros: all that a caller keeps."""
 
     def __init__(self, initial: State) -> None:
@@ -45,25 +45,25 @@ class Functions:
 
     def __init__(self, decoder: Decoder, stream_chunk: int | None) -> None:
         self._decoder, self._model, self._stream_chunk = decoder, decoder.model, stream_chunk
-        self._predictor_state = _FlatState(decoder.model.predictor.initial_state(1))
+        self.predictor_state = FlatState(decoder.model.predictor.initial_state(1))
         if stream_chunk is not None:
-            self._stream_state = _FlatState(decoder.initial_stream_state())
+            self.stream_state = FlatState(decoder.initial_stream_state())
 
     def trace(self) -> dict[str, tf.types.experimental.PolymorphicFunction]:
         """Each by its name, traced for the model as it is now."""
         model, spec = self._model, tf.TensorSpec
         joint_width = model.joiner.project_encoder(tf.zeros([1, model.encoder.width])).shape[1]
-        audio, joint, state = spec([None]), spec([None, joint_width]), spec([None, self._predictor_state.size])
+        audio, joint, state = spec([None]), spec([None, joint_width]), spec([None, self.predictor_state.size])
         functions = {
-            "transcribe": _traced(self.transcribe, audio=audio),
-            "encoder": _traced(self.encoder, audio=audio),
-            "predictor": _traced(self.predictor, token=spec([None], tf.int32), state=state),
-            "joiner": _traced(self.joiner, encoded=joint, predicted=joint),
+            "transcribe": traced(self.transcribe, audio=audio),
+            "encoder": traced(self.encoder, audio=audio),
+            "predictor": traced(self.predictor, token=spec([None], tf.int32), state=state),
+            "joiner": traced(self.joiner, encoded=joint, predicted=joint),
         }
         if self._stream_chunk is not None:
             window = spec([model.chunk_samples(self._stream_chunk) + model.frontend.lookahead])
-            length, state = spec([1], tf.int32), spec([1, self._stream_state.size])
-            functions["stream"] = _traced(self.stream, audio=window, length=length, state=state)
+            length, state = spec([1], tf.int32), spec([1, self.stream_state.size])
+            functions["stream"] = traced(self.stream, audio=window, length=length, state=state)
         return functions
 
     def transcribe(self, audio: tf.Tensor) -> Tensors:
@@ -73,9 +73,9 @@ class Functions:
         return {"encoded": self._project(self._decoder.encode(_batch_of_one(audio)))}
 
     def predictor(self, token: tf.Tensor, state: tf.Tensor) -> Tensors:
-        outputs, after = self._model.predictor(token[:, None], self._predictor_state.unpack(state), Context())
+        outputs, after = self._model.predictor(token[:, None], self.predictor_state.unpack(state), Context())
         predicted = self._model.joiner.project_predictor(outputs[:, 0])
-        return {"predicted": predicted, "new_state": self._predictor_state.pack(after)}
+        return {"predicted": predicted, "new_state": self.predictor_state.pack(after)}
 
     def joiner(self, encoded: tf.Tensor, predicted: tf.Tensor) -> Tensors:
         joiner = self._model.joiner
@@ -85,13 +85,13 @@ class Functions:
 
     def stream(self, audio: tf.Tensor, length: tf.Tensor, state: tf.Tensor) -> Tensors:
         encoded, results, after = self._decoder.decode_chunk(
-            Padded(audio[None], length), self._stream_state.unpack(state)
+            Padded(audio[None], length), self.stream_state.unpack(state)
         )
         frames = self._project(Padded(encoded.zeroed(), length))
         return {
             **self._labels(results.final),
             "encoded": frames,
-            "new_state": tf.reshape(self._stream_state.pack(after), state.shape),
+            "new_state": tf.reshape(self.stream_state.pack(after), state.shape),
             "valid_frames": encoded.lengths,
         }
 
@@ -108,8 +108,9 @@ def _batch_of_one(audio: tf.Tensor) -> Padded:
     return Padded(audio[None], tf.shape(audio))
 
 
-def _traced(function: Callable[..., Tensors], **inputs: tf.TensorSpec) -> tf.types.experimental.PolymorphicFunction:
+def traced(function: Callable[..., Tensors], **inputs: tf.TensorSpec) -> tf.types.experimental.PolymorphicFunction:
+    """Traces a function of named tensors."""
     signature = [tf.TensorSpec.from_spec(spec, name) for name, spec in inputs.items()]
-    traced = tf.function(function, input_signature=signature, autograph=False)
-    traced.get_concrete_function()
-    return traced
+    compiled = tf.function(function, input_signature=signature, autograph=False)
+    compiled.get_concrete_function()
+    return compiled

@@ -1,9 +1,10 @@
 """An ONNX file for each function, with standard ops only."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import onnx
 import onnxruntime
@@ -11,7 +12,7 @@ import tensorflow as tf
 from tf2onnx import optimizer, tf_loader, tfonnx
 
 from rnnt.errors import UserError
-from rnnt.inference.exports import onnx_int8
+from rnnt.inference.exports import onnx_int8, onnx_large
 from rnnt.inference.exports.backends import Call, Traced, hushed, unreadable
 from rnnt.system import files
 
@@ -25,30 +26,45 @@ _PASSES = {
 }
 
 
-def write(functions: Traced, folder: str, quantize: bool) -> None:
+def write(functions: Traced, folder: str, quantize: bool, large: Sequence[keras.Variable] = ()) -> None:
+    weights = onnx_large.LargeWeights(large, folder)
     for name, function in functions.items():
-        path = os.path.join(folder, f"{name}.onnx")
-        with hushed():
-            model = _convert(name, function)
-            if quantize:
-                onnx_int8.write(model, path)
-            else:
-                files.write(path, model.SerializeToString())
+        files.write(
+            os.path.join(folder, f"{name}.onnx"), convert(name, function, weights, quantize).SerializeToString()
+        )
+
+
+def convert(
+    name: str, function: tf.types.experimental.PolymorphicFunction, large: onnx_large.LargeWeights, quantize: bool
+) -> onnx.ModelProto:
+    """Returns a traced function as a model, with int8 matrices if `quantize`."""
+    with hushed():
+        model = _convert(name, large.as_inputs(function))
+        model = onnx_int8.quantized(model) if quantize else model
+    large.attach(model.graph, quantize)
+    return model
 
 
 def load(folder: str) -> Callable[[str], Call]:
     def function(name: str) -> Call:
-        path, options = os.path.join(folder, f"{name}.onnx"), onnxruntime.SessionOptions()
-        options.log_severity_level = 4  # Its errors still arrive, as exceptions.
         try:
-            model = onnx_int8.unsigned(files.read_bytes(path))
-            session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+            session = _session(folder, f"{name}.onnx")
         except Exception as error:  # It has no base class of its own.
-            raise unreadable(path, error) from error
+            raise unreadable(os.path.join(folder, f"{name}.onnx"), error) from error
         names = [output.name for output in session.get_outputs()]
         return lambda **inputs: dict(zip(names, session.run(names, inputs), strict=True))
 
     return function
+
+
+def _session(folder: str, name: str) -> onnxruntime.InferenceSession:
+    options, providers = onnxruntime.SessionOptions(), ["CPUExecutionProvider"]
+    options.log_severity_level = 4  # Its errors still arrive, as exceptions.
+    model = files.read_bytes(os.path.join(folder, name))
+    if onnx_large.FILE.encode() not in model:
+        return onnxruntime.InferenceSession(onnx_int8.unsigned(model), options, providers)
+    with files.local_copy(folder) as local:
+        return onnxruntime.InferenceSession(os.path.join(local, name), options, providers)
 
 
 def _convert(name: str, function: tf.types.experimental.PolymorphicFunction) -> onnx.ModelProto:

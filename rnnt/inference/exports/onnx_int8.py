@@ -3,6 +3,8 @@
 Signed ones would be wrong on x86 CPUs without VNNI, where ONNX Runtime adds pairs of their products in 16 bits.
 """
 
+import os
+import tempfile
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,19 +12,21 @@ import onnx
 from onnxruntime import quantization
 
 
-def write(model: onnx.ModelProto, path: str) -> None:
+def quantized(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Returns the model with its constant matrices in bytes."""
     _sink_weights(model.graph)
-    # One scale for each matrix: ONNX Runtime cannot run per-channel scales on attention's stacks of matrices.
-    quantization.quantize_dynamic(
-        model,
-        path,
-        ["MatMul", "Gather"],
-        weight_type=quantization.QuantType.QUInt8,
-        extra_options={"EnableSubgraph": True},
-    )
-    quantized = onnx.load(path)
-    del quantized.graph.value_info[:]  # The quantizer's notes on every tensor, which a runtime infers by itself.
-    onnx.save(quantized, path)
+    with tempfile.TemporaryDirectory() as folder:
+        # One scale for each matrix: ONNX Runtime cannot run per-channel scales on attention's stacks of matrices.
+        quantization.quantize_dynamic(
+            model,
+            path := os.path.join(folder, "model.onnx"),
+            ["MatMul", "Gather"],
+            weight_type=quantization.QuantType.QUInt8,
+            extra_options={"EnableSubgraph": True},
+        )
+        model = onnx.load(path)
+    del model.graph.value_info[:]  # The quantizer's notes on every tensor, which a runtime infers by itself.
+    return model
 
 
 def unsigned(serialized: bytes) -> bytes:
@@ -37,11 +41,11 @@ def unsigned(serialized: bytes) -> bytes:
     operands = {
         name for graph in graphs for node in graph.node if node.op_type == "MatMulInteger" for name in node.input
     }
-    for tensor in (tensor for graph in graphs for tensor in graph.initializer):
-        if tensor.name in operands and tensor.data_type == tensor.INT8:
-            shifted = onnx.numpy_helper.to_array(tensor).astype(np.int16) + 128
-            tensor.CopyFrom(onnx.numpy_helper.from_array(shifted.astype(np.uint8), tensor.name))
-    return model.SerializeToString()
+    signed = [x for graph in graphs for x in graph.initializer if x.name in operands and x.data_type == x.INT8]
+    for tensor in signed:
+        shifted = onnx.numpy_helper.to_array(tensor).astype(np.int16) + 128
+        tensor.CopyFrom(onnx.numpy_helper.from_array(shifted.astype(np.uint8), tensor.name))
+    return model.SerializeToString() if signed else serialized
 
 
 def _sink_weights(graph: onnx.GraphProto) -> None:

@@ -1,7 +1,8 @@
 """One SavedModel, with a signature for each function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -9,7 +10,7 @@ from rnnt.inference.exports.backends import Call, Traced, hushed, unreadable
 from rnnt.system import files
 
 
-def write(functions: Traced, folder: str, quantize: bool = False) -> None:
+def write(functions: Traced, folder: str, quantize: bool = False, large: Sequence[keras.Variable] = ()) -> None:
     assert not quantize
     signatures = {name: function.get_concrete_function() for name, function in functions.items()}
     root = tf.Module()

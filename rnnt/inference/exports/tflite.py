@@ -4,9 +4,10 @@ import os
 import re
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
@@ -20,7 +21,7 @@ from rnnt.inference.exports.backends import Call, Traced, hushed, unreadable
 from rnnt.system import files
 
 
-def write(functions: Traced, folder: str, quantize: bool) -> None:
+def write(functions: Traced, folder: str, quantize: bool, large: Sequence[keras.Variable] = ()) -> None:
     for name, function in functions.items():
         with tempfile.TemporaryDirectory() as saved, hushed():
             saved_model.write({name: function}, saved)

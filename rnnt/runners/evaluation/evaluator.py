@@ -16,7 +16,7 @@ from rnnt.data.text import is_pretrained
 from rnnt.decoding.batching import batches_by_length
 from rnnt.decoding.options import SearchOptions
 from rnnt.decoding.pauses import trim_dead_air
-from rnnt.decoding.recording import Recording, segment_seconds_for
+from rnnt.decoding.recording import WHOLE_SECONDS, Recording, segment_seconds_for
 from rnnt.decoding.transcript import best_continuations
 from rnnt.errors import UserError
 from rnnt.models.transducer import Transducer
@@ -33,7 +33,6 @@ from rnnt.system.parallel import prefetch
 _log = logging.getLogger(__name__)
 
 _LESS_MEMORY = "Lower ModelRecipe.batch_seconds, or cut the longest recordings into segments."
-_WHOLE_SECONDS = 60.0  # The usual test sets have no longer utterance, and their published scores are of whole ones.
 
 _Found = tuple[int, float | None, list[Decoded]]
 """An utterance's index, its loss, and the result of each of its segments."""
@@ -72,7 +71,7 @@ class Evaluator:
         self._sample_rate, self._normalize = model.frontend.sample_rate, normalize
         options = options or SearchOptions()
         self._nbest, self._segment_seconds = options.nbest or 0, segment_seconds or segment_seconds_for(clip_seconds)
-        self.whole_seconds = segment_seconds or max(self._segment_seconds, _WHOLE_SECONDS)
+        self.whole_seconds = segment_seconds or max(self._segment_seconds, WHOLE_SECONDS)
         chunk = model.chunk_frames(options.chunk_ms)
         search = options.build(recipe.search, recipe.tokenizer, recipe.normalizer, model.joiner)
         with recipe.building():

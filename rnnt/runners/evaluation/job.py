@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from rnnt.config.bindings import Config
 from rnnt.data.sources import load_corpus
@@ -21,23 +21,14 @@ from rnnt.runners.faults.watchdog import Watchdog
 from rnnt.runners.reporting.progress import MetricsLog, describe_scores
 from rnnt.runs.checkpoints import DamagedCheckpoint
 from rnnt.runs.folder import RunFolder
-from rnnt.scoring.error_rates import Scored, summarize
+from rnnt.scoring.error_rates import summarize
 from rnnt.scoring.groups import groups_of
+from rnnt.scoring.report import Evaluation
 from rnnt.system import files
 
 _log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 2.0
-
-
-class Evaluation(NamedTuple):
-    results: list[Scored]
-    real_time_factor: float
-    """This host's seconds in the front end, the encoder and the search, for each second of audio."""
-    normalization: str
-    """Which one the texts went through."""
-    groups: dict[str, dict[str, str]]
-    """For each column of `--by`, each utterance's value by its id."""
 
 
 class EvaluationJob:

@@ -1,0 +1,1 @@
+"""Exports for sherpa-onnx, in the layout that it has for NeMo's transducers."""
