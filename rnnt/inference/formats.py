@@ -46,7 +46,7 @@ def render(
         case "text":
             return transcript.text + "\n"
         case "json":
-            record = {key: value for key, value in dataclasses.asdict(transcript).items() if key != "nbest" or value}
+            record = {key: x for key, x in dataclasses.asdict(transcript).items() if key in ("text", "words") or x}
             return json_line({**(fields or {}), **record})
         case "srt":
             return "".join(_srt_cue(number, cue) for number, cue in enumerate(cues(transcript.words), 1))

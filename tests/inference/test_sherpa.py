@@ -82,7 +82,8 @@ def test_a_streaming_export_serves_two_streams_in_a_batch(call, matching_run, tm
         theirs.decode_streams(streams)
     for stream, clip in zip(streams, clips, strict=True):
         assert theirs.get_result(stream).split() == ours.transcribe(clip, RATE).text.split() != []
-    assert Recognizer.load(tmp_path / "out").transcribe(clips[0], RATE).text.startswith(theirs.get_result(streams[0]))
+    padded = Recognizer.load(tmp_path / "out").transcribe(clips[0], RATE)
+    assert padded.text.startswith(ours.transcribe(clips[0], RATE).text)
 
 
 def kaldi_features(audio, bands, streaming):

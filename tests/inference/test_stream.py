@@ -9,9 +9,11 @@ from hypothesis import strategies
 
 from rnnt import Recognizer
 from rnnt.errors import UserError
+from rnnt.structs import Context, Padded
 from tests.inference.runs import RATE, SPEECH, assert_same
 
 FAMILIES = ["streaming", "lstm"]
+SLIDING = {"left_context_ms": 480, "chunk_ms": 320, "right_context_ms": 160}
 
 
 def streamed(stream, blocks):
@@ -57,16 +59,90 @@ def test_words_come_before_the_end_and_streams_keep_apart(recognizer_of):
     assert recognizer.stream().finish().text == streamed(recognizer.stream(), [SPEECH[8000:9500]]).text == ""
 
 
-def test_a_long_recording_is_not_cut_and_the_state_does_not_grow(recognizer_of):
+def test_a_long_recording_is_one_stream_whose_state_does_not_grow(recognizer_of):
     recognizer, sizes = recognizer_of("streaming", chunk_ms=120), set()
-    stream, block = recognizer.stream(), SPEECH[: 16 * 1920]
-    for _ in range(5):
+    stream, block = recognizer.stream(), SPEECH[4000:][: 12 * 1920]
+    for _ in range(6):
         stream.feed(block)
-        sizes.add(len(pickle.dumps([x.numpy() for x in tf.nest.flatten(stream._state)] + [stream._waiting])))
-    whole = Recognizer(recognizer._engine, segment_seconds=60).transcribe(np.tile(block, 5), RATE)
-    assert len(sizes) == 1
+        sizes.add(len(pickle.dumps(stream._clip)))
+    whole = Recognizer(recognizer._engine, segment_seconds=60).transcribe(np.tile(block, 6), RATE)
+    assert max(sizes) - min(sizes) < 8  # Its position takes more digits.
     assert_same(stream.finish(), whole)
-    assert_same(recognizer.transcribe(np.tile(block, 5), RATE), whole)
+    assert_same(recognizer.transcribe(np.tile(block, 6), RATE), whole)
+
+
+@pytest.mark.parametrize(("family", "options"), [("streaming", {}), ("lstm", {"nbest": 3})])
+def test_after_a_pause_a_stream_hears_what_the_next_clip_gives_alone(recognizer_of, family, options):
+    recognizer, clip = recognizer_of(family, chunk_ms=120, **options), SPEECH[4000:28000]
+    stream, alone = recognizer.stream(), recognizer.transcribe(clip, RATE)
+    stream.feed(np.concatenate([np.tile(clip, 3), np.zeros(RATE)]))
+    assert stream.pop_utterances()
+    assert stream.feed(np.concatenate([clip, np.zeros(RATE)])).is_endpoint
+    (second,) = stream.pop_utterances()
+    assert second.text == alone.text != ""
+    assert [round(word.start - 5.5, 3) for word in second.words] == [word.start for word in alone.words]
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("streaming", {"chunk_ms": 120}), ("lstm", {"chunk_ms": 120, "nbest": 3}), ("conformer", SLIDING)],
+)
+def test_each_stream_of_a_batch_gets_what_it_would_alone(recognizer_of, family, options):
+    recognizer, rng = recognizer_of(family, **options), np.random.default_rng(0)
+    paused = np.concatenate([np.tile(SPEECH, 2), np.zeros(RATE), SPEECH[9000:]])
+    cases = [
+        (SPEECH, {}),
+        (SPEECH[::-1], {}),
+        (paused, {}),
+        (SPEECH[:20001], {"hotwords": ["six"], "hotword_weight": 5}),
+        (soxr.resample(SPEECH[5000:], RATE, 8000), {"sample_rate": 8000}),
+    ]
+    expected = []
+    for audio, settings in cases:
+        (stream := recognizer.stream(**settings)).feed(audio)
+        expected.append(stream.finish())
+    streams = [recognizer.stream(**settings) for _, settings in cases]
+    waiting = {
+        stream: [*np.split(audio, np.sort(rng.integers(len(audio), size=7))), None]
+        for stream, (audio, _) in zip(streams, cases, strict=True)
+    }
+    found = {}
+    while any(waiting.values()):
+        found |= recognizer.feed_streams({x: rest.pop(0) for x, rest in waiting.items() if rest and rng.random() < 0.8})
+    for stream, alone in zip(streams, expected, strict=True):
+        assert_same(found[stream], alone)
+        assert [each.text for each in found[stream].nbest] == [each.text for each in alone.nbest]
+    with pytest.raises(UserError, match="another recognizer"):
+        recognizer.feed_streams({recognizer_of("lstm", chunk_ms=120, beam=1).stream(): SPEECH})
+
+
+def test_a_sliding_window_searches_the_middle_of_each_window(recognizer_of):
+    """The oracle encodes each window by itself, and searches the chunks' frames as one utterance."""
+    recognizer, frame = recognizer_of("conformer", **SLIDING), 1280
+    engine, frames = recognizer._engine, []
+    for chunk in range(0, 30, 4):
+        first, is_last = max(chunk - 6, 0), (chunk + 6) * frame >= len(SPEECH)
+        window = SPEECH[first * frame : (chunk + 6) * frame]
+        encoded = engine.model.encode(Padded(tf.constant(window[None]), tf.constant([len(window)])), Context())
+        frames.append(encoded.values[:, chunk - first :][:, : None if is_last else 4])
+        if is_last:
+            break
+    frames = tf.concat(frames, 1)
+    found = engine.decoder.search(engine.model, Padded(frames, tf.shape(frames)[1:2]))
+    expected = engine.tokenizer.decode(found.tokens.numpy()[0, : found.lengths[0]].tolist())
+    result = streamed(recognizer.stream(), np.array_split(SPEECH, 11))
+    assert result.text == expected != recognizer_of("conformer").transcribe(SPEECH, RATE).text
+    assert_same(recognizer.transcribe(SPEECH, RATE), result)
+
+
+@pytest.mark.parametrize("options", [{}, {"nbest": 3}])
+def test_with_all_the_audio_in_one_chunk_a_sliding_window_gives_the_offline_result(recognizer_of, options):
+    audio = np.concatenate([SPEECH[:16000], np.zeros(RATE), SPEECH[16000:]])
+    stream = recognizer_of("conformer", chunk_ms=3600, **options).stream()
+    stream.feed(audio)
+    found, expected = stream.finish(), recognizer_of("conformer", **options).transcribe(audio, RATE)
+    assert_same(found, expected)
+    assert [each.text for each in found.nbest] == [each.text for each in expected.nbest]
 
 
 def test_a_beam_streams_to_the_offline_result_and_never_takes_back_what_is_settled(recognizer_of):
@@ -114,8 +190,11 @@ def test_a_call_s_hotwords_replace_the_recognizer_s(recognizer_of):
         plain.transcribe(SPEECH, RATE, hotword_weight=1)
 
 
-def test_what_cannot_stream_says_so(recognizer_of):
-    with pytest.raises(UserError, match=r"ConformerEncoder .* the whole utterance"):
-        recognizer_of("conformer").stream()
+def test_a_window_is_stated_and_a_wrong_block_refused(run_of, recognizer_of, caplog):
+    with caplog.at_level("INFO", "rnnt"):
+        Recognizer.load(run_of("conformer"), chunk_ms=500).stream()
+    assert "--left_context_ms=2480 --chunk_ms=480 --right_context_ms=960" in caplog.text
+    with pytest.raises(UserError, match="--left_context_ms is -1"):
+        recognizer_of("conformer", left_context_ms=-1)
     with pytest.raises(UserError, match=r"\[samples, channels\]"):
         recognizer_of("streaming", chunk_ms=120).stream().feed(np.zeros([2, 800]))

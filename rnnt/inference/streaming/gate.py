@@ -48,7 +48,7 @@ class Gate:
     Args:
         pause_seconds: A pause that lasts so long ends an utterance, and a clip.
         segment_seconds: The longest clip that suits the model. A shorter pause ends one that is well on its way there.
-        uncut_seconds: Nothing is cut before the stream has lasted so long.
+        uncut_seconds: Nothing is cut before the stream has lasted so long, so that it gives what one clip gives.
         skips_dead_start: Whether digital silence at the start is left out all the same.
     """
 
@@ -58,11 +58,11 @@ class Gate:
         pause_seconds: float,
         segment_seconds: float,
         uncut_seconds: float,
-        skips_dead_start: bool,
+        skips_dead_start: bool = False,
     ) -> None:
         self._step = sample_rate // pauses.STEPS_A_SECOND
         self._pause, self._grown, self._uncut = (
-            math.ceil(round(seconds * sample_rate / self._step, 6))
+            round(seconds * sample_rate / self._step, 6)
             for seconds in (pause_seconds, _SHARE * segment_seconds, uncut_seconds)
         )
         self._levels, self._rest = _Levels(), np.zeros(0, np.float32)

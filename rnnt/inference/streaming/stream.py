@@ -47,11 +47,11 @@ class Stream:
         self._chunker, self._hotwords = engine.chunker(), hotwords or engine.hotwords.default
         self._rate, self._frame_seconds, self._pause = engine.sample_rate, engine.frame_seconds, endpoint_seconds
         self._converter = BlockConverter(sample_rate, self._rate)
-        slides = self._chunker.before is not None
-        # Until then a stream gives just what its audio gives as one clip.
-        uncut = self._chunker.advance / self._rate if slides else segment_seconds
-        skips_dead_start = slides and is_pretrained(engine.tokenizer)
-        self._gate = Gate(self._rate, endpoint_seconds, segment_seconds, uncut, skips_dead_start)
+        if self._chunker.before is None:
+            self._gate = Gate(self._rate, endpoint_seconds, segment_seconds, segment_seconds)
+        else:  # A window never outgrows the model, and would only lose its context at a short pause.
+            chunk_seconds = self._chunker.advance / self._rate
+            self._gate = Gate(self._rate, endpoint_seconds, math.inf, chunk_seconds, is_pretrained(engine.tokenizer))
         self._text = StreamText(engine.tokenizer, engine.frame_seconds, engine.nbest)
         self._events: collections.deque[Event] = collections.deque()
         self._clip: _Clip | None = None
