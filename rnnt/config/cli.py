@@ -98,7 +98,7 @@ def add_model_flags(flags: argparse.ArgumentParser) -> None:
 def add_search_flags(flags: argparse.ArgumentParser) -> None:
     """Adds a flag for each field of `SearchOptions`."""
     add = flags.add_argument_group("search", "By default the run's own search, which is usually greedy.").add_argument
-    add("--beam", type=int, metavar="N", help="hypotheses kept (default: 4 with --nbest, --lm or --hotwords)")
+    add("--beam", type=int, metavar="N", help="hypotheses kept (default with --nbest, --lm or --hotwords: 4, or more)")
     add("--nbest", type=int, metavar="N", help="give the N best transcripts")
     add("--lm", metavar="FILE", help="an ARPA n-gram model over the run's tokens, as `rnnt lm` writes it")
     add("--lm_weight", type=float, metavar="W", help="the weight of its log-probabilities (default: 0.3)")

@@ -19,6 +19,7 @@ from rnnt.models.base import Joiner
 
 _LM_WEIGHT = 0.3
 _HOTWORD_WEIGHT = 2.0
+_TDT_HOTWORD_BEAM = 12  # One text takes a slot for each frame that it has reached, and crowds rare words out.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +27,8 @@ class SearchOptions:
     """How to search, where that differs from the run's config. Each field is the flag of its name.
 
     Attributes:
-        beam: Hypotheses kept; 1 is greedy search, also with `lm` and `hotwords`. By default 4 with those or `nbest`.
+        beam: Hypotheses kept; 1 is greedy search, also with `lm` and `hotwords`. By default 4 with those or `nbest`,
+            and 12 for hotwords on a TDT model.
         nbest: Hypotheses returned.
         lm: An ARPA file over the run's tokens.
         lm_weight: Of its log-probabilities; 0.3 by default.
@@ -83,18 +85,18 @@ class SearchOptions:
                 another, which then inherits its settings.
             tokenizer: The model's, which spells the hotwords and names the language model's words.
             normalizer: Brings a hotword to the form of the model's transcripts.
-            joiner: The model's. Every search takes every joiner.
+            joiner: The model's, for its `durations`. Every search takes every joiner.
 
         Raises:
             UserError: If the language model or hotwords are unusable.
         """
-        search = self._choose(default_search)
+        search = self._choose(default_search, bool(getattr(joiner, "durations", ())))
         if not isinstance(search, GreedySearch | BeamSearch):
             return search
         scorers = self._scorers(tokenizer, normalizer)
         return dataclasses.replace(search, scorers=(*search.scorers, *scorers)) if scorers else search
 
-    def _choose(self, default: SearchLike) -> SearchLike:
+    def _choose(self, default: SearchLike, has_durations: bool) -> SearchLike:
         needs_beam = any(option is not None for option in (self.nbest, self.lm, self.hotwords))
         if self.beam is None and not needs_beam:
             return default
@@ -105,7 +107,8 @@ class SearchOptions:
             if type(default) is GreedySearch or (isinstance(default, GreedySearch) and not needs_beam):
                 return default
             return GreedySearch(max_symbols, scorers=scorers)
-        return dataclasses.replace(base, beam=self.beam or max(base.beam, self.nbest or 1), nbest=self.nbest)
+        usual = _TDT_HOTWORD_BEAM if has_durations and self.hotwords is not None and base is not default else base.beam
+        return dataclasses.replace(base, beam=self.beam or max(usual, self.nbest or 1), nbest=self.nbest)
 
     @property
     def _hotword_weight(self) -> float:

@@ -45,7 +45,7 @@ class ExportEngine:
         self.sample_rate, self.frame_seconds = self._settings.sample_rate, self._settings.frame_seconds
         self._built_in = GreedySearch(self._settings.max_symbols)
         normalizer = TextNormalizer(case="keep", punctuation="keep")  # Hotwords match whatever those are.
-        search = options.build(self._built_in, self.tokenizer, normalizer, cast(Joiner, None))
+        search = options.build(self._built_in, self.tokenizer, normalizer, cast(Joiner, self._settings))
         self.nbest = search.nbest if isinstance(search, BeamSearch) else None
         self.hotwords = CallHotwords(search, options, self.tokenizer, normalizer)
         streams = None not in (self._settings.chunk_ms, self._settings.stream)

@@ -1,7 +1,8 @@
 """The matrices of a large encoder, which go round the converter: neither its graphs nor an ONNX file hold 2 GB."""
 
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -15,6 +16,7 @@ FILE = "encoder.weights"
 _INLINE_BYTES = 1_800_000_000  # Leaves room for the rest of a model.
 _ALIGNMENT = 1 << 16  # Lets a runtime map the file, on Windows too.
 _ZERO, _STEPS = 128, 127
+_ROTATED_CHANNELS = 64
 
 
 class LargeWeights:
@@ -64,7 +66,7 @@ class LargeWeights:
             else:
                 graph.initializer.append(numpy_helper.from_array(matrix, name))
         if rounded:
-            _multiply_in_bytes(graph, rounded)
+            _multiply_in_bytes(graph, {name: self._variables[name].shape[0] for name in rounded})
 
     def _external(self, name: str, matrix: np.ndarray) -> TensorProto:
         if name not in self._offsets:
@@ -79,21 +81,35 @@ class LargeWeights:
         return tensor
 
 
+def _rotation(width: int) -> np.ndarray:
+    """The Hadamard matrix that mixes the channels of a row so wide in blocks. It is its own inverse."""
+    matrix = np.ones([1, 1])
+    while len(matrix) < math.gcd(width, _ROTATED_CHANNELS):
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]]) / math.sqrt(2)
+    return matrix.astype(np.float32)
+
+
 def _in_bytes(name: str, matrix: np.ndarray) -> list[TensorProto]:
-    """Unsigned, as in `onnx_int8`, with a scale for each column."""
+    """Rotated, and unsigned as in `onnx_int8`, with a scale for each column."""
+    rotation = _rotation(len(matrix))
+    matrix = (rotation @ matrix.reshape(-1, len(rotation), matrix.shape[1])).reshape(matrix.shape)
     scales = np.maximum(np.abs(matrix).max(0), 1e-30) / _STEPS
     steps = (np.rint(matrix / scales) + _ZERO).astype(np.uint8)
     return [numpy_helper.from_array(steps, name), numpy_helper.from_array(scales, f"{name}/scales")]
 
 
-def _multiply_in_bytes(graph: onnx.GraphProto, matrices: set[str]) -> None:
-    """Rewrites the products with those matrices.
+def _multiply_in_bytes(graph: onnx.GraphProto, widths: Mapping[str, int]) -> None:
+    """Rewrites the products with the matrices of those names, whose left sides are so wide.
 
-    Each row of the left side gets a scale of its own. ONNX Runtime's quantizer gives all rows one, so that a single
-    loud frame coarsens every other, and a transcript depends on its batch.
+    A few channels of a large model are many times louder than the rest, and would leave those only a few steps. So
+    both sides are first rotated, which spreads them out and keeps the product (Ashkboos et al. 2024). Then each row
+    gets a scale of its own. ONNX Runtime's quantizer does neither, and makes a transcript depend on its batch.
     """
     constants: dict[str, Any] = {"zero": np.uint8(_ZERO), "step": np.float32(1 / _STEPS), "one": np.float32(1)}
     constants |= {"tiny": np.float32(1e-30), "last_axis": np.array([-1], np.int64)}
+    for width in set(widths.values()):
+        rotation = constants[f"rotation_{width}"] = _rotation(width)
+        constants[f"blocks_{width}"] = np.array([-1, len(rotation)], np.int64)
     graph.initializer.extend(numpy_helper.from_array(np.asarray(x), f"int8/{name}") for name, x in constants.items())
     nodes: list[onnx.NodeProto] = []
     inputs: dict[str, tuple[str, str]] = {}
@@ -103,14 +119,16 @@ def _multiply_in_bytes(graph: onnx.GraphProto, matrices: set[str]) -> None:
         return nodes[-1].output[0]
 
     for node in graph.node:
-        if node.op_type != "MatMul" or node.input[1] not in matrices:
+        if node.op_type != "MatMul" or node.input[1] not in widths:
             nodes.append(node)
             continue
         rows, matrix = node.input
         if rows not in inputs:
-            largest = add("Max", add("ReduceMax", add("Abs", rows), "int8/last_axis"), "int8/tiny")
+            blocks = add("Reshape", rows, f"int8/blocks_{widths[matrix]}")
+            rotated = add("Reshape", add("MatMul", blocks, f"int8/rotation_{widths[matrix]}"), add("Shape", rows))
+            largest = add("Max", add("ReduceMax", add("Abs", rotated), "int8/last_axis"), "int8/tiny")
             scales = add("Mul", largest, "int8/step")
-            inputs[rows] = add("QuantizeLinear", add("Div", rows, scales), "int8/one", "int8/zero"), scales
+            inputs[rows] = add("QuantizeLinear", add("Div", rotated, scales), "int8/one", "int8/zero"), scales
         steps, scales = inputs[rows]
         product = add("Cast", add("MatMulInteger", steps, matrix, "int8/zero", "int8/zero"), to=TensorProto.FLOAT)
         nodes.append(helper.make_node("Mul", [add("Mul", product, f"{matrix}/scales"), scales], node.output))
