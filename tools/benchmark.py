@@ -7,6 +7,7 @@ cases:
   input         from FLAC files to augmented features, and the padding of an epoch; needs --corpus
   accumulation  four micro-batches in one update, against the same four as updates of their own
   decode        greedy search against a frame-by-frame loop and beam 4, at batch 32; one stream on one thread
+  streams       how many live streams a model carries, in batches and one at a time; needs --speech and --model_dir
   pretrained    Parakeet beside transformers, and from the command to the text of one clip; needs --speech
   fine_tune     updates of Parakeet's low-rank adapters, beside transformers with peft; needs --speech
 
@@ -68,6 +69,7 @@ CASES = {
     "input": {"pipeline": Contestant("input_pipeline", ())},
     "accumulation": {"conformer_s": Contestant("ours", ("accumulation", "pruned"), once=True)},
     "decode": {name: Contestant("decode", (name,), once=True) for name in ("batch", "stream")},
+    "streams": {f"batch_{size}": Contestant("streams", (str(size),), once=True) for size in (1, 8, 64)},
     "pretrained": {
         "parakeet": Contestant("pretrained", ("time", MODEL), once=True),
         "parakeet_bfloat16": Contestant("pretrained", ("time_bfloat16", MODEL), once=True),
@@ -106,6 +108,8 @@ def case_arguments(case: str, flags: argparse.Namespace, folder: Path) -> list[s
         return [str(Path(path).resolve()) for path in (flags.corpus, flags.lengths or flags.corpus)]
     if case == "training":
         return [str(Path(flags.corpus).resolve())]
+    if case == "streams":
+        return [str(Path(path).resolve()) for path in (flags.model_dir, flags.speech)]
     if case not in ("pretrained", "fine_tune"):
         return []
     utterances = sorted(load_corpus(os.path.abspath(flags.speech)), key=lambda utterance: utterance.duration)
@@ -168,10 +172,13 @@ def main() -> None:
     parser.add_argument("--corpus", default=os.environ.get("RNNT_BENCH_CORPUS"), help="such as a LibriSpeech split")
     parser.add_argument("--lengths", help="JSON Lines with durations and texts, for the padding (default: the corpus)")
     parser.add_argument("--speech", help="a corpus of short clips, mono at 16 kHz, for the cases with Parakeet")
+    parser.add_argument("--model_dir", help="the run folder of a streaming model, for `streams`")
     parser.add_argument("--every", type=int, default=4, metavar="N", help="time every Nth of its batches (default: 4)")
     flags = parser.parse_args()
     if {"pretrained", "fine_tune"} & set(flags.cases) and not flags.speech:
         parser.error("the cases with Parakeet need real audio: give a corpus with --speech")
+    if "streams" in flags.cases and not (flags.speech and flags.model_dir):
+        parser.error("that case needs real audio and a trained model: give --speech and --model_dir")
     if {"input", "training"} & set(flags.cases) and not flags.corpus:
         parser.error("that case reads real audio: give a corpus, such as a LibriSpeech split, with --corpus")
     with tempfile.TemporaryDirectory() as folder:

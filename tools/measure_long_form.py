@@ -132,9 +132,12 @@ def main() -> None:
     parser.add_argument("--no_alignment", action="store_true", help="only transcribe, which takes a third of the time")
     parser.add_argument("--hours", type=float, nargs="+", help="measure memory on files this long instead")
     parser.add_argument("--segment_seconds", type=float)
-    parser.add_argument("--chunk_ms", type=float, help="a streaming model then takes each recording as one stream")
+    parser.add_argument("--chunk_ms", type=float, help="the model then takes each recording as one stream")
+    parser.add_argument("--right_context_ms", type=float, help="of an offline model's sliding window")
+    parser.add_argument("--gin_param", action="append", default=[], metavar="BINDING")
     flags = parser.parse_args()
-    recognizer = Recognizer.load(flags.model_dir, segment_seconds=flags.segment_seconds, chunk_ms=flags.chunk_ms)
+    options = {name: getattr(flags, name) for name in ("segment_seconds", "chunk_ms", "right_context_ms")}
+    recognizer = Recognizer.load(flags.model_dir, None, flags.gin_param, **options)
     clips, normalize = read_clips(flags.model_dir, flags.data, recognizer.sample_rate)
     for hours in flags.hours or ():
         print(json.dumps(measure_memory(recognizer, normalize, clips, hours)), flush=True)

@@ -244,6 +244,9 @@ class HuggingFaceTokenizer(Tokenizer):
     Args:
         model_file: A `tokenizer.json`, which `train` adopts whole. A run that starts from INIT_FROM needs none.
 
+    Attributes:
+        content: Of its file.
+
     Raises:
         UserError: From `train`, if there is no `model_file`; from it and `load`, if the file is missing or damaged.
     """
@@ -252,7 +255,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def __init__(self, model_file: str | None = None) -> None:
         self._model_file = model_file
-        self._content = b""
+        self.content = b""
         self._backend: Any = None
         self._pieces: list[str] = []
 
@@ -284,15 +287,15 @@ class HuggingFaceTokenizer(Tokenizer):
         self._adopt(_read(path := files.resolve(self._model_file)), path)
 
     def save(self, folder: str) -> None:
-        if not self._content:
+        if not self.content:
             raise _untrained(self)
-        _write(folder, self._FILE, self._content)
+        _write(folder, self._FILE, self.content)
 
     def load(self, folder: str) -> None:
         self._adopt(_read(path := os.path.join(folder, self._FILE)), path)
 
     def extend(self, characters: Sequence[str]) -> None:
-        description = json.loads(self._content)
+        description = json.loads(self.content)
         if description["model"]["type"] != "BPE":
             super().extend(characters)
         pieces = [*self.pieces[1:], *(character for character in characters if character not in self._pieces)]
@@ -317,7 +320,7 @@ class HuggingFaceTokenizer(Tokenizer):
             raise UserError(
                 f"{path} must number its pieces without gaps, and mark the start of a word with {WORD_START}."
             )
-        self._content, self._backend = content, backend
+        self.content, self._backend = content, backend
         self._pieces = [_BLANK, *(pieces[:-1] if pieces[-1] == _BLANK else pieces)]
 
 

@@ -53,14 +53,22 @@ class ConvertedWeights(Mapping[str, np.ndarray]):
         rule = self._rules[name]
         return np.asarray(rule.convert(*map(self._tensors.read, rule.sources)), np.float32)
 
-    def written_back(self, ours: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], int]:
+    def written_back(
+        self, ours: Mapping[str, np.ndarray], rules: Mapping[str, Rule]
+    ) -> tuple[dict[str, np.ndarray], int]:
         """Returns their tensors as they must be to give the weights `ours`, and how many of them had to change.
+
+        Args:
+            rules: Those of the model that `ours` make, whose vocabulary may have another size.
 
         Raises:
             UserError: If a weight has changed that none of their tensors holds.
         """
         tensors, changed = {name: self._tensors.read_as_stored(name) for name in self._tensors.shapes}, set()
-        for name, rule in self._rules.items():  # A rule comes after those that change its other sources.
+        for name, rule in rules.items():  # A rule comes after those that change its other sources.
+            tensors |= {
+                key: np.zeros(shape, np.float32) for key, shape in rule.sources.items() if tensors[key].shape != shape
+            }
             sources = [tensors[source].astype(np.float32, copy=False) for source in rule.sources]
             wanted, present = ours[name], np.asarray(rule.convert(*sources), np.float32)
             if np.array_equal(wanted, present):

@@ -1,5 +1,6 @@
 """A pretrained model, read as if it were a run folder."""
 
+import dataclasses
 import os
 import tempfile
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ from rnnt.config.bindings import Config
 from rnnt.data.tokenizers import HuggingFaceTokenizer
 from rnnt.errors import UserError
 from rnnt.pretrained import layout
-from rnnt.pretrained.conversion import ConvertedWeights
+from rnnt.pretrained.conversion import ConvertedWeights, Rule
 from rnnt.pretrained.hub import HubModel
 from rnnt.pretrained.parakeet.architecture import CTC, read_architecture
 from rnnt.pretrained.parakeet.bindings import config_text
@@ -67,11 +68,21 @@ class PretrainedFolder(ModelFolder):
     def weights(self, checkpoint: str | int | None = None) -> tuple[ConvertedWeights, str]:
         if checkpoint not in (None, "best", "last"):
             raise UserError(f"{self.name} is a pretrained model, with one set of weights. Leave out --checkpoint.")
-        folder = self._weights_folder()
-        rules, unused = conversion_rules(self._architecture), unused_tensors(self._architecture)
-        rules = {MODEL_PREFIX + name: rule for name, rule in rules.items()}
-        weights = ConvertedWeights(self.name, layout.Tensors(folder), rules, unused)
+        tensors, unused = layout.Tensors(self._weights_folder()), unused_tensors(self._architecture)
+        weights = ConvertedWeights(self.name, tensors, self.rules(), unused)
         return weights, f"revision {str(self._hub.revision)[:8]}" if self._hub else "the pretrained weights"
+
+    def rules(self, vocabulary: int | None = None) -> dict[str, Rule]:
+        """Returns how each of our weights follows from its tensors, or would with a vocabulary of that size."""
+        architecture = self._architecture
+        if vocabulary is not None:
+            architecture = dataclasses.replace(architecture, model={**architecture.model, "vocab_size": vocabulary})
+        return {MODEL_PREFIX + name: rule for name, rule in conversion_rules(architecture).items()}
+
+    @property
+    def durations(self) -> int:
+        """How many its joiner chooses among; 0 unless it is a TDT model."""
+        return len(self._architecture.model.get("durations", ()))
 
     def pin(self, checkpoint: str | int | None = None) -> dict[str, Any]:
         name = str(self._hub) if self._hub else os.path.abspath(self.path)

@@ -13,11 +13,13 @@ import safetensors.numpy
 
 from rnnt import __version__
 from rnnt.config.bindings import differences
+from rnnt.data.tokenizers import Tokenizer
 from rnnt.errors import UserError
 from rnnt.pretrained.converting import licence_of
 from rnnt.pretrained.folder import PretrainedFolder
 from rnnt.pretrained.hub import HubModel
 from rnnt.pretrained.opening import open_model
+from rnnt.pretrained.tokenizer_files import with_vocabulary
 from rnnt.runs.folder import ModelFolder
 from rnnt.system import files
 from rnnt.system.outputs import Outputs, check_folder
@@ -43,8 +45,7 @@ def export_to_transformers(
         overwrite: Allows a folder with other files, and replaces those whose names the export needs.
 
     Raises:
-        UserError: If the model has no such origin, or differs from it in more than its weights; or if `output` holds
-            other files.
+        UserError: If the model has no such origin, or another architecture; or if `output` holds other files.
     """
     output, model = files.resolve(output), open_model(model_dir)
     origin = _origin(model)
@@ -52,15 +53,18 @@ def export_to_transformers(
         raise UserError(f"{output} is not free for the export of {model.name}. Choose a new folder as --output.")
     is_ours = files.exists(os.path.join(output, _MARKER))
     check_folder(output, is_ours=is_ours, overwrite=overwrite)
-    _check_same_model(model, origin)
+    _check_same_architecture(model, origin)
+    tokenizer = _tokenizer(model)
     weights, description = model.weights(checkpoint)
-    tensors, changed = origin.weights()[0].written_back(weights)
+    tensors, changed = origin.weights()[0].written_back(weights, origin.rules(tokenizer.size))
 
     texts = {
         os.path.basename(path): files.read_bytes(path)
         for path in glob.glob(os.path.join(glob.escape(origin.path), "*.json"))
         if not path.endswith((".index.json", _MARKER))
     }
+    if tokenizer.pieces != _tokenizer(origin).pieces:
+        texts |= with_vocabulary(texts, tokenizer, origin.durations)
     texts[_CARD] = _card(origin, bool(changed)).encode()
     texts[_MARKER] = json.dumps({"rnnt": __version__, "checkpoint": description}).encode()
     outputs = Outputs("export", overwrite)
@@ -90,14 +94,14 @@ def _origin(model: ModelFolder) -> PretrainedFolder:
     return model
 
 
-def _check_same_model(model: ModelFolder, origin: PretrainedFolder) -> None:
-    pieces, settings = [], []
-    for each in (origin, model):
-        with (config := each.config()).active():
-            pieces.append(each.build_recipe().tokenizer.pieces)
-        settings.append(config.settings(["ModelRecipe.model"]))
+def _tokenizer(model: ModelFolder) -> Tokenizer:
+    with model.config().active():
+        return model.build_recipe().tokenizer
+
+
+def _check_same_architecture(model: ModelFolder, origin: PretrainedFolder) -> None:
+    settings = (each.config().settings(["ModelRecipe.model"]) for each in (origin, model))
     changes = [change for change in differences(*settings) if ".dropout: " not in change]
-    changes += ["its vocabulary"] * (pieces[0] != pieces[1])
     if changes:
         raise UserError(f"{model.name} differs from {origin.name} in more than weights: {changes[0]}. {_OTHER_FORMAT}")
 

@@ -11,14 +11,18 @@ import pytest
 import tensorflow as tf
 from ai_edge_litert.tools import flatbuffer_utils
 
-from rnnt import Recognizer
+from rnnt import Recognizer, evaluate
 from rnnt import export as export_command
 from rnnt.errors import Failure, UserError
 from rnnt.features import LogMel
 from rnnt.inference import export
-from rnnt.inference.exports import backends, check
+from rnnt.inference.exports import backends, check, onnx_large
+from rnnt.inference.exports.functions import traced
+from rnnt.models.layers.basic import Linear
 from tests import support
 from tests.inference.runs import CLIP, RATE, SPEECH, assert_same
+from tests.inference.test_stream import SLIDING
+from tests.pretrained import models
 
 pytestmark = pytest.mark.slow
 
@@ -145,9 +149,8 @@ def test_a_new_export_replaces_an_old_one_and_nothing_else(call, export_of, run_
 def test_what_an_export_cannot_do_is_refused(export_of, run_of, tmp_path, monkeypatch):
     folder = export_of("conformer", "tflite")
     refusals = {
-        "cannot take --chunk_ms=80": lambda: Recognizer.load(folder, chunk_ms=80),
+        "cannot take --chunk_ms=80": lambda: Recognizer.load(export_of("lstm", "tflite"), chunk_ms=80),
         "checkpoint and config built in": lambda: Recognizer.load(folder, "last"),
-        "run with --stream": lambda: Recognizer.load(folder).stream(),
         "is an export": lambda: export(folder, tmp_path),
         "the whole utterance": lambda: export(run_of("conformer"), tmp_path, stream=True),
         "no int8 form": lambda: export(run_of("conformer"), tmp_path, quantize=True),
@@ -177,9 +180,55 @@ def test_a_newer_or_damaged_export_says_so(export_of, tmp_path, format, name, co
         Recognizer.load(folder)
 
 
-@pytest.mark.parametrize("format", ["onnx", "tflite"])
-def test_a_model_too_large_for_one_file_is_refused_before_it_is_converted(run_of, tmp_path, monkeypatch, format):
+def test_a_model_too_large_for_tflite_is_refused_before_it_is_converted(run_of, tmp_path, monkeypatch):
     monkeypatch.setattr("rnnt.inference.exports.exporter._FILE_LIMIT", 1000)
-    with pytest.raises(UserError, match=r"at most 2 GB\. Pass --format=saved_model"):
-        export(run_of("conformer"), tmp_path / "export", format)
+    with pytest.raises(UserError, match=r"at most 2 GB\. Pass --format=onnx"):
+        export(run_of("conformer"), tmp_path / "export", "tflite")
     assert not (tmp_path / "export").exists()
+
+
+def test_a_large_encoder_s_matrices_go_round_the_converter_into_one_shared_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("rnnt.inference.exports.exporter._LARGE_BYTES", 0)
+    monkeypatch.setattr(onnx_large, "_INLINE_BYTES", 0)
+    export(model := models.FIXTURES / "tdt", tmp_path / "first", "onnx")
+    folder = (tmp_path / "first").rename(tmp_path / "moved")
+    graphs = [onnx.load(folder / f"{name}.onnx", load_external_data=False).graph for name in ("transcribe", "encoder")]
+    first, second = ([x for x in graph.initializer if x.data_location == x.EXTERNAL] for graph in graphs)
+    assert first == second and len(first) > 20 and [x.name for x in graphs[0].input] == ["audio"]
+    assert_same(Recognizer.load(folder).transcribe(CLIP), Recognizer.load(model).transcribe(CLIP))
+
+
+def test_a_large_int8_product_survives_a_loud_channel_and_a_loud_row(tmp_path):
+    rng, layer = np.random.default_rng(0), Linear("layer", 192, 40, bias=False)
+    loudness = np.where(np.arange(192) == 7, 60, 1).astype(np.float32)
+    layer.kernel.assign(kernel := rng.standard_normal([192, 40], np.float32) / loudness[:, None])
+    rows = rng.standard_normal([9, 192], np.float32) * loudness * np.float32([[1000], [0], *[[1]] * 7])
+    function = traced(lambda x: {"y": layer(x)}, x=tf.TensorSpec([None, 192]))
+    backends.backend("onnx").write({"product": function}, str(tmp_path), True, [layer.kernel])
+    product, exact = backends.backend("onnx").load(str(tmp_path))("product")(x=rows)["y"], rows @ kernel
+    assert (tmp_path / "product.onnx").stat().st_size < kernel.nbytes and not product[1].any()
+    assert 0 < np.linalg.norm(product[2:] - exact[2:]) < 0.04 * np.linalg.norm(exact[2:])
+
+
+def test_an_export_without_a_stream_slides_a_window_as_its_run(export_of, recognizer_of):
+    stream = Recognizer.load(export_of("conformer", "onnx"), **SLIDING).stream()
+    stream.feed(SPEECH)
+    assert_same(stream.finish(), recognizer_of("conformer", **SLIDING).transcribe(SPEECH, RATE))
+
+
+def test_evaluate_scores_an_export_as_its_run(call, export_of, run_of, tmp_path):
+    rows = support.demo_rows("dev", 5)
+    support.write_rows(data := tmp_path / "dev.jsonl", [row | {"text": row["text"].upper() + "!"} for row in rows])
+
+    def scored(model, *flags):
+        output = tmp_path / "rows.jsonl"
+        printed, _ = call(evaluate, "--model_dir", model, "--data", data, "--json", "--output", output, *flags)
+        texts = [(row["reference"], row["hypothesis"]) for row in map(json.loads, output.read_text().splitlines())]
+        return json.loads(printed), texts
+
+    (ours, expected), (theirs, actual) = scored(run_of("conformer")), scored(export_of("conformer", "onnx"))
+    assert actual == expected and [reference for reference, _ in actual] == [row["text"] for row in rows]
+    assert (theirs["wer"], theirs["normalization"], theirs["loss"]) == (ours["wer"], "model", None)
+    sliding = scored(run_of("conformer"), "--chunk_ms=320")[1]
+    assert scored(export_of("conformer", "onnx"), "--chunk_ms=320")[1] == sliding != expected
+    assert "--data" in call(evaluate, "--model_dir", export_of("conformer", "onnx"), code=2)[1]

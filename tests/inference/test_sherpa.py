@@ -1,8 +1,11 @@
 """Exports for sherpa-onnx, run by that package."""
 
 import functools
+import logging
 
+import kaldi_native_fbank
 import numpy as np
+import onnxruntime
 import pytest
 import sherpa_onnx
 import tensorflow as tf
@@ -20,6 +23,7 @@ from rnnt.structs import Padded
 from tests import support
 from tests.inference import runs
 from tests.inference.runs import RATE, assert_same
+from tests.pretrained import models
 
 # With silence at both ends, it does not matter that sherpa-onnx mirrors the audio there.
 AUDIO = np.pad(runs.SPEECH + 1e-3 * np.random.default_rng(0).standard_normal(len(runs.SPEECH), np.float32), 400)
@@ -86,16 +90,40 @@ def test_a_streaming_export_serves_two_streams_in_a_batch(call, matching_run, tm
     assert padded.text.startswith(ours.transcribe(clips[0], RATE).text)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "stream"), [("tdt", False), ("streaming", True)])
+def test_a_pretrained_model_gets_its_own_frames_from_converted_features(tmp_path, monkeypatch, caplog, kind, stream):
+    """Its frames lie 80 samples before sherpa-onnx's, so it is given the audio that much later."""
+    monkeypatch.setattr("rnnt.inference.exports.exporter._LARGE_BYTES", 0)
+    monkeypatch.setattr("rnnt.inference.exports.onnx_large._INLINE_BYTES", 0)
+    monkeypatch.setattr(logging.getLogger("rnnt"), "propagate", True)
+    audio = AUDIO[400:-400]
+    export(models.FIXTURES / kind, tmp_path / "out", "sherpa_onnx", stream=stream)
+    assert "not quite this model's" in caplog.text and Recognizer.load(tmp_path / "out").transcribe(audio, RATE).text
+    engine = Recognizer.load(models.FIXTURES / kind)._engine
+    expected = engine.model.joiner.project_encoder(engine.decoder.encode(models.batch([audio[80:]])).values[0]).numpy()
+    session = onnxruntime.InferenceSession(tmp_path / "out/encoder.onnx")
+    (_, bands, size), _, *shapes = (each.shape for each in session.get_inputs())
+    features, frames = kaldi_features(audio, bands, stream).T[None, :, :223], []
+    caches = [np.zeros([1, *shape[1:]], np.float32 if len(shape) > 1 else np.int64) for shape in shapes]
+    for part in np.split(features, range(size, 223, size), 2)[:-1] if stream else [features]:
+        inputs = zip(session.get_inputs(), [part, np.array([part.shape[2]]), *caches], strict=True)
+        encoded, _, *caches = session.run(None, {each.name: value for each, value in inputs})
+        frames += list(encoded[0].T)
+    expected = expected[: len(frames)]
+    assert len(frames) > 20 and np.linalg.norm(frames - expected) < 0.15 * np.linalg.norm(expected - expected.mean(0))
+
+
 def kaldi_features(audio, bands, streaming):
     """By the library that sherpa-onnx is built with, set as its source sets it."""
-    options = (library := pytest.importorskip("kaldi_native_fbank")).FbankOptions()
+    options = kaldi_native_fbank.FbankOptions()
     frames, mel = options.frame_opts, options.mel_opts
     frames.dither, frames.snip_edges, frames.remove_dc_offset = 0, False, False
     frames.window_type, mel.high_freq = ("hann", 8000) if streaming else ("povey", -400)
     mel.num_bins, mel.low_freq, mel.is_librosa = bands, 0, True
     if streaming:
         options.use_log_floor, options.eps = False, 2**-24
-    bank = library.OnlineFbank(options)
+    bank = kaldi_native_fbank.OnlineFbank(options)
     bank.accept_waveform(RATE, audio.tolist())
     bank.input_finished()
     return np.stack([bank.get_frame(i) for i in range(bank.num_frames_ready)])

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from rnnt import convert, export
+from rnnt import Runner, convert, export
+from rnnt.pretrained.handing_back import _tokenizer
 from rnnt.pretrained.opening import open_model
 from tests.inference import runs
 from tests.pretrained.models import FIXTURES, copy_of
@@ -50,6 +51,22 @@ def test_trained_weights_come_back_from_the_export(kind, tmp_path):
     for name, weight in open_model(tmp_path / "out").weights()[0].items():
         np.testing.assert_allclose(weight, weights[name], atol=2e-6, rtol=1e-6, err_msg=name)
     assert "changed by fine-tuning" in (tmp_path / "out/README.md").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["FineTuning.extend_vocabulary=True", "FineTuning.new_vocabulary=True"])
+def test_a_changed_vocabulary_goes_back_too(change, tmp_path):
+    rows = [{"audio": runs.SPEECH, "sample_rate": runs.RATE, "text": text} for text in ("Жук one.", "Two ŋ.")] * 2
+    settings = [f"INIT_FROM={FIXTURES / 'tdt'}", change, *["VOCAB_SIZE=20"] * ("new" in change)]
+    runner = Runner.from_gin(["finetune.gin"], settings, tmp_path / "run", "cpu", train_data=rows, eval_data=rows)
+    runner.save()
+    assert exported(tmp_path / "run", tmp_path / "out") == 0
+    ours, theirs = (open_model(tmp_path / name) for name in ("run", "out"))
+    for name, weight in theirs.weights()[0].items():
+        np.testing.assert_allclose(weight, ours.weights()[0][name], atol=2e-6, err_msg=name)
+    before, after = (_tokenizer(model) for model in (ours, theirs))
+    assert after.pieces == before.pieces and "ŋ" in after.pieces
+    assert after.decode(before.encode("Two ŋ.")) == after.decode(after.encode("Two ŋ.")) == "Two ŋ."
 
 
 def test_what_transformers_cannot_hold_is_refused_before_anything_is_written(tmp_path, capsys):

@@ -5,6 +5,8 @@ import sys
 import tempfile
 import time
 
+import gin
+
 import rnnt
 from tools.benchmarks.workloads import memory_mb
 
@@ -15,9 +17,9 @@ def main(corpus: str, _: str) -> None:
     """Times the updates after the first, with the loading of their audio and whatever a new shape costs."""
     settings = [f"TRAIN_DATA={corpus!r}", f"BATCH_SECONDS={BATCH_SECONDS}", f"TRAIN_STEPS={UPDATES + 1}", "LOG_EVERY=1"]
     ends: list[float] = []
+    gin.external_configurable(lambda *_: ends.append(time.perf_counter()), "note_the_time")
     with tempfile.TemporaryDirectory() as folder:
-        runner = rnnt.Runner.from_gin(["librispeech.gin"], settings, folder, "cpu")
-        runner.hooks = [lambda *_: ends.append(time.perf_counter())]
+        runner = rnnt.Runner.from_gin(["librispeech.gin"], [*settings, "Recipe.hooks=[@note_the_time]"], folder, "cpu")
         runner.train()
         with open(f"{folder}/metrics.jsonl") as rows:
             rates = [json.loads(row)["audio_per_second"] for row in rows][1:]
