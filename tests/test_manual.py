@@ -23,7 +23,11 @@ from tests.inference import runs
 
 PAGES = [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/*.md"))]
 # The tests of extending, of exports and of TrainRunner run these pages' code.
-COVERED = {"python": {"extending.md", "deploy.md", "training-loop.md"}, "sh": {"extending.md"}, "gin": {"extending.md"}}
+COVERED = {
+    "python": {"extending.md", "deploy.md", "training-loop.md", "sherpa-onnx.md"},
+    "sh": {"extending.md"},
+    "gin": {"extending.md"},
+}
 SMALL = """
 TRAIN_STEPS = 1
 BATCH_SECONDS = 8
@@ -100,8 +104,8 @@ def test_a_command_runs(words, sandbox, monkeypatch, trained):
     elif name == "train":
         shutil.rmtree("runs")
         flags.append("--gin_file=small.gin")
-    elif "exports/phone" in line and name != "export":
-        shutil.copytree("runs/an4", "exports/phone")  # The exports' own tests transcribe with them.
+    elif (export := re.search(r"exports/\w+", line)) and name != "export":
+        shutil.copytree("runs/an4", export[0])  # The exports' own tests transcribe with them.
     elif name == "compare":
         for path in flags[:2]:
             support.write_rows(sandbox / path, [{"id": "1", "reference": "one two", "hypothesis": path}])
@@ -126,6 +130,9 @@ def test_a_pages_python_runs(page, sandbox, capsys):
     elif page == "decoding.md":
         loaded_with = Recognizer.load("runs/an4", beam=4, hotwords=["seven", "nine two :3"])
         assert printed == f"{loaded_with.transcribe('clip.wav').text}\n"
+    elif page == "streaming.md":
+        whole = Recognizer.load("runs/an4", chunk_ms=320).transcribe(runs.CLIP).text
+        assert whole and printed.splitlines()[-1] == whole
     elif "runner" in names:
         assert names["runner"].step == 2
         assert printed.splitlines()[-1] == Recognizer.load("runs/try").transcribe(runs.CLIP).text

@@ -2,12 +2,16 @@
 
 import functools
 import logging
+import re
+import subprocess
+import sys
 
 import kaldi_native_fbank
 import numpy as np
 import onnxruntime
 import pytest
 import sherpa_onnx
+import soundfile
 import tensorflow as tf
 
 from rnnt import Recognizer
@@ -68,6 +72,12 @@ def test_the_printed_call_loads_an_export_that_transcribes_as_its_run(call, matc
     for stream, clip in zip(streams, clips, strict=True):
         assert stream.result.text.split() == ours.transcribe(clip, RATE).text.split() != []
     assert_same(Recognizer.load(output).transcribe(AUDIO, RATE), ours.transcribe(AUDIO, RATE))
+    soundfile.write(tmp_path / "clip.wav", AUDIO, RATE, "FLOAT")
+    script = re.findall(
+        r"```python\n(# transcribe_sherpa.*?)```", (support.ROOT / "docs/sherpa-onnx.md").read_text(), re.S
+    )
+    printed = subprocess.check_output([sys.executable, "-c", *script, output, tmp_path / "clip.wav"], text=True)
+    assert printed.split() == streams[0].result.text.split()
     with pytest.raises(UserError, match="for sherpa-onnx, which here takes no --beam"):
         Recognizer.load(output, beam=4)
 

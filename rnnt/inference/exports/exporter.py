@@ -1,9 +1,11 @@
 """From a run to a checked export."""
 
+import functools
 import logging
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -13,7 +15,7 @@ from rnnt.data.text import TextNormalizer
 from rnnt.decoding import GreedySearch, SearchOptions
 from rnnt.errors import UserError
 from rnnt.inference.exports import check
-from rnnt.inference.exports.backends import backend, import_for
+from rnnt.inference.exports.backends import Traced, backend
 from rnnt.inference.exports.folder import ExportFolder, Settings
 from rnnt.inference.exports.functions import Functions
 from rnnt.inference.exports.sherpa.functions import SherpaFunctions
@@ -27,6 +29,15 @@ _log = logging.getLogger(__name__)
 
 _FILE_LIMIT = 2**31  # Of a flat buffer.
 _LARGE_BYTES = 2**28
+
+
+class _Layout(NamedTuple):
+    """What an export holds: our own functions, or those that sherpa-onnx calls."""
+
+    functions: Functions | SherpaFunctions
+    tokens: str
+    make_probes: Callable[[Traced, Settings, int], list[check.Probe]]
+    write: Callable[[Traced, str, bool, Sequence[keras.Variable]], None]
 
 
 def export(
@@ -66,8 +77,7 @@ def export(
             raise UserError("This format holds only weights. Leave out --quantize, --stream, --chunk_ms and overrides.")
         export_to_transformers(model_dir, output, checkpoint, overwrite)
         return
-    sherpa = import_for(format, "rnnt.inference.exports.sherpa.writing") if format == "sherpa_onnx" else None
-    converter, folder = backend("onnx" if sherpa else format), ExportFolder(output)
+    runtime, folder = backend("onnx" if format == "sherpa_onnx" else format), ExportFolder(output)
     if quantize and format == "saved_model":
         raise UserError("A SavedModel has no int8 form. Leave out --quantize, or choose --format=tflite or onnx.")
     folder.check_replaceable(overwrite)
@@ -79,34 +89,36 @@ def export(
             "one file of at most 2 GB. Pass --format=onnx."
         )
     chunk = _stream_chunk(run, stream, chunk_ms)
-    functions: Functions | SherpaFunctions
-    if sherpa:
-        functions = SherpaFunctions(run.model, chunk or run.decoder.chunk, stream)
-        tokens = sherpa.token_table(run.tokenizer.pieces)
-    else:
-        functions = Functions(run.decoder, chunk)
-        tokens = "".join(f"{piece} {number}\n" for number, piece in enumerate(run.tokenizer.pieces))
+    functions, tokens, make_probes, write = _layout(run, format, chunk)
     settings = _settings(run, functions, format, quantize, chunk_ms, chunk)
     with run.config.active(), tf.device("CPU"):  # An accelerator's own rounding would blur the comparison.
-        probes = (sherpa or check).make_probes(functions.trace(), settings, run.tokenizer.size)
-    with run.config.active():
-        _prepare_layers(run.model)
-        portable = functions.trace()
+        probes = make_probes(functions.trace(), settings, run.tokenizer.size)
     with tempfile.TemporaryDirectory() as staged:
-        _log.info("Converting %s.", ", ".join(portable))
         with run.config.active():
-            if sherpa:
-                sherpa.write(portable, functions, staged, quantize, _large_matrices(run.model))
-            else:
-                converter.write(portable, staged, quantize, _large_matrices(run.model))
+            _prepare_layers(run.model)
+            portable = functions.trace()
+            _log.info("Converting %s.", ", ".join(portable))
+            write(portable, staged, quantize, _large_matrices(run.model))
         with tf.device("CPU"):
-            error = check.compare(converter.load(staged), probes, quantize)
+            error = check.compare(runtime.load(staged), probes, quantize)
         run.tokenizer.save(os.path.join(staged, "tokenizer"))
         files.write(os.path.join(staged, "tokens.txt"), tokens)
         folder.publish(staged, settings, overwrite)
     _log.info(
         "Wrote %s. In %d calls, its outputs are within %.1g of the checkpoint's.", folder.path, len(probes), error
     )
+
+
+def _layout(run: RunEngine, format: str, chunk: int | None) -> _Layout:
+    """With a `chunk`, of encoder frames, the export streams."""
+    if format != "sherpa_onnx":
+        tokens = "".join(f"{piece} {number}\n" for number, piece in enumerate(run.tokenizer.pieces))
+        return _Layout(Functions(run.decoder, chunk), tokens, check.make_probes, backend(format).write)
+    from rnnt.inference.exports.sherpa import writing  # It needs the onnx extra.
+
+    functions = SherpaFunctions(run.model, chunk or run.decoder.chunk, streaming=bool(chunk))
+    write = functools.partial(writing.write, functions)
+    return _Layout(functions, writing.token_table(run.tokenizer.pieces), writing.make_probes, write)
 
 
 def _stream_chunk(run: RunEngine, stream: bool, chunk_ms: float | None) -> int | None:

@@ -58,6 +58,7 @@ class SherpaFunctions:
             "pred_rnn_layers": 1,
             "pred_hidden": self.predictor_state.size,
             "is_tdt": int(bool(model.joiner.durations)),
+            "url": "tdt" if model.joiner.durations else "rnnt",  # Its earlier releases look for "tdt" here instead.
         }
         if self._streaming:
             values |= dict.fromkeys(["window_size", "chunk_shift"], self._chunk_features)

@@ -26,9 +26,9 @@ _PROBE_STEPS = 6
 
 
 def write(
-    functions: Traced, model: SherpaFunctions, folder: str, quantize: bool, large: Sequence[keras.Variable]
+    model: SherpaFunctions, functions: Traced, folder: str, quantize: bool, large: Sequence[keras.Variable]
 ) -> None:
-    """Writes `encoder.onnx`, `decoder.onnx` and `joiner.onnx` into a local folder."""
+    """Writes `encoder.onnx`, `decoder.onnx` and `joiner.onnx` into a local folder, from `model`'s traced functions."""
     weights = LargeWeights(large, folder)
     for name, function in functions.items():
         converted = onnx.convert(name, function, weights, quantize)
