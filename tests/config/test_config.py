@@ -7,8 +7,9 @@ from rnnt.module import uninitialized
 from rnnt.recipe import ModelRecipe, Recipe
 from rnnt.runners.assembly import count_parameters
 
-# Neither of those two has a model. The tests of fine-tuning give the second a source.
-RECIPES = sorted(name for name in shipped_configs() if "/" not in name and name not in ("base.gin", "finetune.gin"))
+# These have no model. The tests of fine-tuning and of the export for sherpa-onnx give them one.
+PARTIAL = ("base.gin", "finetune.gin", "sherpa_onnx.gin", "sherpa_onnx_streaming.gin")
+RECIPES = sorted(name for name in shipped_configs() if "/" not in name and name not in PARTIAL)
 
 
 def build_all(*overrides, gin_files=("demo.gin",), vocabulary=1024):

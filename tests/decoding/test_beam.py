@@ -5,10 +5,11 @@ import pytest
 import tensorflow as tf
 
 from rnnt.decoding import BeamSearch, GreedySearch, HotwordScorer, NgramScorer
-from rnnt.decoding.decoder import Hypothesis, search_state_spec, unbatch
+from rnnt.decoding.decoder import Hypothesis, unbatch
 from rnnt.decoding.fusion.arpa import arpa_lines
 from rnnt.decoding.fusion.kneser_ney import estimate
 from rnnt.decoding.search import search_offline
+from rnnt.inference.streaming.chunker import batch_spec
 from rnnt.models import AdditiveJoiner, HatJoiner, LstmPredictor, StatelessPredictor
 from rnnt.ops.compiling import compile_step
 from rnnt.structs import Padded
@@ -124,7 +125,7 @@ def test_flushing_keeps_the_state_small_and_loses_no_label():
             return final, search.advance(model, chunk, state)
 
         state, found, held = search.initial_state(model, 1), Hypothesis([], [], [], []), []
-        step = compile_step(step, FRAMES, search_state_spec(state))
+        step = compile_step(step, FRAMES, batch_spec(state))
         for start in range(0, 60, 4):
             final, state = step(Padded(encoded.values[:, start : start + 4], tf.constant([4])), state)
             final, rest = (unbatch(each)[0][0] for each in (final, search.results(state)))

@@ -57,7 +57,7 @@ def test_streaming_files_and_pipes(call, run_of, recognizer_of):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--stream", "-"], "cannot stream"),
+        (["--stream", "--endpoint_seconds=0", "-"], "at least 0.1"),
         (["-", "-"], "only once"),
         (["--nbest=2", CLIP], "--format=json"),
         (["--sample_rate=8000", CLIP], "files state their own"),

@@ -119,10 +119,11 @@ def test_each_stream_of_a_batch_gets_what_it_would_alone(recognizer_of, family, 
 def test_a_sliding_window_searches_the_middle_of_each_window(recognizer_of):
     """The oracle encodes each window by itself, and searches the chunks' frames as one utterance."""
     recognizer, frame = recognizer_of("conformer", **SLIDING), 1280
+    audio = SPEECH + np.random.default_rng(0).normal(0, 1e-3, len(SPEECH)).astype(np.float32)  # No digital silence.
     engine, frames = recognizer._engine, []
     for chunk in range(0, 30, 4):
-        first, is_last = max(chunk - 6, 0), (chunk + 6) * frame >= len(SPEECH)
-        window = SPEECH[first * frame : (chunk + 6) * frame]
+        first, is_last = max(chunk - 6, 0), (chunk + 6) * frame >= len(audio)
+        window = audio[first * frame : (chunk + 6) * frame]
         encoded = engine.model.encode(Padded(tf.constant(window[None]), tf.constant([len(window)])), Context())
         frames.append(encoded.values[:, chunk - first :][:, : None if is_last else 4])
         if is_last:
@@ -130,9 +131,9 @@ def test_a_sliding_window_searches_the_middle_of_each_window(recognizer_of):
     frames = tf.concat(frames, 1)
     found = engine.decoder.search(engine.model, Padded(frames, tf.shape(frames)[1:2]))
     expected = engine.tokenizer.decode(found.tokens.numpy()[0, : found.lengths[0]].tolist())
-    result = streamed(recognizer.stream(), np.array_split(SPEECH, 11))
-    assert result.text == expected != recognizer_of("conformer").transcribe(SPEECH, RATE).text
-    assert_same(recognizer.transcribe(SPEECH, RATE), result)
+    result = streamed(recognizer.stream(), np.array_split(audio, 11))
+    assert result.text == expected != recognizer_of("conformer").transcribe(audio, RATE).text
+    assert_same(recognizer.transcribe(audio, RATE), result)
 
 
 @pytest.mark.parametrize("options", [{}, {"nbest": 3}])

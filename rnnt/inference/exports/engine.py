@@ -77,7 +77,7 @@ class ExportEngine:
         initial = np.zeros([1, sizes["state_size"]], np.float32)
         after, delay = sizes["window"] - sizes["advance"], sizes.get("delay", 0)
         if "chunk" not in sizes:
-            return Chunker(sizes["advance"], after, initial, self._step_built_in, delay)
+            return Chunker(sizes["advance"], after, initial, self._step_built_in, delay, None, self._check_built_in)
 
         def encode(windows: Sequence[Window]) -> list[tuple[np.ndarray, State]]:
             return [(x["encoded"][: x["valid_frames"][0]], x["new_state"]) for x in map(self._stream, windows)]
@@ -86,12 +86,14 @@ class ExportEngine:
 
     def _step_built_in(self, windows: Sequence[Window]) -> list[tuple[ChunkLabels, State]]:
         """For an export whose `stream` does not say which of its frames are real, so that no other search can."""
-        if not all(self._is_built_in(window.hotwords) for window in windows):
+        return [(ChunkLabels(hypothesis_of(outputs)), outputs["new_state"]) for outputs in map(self._stream, windows)]
+
+    def _check_built_in(self, hotwords: HotwordTables) -> None:
+        if not self._is_built_in(hotwords):
             raise UserError(
                 f"{self._path} is from an earlier release, and streams only with plain greedy search. "
                 "Export the run again, or leave out --beam, --nbest, --lm and --hotwords."
             )
-        return [(ChunkLabels(hypothesis_of(outputs)), outputs["new_state"]) for outputs in map(self._stream, windows)]
 
     def _stream(self, window: Window) -> dict[str, np.ndarray]:
         assert self._settings.stream

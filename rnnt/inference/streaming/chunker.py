@@ -47,6 +47,7 @@ class Chunker(NamedTuple):
         step: From windows to each one's labels and next state. The labels' frames count from the chunk's start.
         delay: How long after the end of the audio windows, then empty, still give frames.
         before: The most context before a chunk. None for a model that remembers it in its state.
+        check_search: Raises a `UserError` if `step` cannot search with these hotwords.
     """
 
     advance: int
@@ -55,6 +56,7 @@ class Chunker(NamedTuple):
     step: Callable[[Sequence[Window]], list[tuple[ChunkLabels, State]]]
     delay: int = 0
     before: int | None = None
+    check_search: Callable[[HotwordTables], None] = lambda _: None
 
 
 Encode = Callable[[Sequence[Window]], list[tuple[np.ndarray, State]]]

@@ -45,6 +45,7 @@ class Stream:
         if not 0.1 <= endpoint_seconds < math.inf:
             raise UserError(f"--endpoint_seconds is {endpoint_seconds}; it must be a finite number of at least 0.1.")
         self._chunker, self._hotwords = engine.chunker(), hotwords or engine.hotwords.default
+        self._chunker.check_search(self._hotwords)
         self._rate, self._frame_seconds, self._pause = engine.sample_rate, engine.frame_seconds, endpoint_seconds
         self._converter = BlockConverter(sample_rate, self._rate)
         if self._chunker.before is None:
