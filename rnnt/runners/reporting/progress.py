@@ -65,7 +65,7 @@ class Progress:
         self._bar.update()
 
     def report(self, row: Mapping[str, Any]) -> None:
-        text = f"loss {row['loss']:.3f}, {row['audio_per_second']:.0f} s of audio/s, data wait {row['data_wait']:.0%}"
+        text = f"loss {row['loss']:.3f}, {row['audio_per_second']:.1f} s of audio/s, data wait {row['data_wait']:.0%}"
         self._text = text + f", {row['skipped']} skipped" * bool(row["skipped"])
         self._bar.set_postfix_str(self._status(), refresh=False)
         if self._bar.disable:
