@@ -116,8 +116,9 @@ def _read_events(plane: xplane_pb2.XPlane, recording: Recording) -> None:
 def _read_programs(plane: xplane_pb2.XPlane, recording: Recording) -> None:
     for program in plane.event_metadata.values():
         stats = _stats(plane, program)
-        if stats["program_id"] in recording.instructions:
-            recording.programs[stats["program_id"]] = hlo_pb2.HloProto.FromString(stats["Hlo Proto"]).hlo_module
+        number = stats.get("program_id", program.id)  # TensorFlow 2.20 files a program under its number.
+        if number in recording.instructions:
+            recording.programs[number] = hlo_pb2.HloProto.FromString(stats["Hlo Proto"]).hlo_module
 
 
 def _stats(plane: xplane_pb2.XPlane, owner: Any) -> dict[str, Any]:
