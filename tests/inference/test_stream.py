@@ -194,7 +194,7 @@ def test_a_call_s_hotwords_replace_the_recognizer_s(recognizer_of):
 def test_a_window_is_stated_and_a_wrong_block_refused(run_of, recognizer_of, caplog):
     with caplog.at_level("INFO", "rnnt"):
         Recognizer.load(run_of("conformer"), chunk_ms=500).stream()
-    assert "--left_context_ms=2480 --chunk_ms=480 --right_context_ms=960" in caplog.text
+    assert "--left_context_ms=2000 --chunk_ms=480 --right_context_ms=2000" in caplog.text
     with pytest.raises(UserError, match="--left_context_ms is -1"):
         recognizer_of("conformer", left_context_ms=-1)
     with pytest.raises(UserError, match=r"\[samples, channels\]"):

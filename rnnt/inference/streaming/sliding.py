@@ -13,7 +13,7 @@ from rnnt.structs import State
 
 _log = logging.getLogger(__name__)
 
-_LEFT_MS, _CHUNK_MS, _RIGHT_MS = 10_000.0, 1000.0, 1000.0
+_LEFT_MS, _CHUNK_MS, _RIGHT_MS = 10_000.0, 2000.0, 2000.0
 
 
 def asks_for_window(options: SearchOptions, can_stream: bool) -> bool:
