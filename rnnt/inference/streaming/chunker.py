@@ -77,10 +77,12 @@ class ChunkSearch:
         self._search = trace(decoder.search_chunk, frames, batch_spec(first), HotwordTables.spec(vocabulary))
         self._initial_state = on_host(first)
 
-    def after(self, encode: Encode, encoder_state: State, **sizes: int) -> Chunker:
-        """Returns the chunker that searches what `encode` gives, with its first state and the `sizes` of `Chunker`."""
+    def after(
+        self, encode: Encode, encoder_state: State, advance: int, after: int, delay: int = 0, before: int | None = None
+    ) -> Chunker:
+        """Returns the chunker that searches what `encode` gives, with its first state and the sizes of `Chunker`."""
         step = functools.partial(self._step, encode)
-        return Chunker(initial_state=(encoder_state, self._initial_state), step=step, **sizes)
+        return Chunker(advance, after, (encoder_state, self._initial_state), step, delay, before)
 
     def _step(self, encode: Encode, windows: Sequence[Window]) -> list[tuple[ChunkLabels, State]]:
         frames, encoder_states = zip(*encode([each._replace(state=each.state[0]) for each in windows]), strict=True)
