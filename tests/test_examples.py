@@ -62,15 +62,13 @@ def test_layerwise_rates_fall_towards_the_input(tiny, tmp_path):
 
 
 @pytest.mark.slow
-def test_muon_orthogonalises_the_encoders_matrices_and_leaves_the_rest_to_adam(tiny, tmp_path):
-    found = first_update("muon", tiny, tmp_path, "AdamW.weight_decay=0")
-    change, gradient = found["encoder/blocks/0/first/expand/kernel"]
-    left, sizes, right = np.linalg.svd(gradient, full_matrices=False)
-    strong = sizes > 0.01 * np.linalg.norm(sizes)
-    turned = (left.T @ change @ right.T / (0.2 * max(change.shape) ** 0.5))[strong][:, strong]
-    np.testing.assert_allclose(turned, np.diag(np.diag(turned)), atol=1e-2)
-    assert np.all((np.diag(turned) > 0.65) & (np.diag(turned) < 1.25)) and sizes[0] > 5 * sizes[strong][-1]
+def test_lamb_changes_each_matrix_by_its_own_norm_and_each_vector_as_adam_does(tiny, tmp_path):
+    runner = example("lamb").main(tmp_path / "start", tiny, QUICK, until=0)
+    norm = np.linalg.norm(runner.trainer.state()["weights/model/joiner/to_logits/kernel"])
+    found = first_update("lamb", tiny, tmp_path / "run")
     change, gradient = found["joiner/to_logits/kernel"]
+    np.testing.assert_allclose(change, norm * np.sign(gradient) / gradient.size**0.5, atol=1e-3)
+    change, gradient = found["joiner/to_logits/bias"]
     np.testing.assert_allclose(change, np.sign(gradient), atol=1e-2)
 
 

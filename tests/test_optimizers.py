@@ -1,6 +1,10 @@
+import numpy as np
 import pytest
+import tensorflow as tf
 
-from rnnt.optimizers import CosineSchedule, TransformerSchedule
+from rnnt import Runner
+from rnnt.optimizers import AdamW, CosineSchedule, LinearSchedule, Muon, TransformerSchedule, Weight
+from tests import support
 
 
 @pytest.mark.parametrize("update", [1, 17, 4000, 4001, 90000])
@@ -12,3 +16,72 @@ def test_the_transformer_schedule_is_vaswanis(update):
 def test_the_cosine_schedule_rises_falls_and_stays_on_its_floor():
     schedule = CosineSchedule(2.0, warmup_steps=10, total_steps=110, floor=0.1)
     assert [schedule(step) for step in (0, 9, 10, 60, 110, 999)] == pytest.approx([0.2, 2, 2, 1.1, 0.2, 0.2])
+
+
+def test_the_linear_schedule_rises_stays_and_falls_to_its_last_step():
+    schedule = LinearSchedule(2.0, warmup_steps=10, total_steps=100, decay_fraction=0.5)
+    assert [schedule(step) for step in (0, 9, 50, 75, 99, 999)] == pytest.approx([0.2, 2, 2, 1, 0.04, 0.04])
+
+
+@pytest.mark.parametrize("shape", [(6, 20), (20, 6), (8, 8)])
+@pytest.mark.parametrize("scale", [1e-8, 1.0, 0.0])
+def test_muon_applies_its_polynomial_to_the_singular_values_of_the_nesterov_momentum(shape, scale):
+    gradient, velocity = scale * np.random.default_rng(0).normal(size=(2, *shape)).astype("f")
+    muon = Muon(AdamW(0.1), momentum=0.9)
+    direction, (after,) = muon.weight_direction(Weight("w", shape), None, tf.constant(gradient), [velocity], 1.0)
+    left, sizes, right = np.linalg.svd(1.9 * gradient.astype("d") + 0.81 * velocity, full_matrices=False)
+    sizes /= np.linalg.norm(sizes) or 1
+    for _ in range(5):
+        sizes = 3.4445 * sizes - 4.7750 * sizes**3 + 2.0315 * sizes**5
+    np.testing.assert_allclose(direction, 0.2 * max(shape) ** 0.5 * (left * sizes) @ right, atol=1e-4)
+    np.testing.assert_allclose(after, 0.9 * velocity + gradient, rtol=1e-5)
+
+
+def test_muon_takes_the_encoders_matrices_alone():
+    shapes = {"encoder/blocks/0/first/expand/kernel": (4, 8), "encoder/blocks/0/first/expand/bias": (8,)}
+    shapes |= {"encoder/blocks/0/convolution/depthwise/kernel": (4, 3), "encoder/subsampling/kernel": (3, 3, 1, 4)}
+    shapes |= {"predictor/embedding/table": (9, 4), "joiner/to_logits/kernel": (4, 9)}
+    muon = Muon(AdamW(0.1, weight_decay=0.3))
+    rules = muon.rules([Weight(*each) for each in shapes.items()])
+    assert [rules[name].optimizer for name in shapes] == [muon, *[muon.others] * 5]
+    assert [rules[name].weight_decay for name in shapes] == [0.3, 0, 0.3, 0.3, 0.3, 0.3]
+
+
+@pytest.mark.slow
+def test_muon_is_the_same_on_replicas_with_micro_batches_and_near_it_in_float16(tiny, tmp_path):
+    def first_change(devices, *overrides):
+        settings = ["Recipe.optimizer=@Muon()", "DROPOUT=0", "EVAL_DATA=None", "Recipe.loss_scale=16", *overrides]
+        runner = Runner.from_gin([tiny], settings, tmp_path / str(len(overrides)) / devices[-1], devices)
+        weight = runner.trainer.trainable_weights["model/encoder/blocks/0/first/expand/kernel"]
+        before = weight.numpy()
+        runner.train(1)
+        copies = runner._hosts.strategy.experimental_local_results(weight.value)
+        np.testing.assert_array_equal(copies[0], copies[-1])
+        return (before - weight.numpy()) / runner.recipe.optimizer.learning_rate(0)
+
+    alone = first_change("cpu")
+    assert 0.1 < np.sqrt(np.mean(alone**2)) < 0.25  # Adam's first update is 1 everywhere.
+    np.testing.assert_allclose(first_change("cpu:2", "ACCUMULATION_STEPS=2"), alone, atol=2e-3)
+    halved = first_change("cpu:2", "PRECISION=mixed_float16", "ACCUMULATION_STEPS=1")
+    assert np.linalg.norm(halved - alone) < 0.15 * np.linalg.norm(alone)
+
+
+@pytest.mark.slow
+def test_a_users_own_muon_takes_the_place_of_ours(tiny, tmp_path):
+    (tmp_path / "own_muon.py").write_text(OWN_MUON)
+    printed, _ = support.run("own_muon", tiny, cwd=tmp_path)
+    assert printed == "__main__\n"
+
+
+OWN_MUON = """
+import sys, gin
+from rnnt import Runner
+from rnnt.optimizers import Sgd
+
+@gin.register
+class Muon(Sgd):
+    def __init__(self, others):
+        super().__init__(others.learning_rate)
+
+print(type(Runner.from_gin([sys.argv[1]], ["Recipe.optimizer=@Muon()"], "run").recipe.optimizer).__module__)
+"""

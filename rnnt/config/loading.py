@@ -29,6 +29,7 @@ def import_modules(config: Statements) -> dict[str, Exception]:
                 importlib.import_module(module)
             except Exception as error:  # Importing runs the user's code, which may raise anything.
                 failures[statement] = error
+    registry.prefer_users_components()
     return failures
 
 

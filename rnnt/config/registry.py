@@ -17,6 +17,16 @@ def registered_names() -> list[str]:
     return [entry.name for _, entry in gin.config._REGISTRY.items() if entry.module != "gin"]
 
 
+def prefer_users_components() -> None:
+    """Unregisters each of our components whose name a user's has too, so that a new one of ours breaks no config."""
+    entries = dict(gin.config._REGISTRY.items())
+    ours = {selector for selector, entry in entries.items() if (entry.module or "").startswith("rnnt.")}
+    taken = {entry.name for selector, entry in entries.items() if selector not in ours}
+    for selector in ours:
+        if entries[selector].name in taken:
+            gin.config._REGISTRY.pop(selector)
+
+
 def is_registered(name: str) -> bool:
     """Returns whether `Name` or `scope/Name` is a component."""
     return without_scope(name) in registered_names()
