@@ -19,7 +19,7 @@ DEFAULTS = {
     # With glibc's eight heaps a core, tensors of ever new sizes leave holes in each, and resident memory creeps up.
     "MALLOC_ARENA_MAX": str(max(usable_cpus() // 2, 1)),
 }
-_M_ARENA_MAX = -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # From malloc.h.
 
 
 def check_platform() -> None:
@@ -32,12 +32,22 @@ def set_defaults() -> None:
     check_platform()
     if usable_cpus() < schedulable_cpus():  # TensorFlow follows the affinity mask, but no other limit.
         os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(usable_cpus()))
+    if platform.machine() == "x86_64":  # TensorFlow itself chooses oneDNN only on a CPU with AVX-512 or VNNI.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if "MALLOC_ARENA_MAX" not in os.environ and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, int(DEFAULTS["MALLOC_ARENA_MAX"]))  # glibc has read its variables.
     for name, value in DEFAULTS.items():
         os.environ.setdefault(name, value)
     if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0":
         quiet_import.install()
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse what an update frees. It would return it, and the next update would fault each page in again."""
+    is_tuned = "MALLOC_MMAP_THRESHOLD_" in os.environ or "MALLOC_TRIM_THRESHOLD_" in os.environ
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it allows.
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
 @contextlib.contextmanager
