@@ -1,7 +1,6 @@
 """From planned draws to padded batches of NumPy arrays."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -19,7 +18,6 @@ from rnnt.structs import Batch, Padded
 Augmentation = Callable[[np.ndarray, int, np.random.Generator], np.ndarray]
 Reader = Callable[[Utterance, int], np.ndarray]
 
-_CACHE_BYTES = 500e6
 SLACK_SECONDS = 0.25  # A file may run a little longer than its row says.
 
 
@@ -121,18 +119,6 @@ class Loader:
         for number, augment in enumerate(self.augmentations):
             samples = augment(samples, self.sample_rate, np.random.default_rng([key, number]))
         return samples, self.encode(utterance.text)
-
-
-def reader_for(corpus: Corpus, sample_rate: int) -> Reader:
-    """Returns `read_utterance`, with a cache of decoded files if the corpus is small enough to stay in memory."""
-    if 4 * sample_rate * corpus.durations.sum() > _CACHE_BYTES:
-        return read_utterance
-    cached = functools.cache(read_utterance)
-
-    def read(utterance: Utterance, rate: int) -> np.ndarray:
-        return read_utterance(utterance, rate) if utterance.row_audio else cached(utterance, rate).copy()
-
-    return read
 
 
 def pad(sequences: Sequence[np.ndarray | list], dtype: type, at_least: int = 1) -> Padded:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from rnnt.data.corpus import Corpus
+from rnnt.data.audio.cache import AudioCache
+from rnnt.data.corpus import Corpus, Utterance
 from rnnt.data.extras import encode_extras
-from rnnt.data.loader import Loader, reader_for
+from rnnt.data.loader import Loader, Reader
 from rnnt.data.plan import Draws, Position, evaluation_batches
 from rnnt.data.problems import refuse_or_skip
 from rnnt.data.shapes import Rounding
@@ -21,7 +22,7 @@ from rnnt.module import Module
 from rnnt.recipe import ModelRecipe, Recipe
 from rnnt.runners.distribute.hosts import Hosts
 from rnnt.structs import Batch
-from rnnt.system.parallel import prefetch
+from rnnt.system.parallel import prefetch, progress, thread_map
 
 _log = logging.getLogger(__name__)
 
@@ -57,6 +58,7 @@ class TrainingData:
         UserError: If an utterance lacks an extra column, or a column mixes numbers with text.
 
     Attributes:
+        original: The corpus as it was given.
         corpus: With the spliced utterances, if there are any.
         batch_spec: The input signature of the batches, with a [B] spec for each extra column.
         classes: For each extra column of text, its sorted distinct values. `Batch.extras` holds indices into them.
@@ -68,10 +70,11 @@ class TrainingData:
     ) -> None:
         corpus, problems = with_columns(corpus, recipe.extra_columns)
         refuse_or_skip(problems, skip_bad=False)
-        self._given, self._recipe, self._hosts = corpus, recipe, hosts
+        self.original, self._recipe, self._hosts = corpus, recipe, hosts
         self.parts = hosts.strategy.num_replicas_in_sync * recipe.accumulation_steps
-        read = reader_for(corpus, sample_rate)
-        if recipe.splicing:
+        self._cache = AudioCache(corpus.durations.sum(), sample_rate)
+        read: Reader = self._cache
+        if recipe.splicing and recipe.splicing.share:
             spliced = recipe.splicing.extend(corpus, model_recipe.normalizer, sample_rate, recipe.seed, skip_bad, read)
             corpus, read = recipe.batch_plan.usable(spliced.corpus)[0], spliced.reader(read)
             if len(set(hosts.exchange(corpus.fingerprint()))) > 1:
@@ -109,10 +112,23 @@ class TrainingData:
         planned = itertools.islice(self.planned(start), count)
         return prefetch(lambda job: Loaded(job[0], self.load(job[0]), job[1]), planned, self._recipe.data_threads)
 
+    def fill_cache(self) -> None:
+        """Decodes the whole corpus now, if it is cached, rather than during the first epoch."""
+
+        def decode(utterance: Utterance) -> None:
+            with contextlib.suppress(UserError):  # The loader reports it, when its turn comes.
+                self._cache(utterance, self.loader.sample_rate)
+
+        if not self._cache.enabled:
+            return
+        decoded = thread_map(decode, (each for each in self.original if not each.row_audio))
+        for _ in progress(decoded, "Decoding audio", "clips", len(self.original)):
+            pass
+
     def measure_features(self, frontend: Module) -> None:
         """Sets the front end's mean and variance from a sample of the corpus, which the hosts share out."""
         rng = np.random.default_rng(self._recipe.seed)
-        sample = self._given.select(np.sort(rng.permutation(len(self._given))[:_STATISTICS_UTTERANCES]))
+        sample = self.original.select(np.sort(rng.permutation(len(self.original))[:_STATISTICS_UTTERANCES]))
         sample = sample[self._hosts.index :: self._hosts.count]
         loader = Loader(sample, self.loader.encode, self.loader.sample_rate, skip_bad=self.loader.skip_bad)
         moments = np.zeros((3, frontend.width))
@@ -125,7 +141,7 @@ class TrainingData:
         frontend.set_statistics(total / count, squares / count - (total / count) ** 2)
 
     def log_summary(self) -> None:
-        updates, seconds = self.epoch(0), self._given.durations
+        updates, seconds = self.epoch(0), self.original.durations
         _log.info(
             "Corpus: %s utterances of %.1f to %.1f s, %.2f hours; %s updates an epoch.",
             f"{len(seconds):,}", seconds.min(), seconds.max(), seconds.sum() / 3600, f"{len(updates):,}",

@@ -9,7 +9,8 @@ import pytest
 import soundfile
 
 from rnnt.data.audio import read_utterance
-from rnnt.data.loader import Loader, reader_for
+from rnnt.data.audio.cache import AudioCache
+from rnnt.data.loader import Loader
 from rnnt.data.plan import Draws
 from rnnt.data.reports.audit import audit_training_data
 from rnnt.data.shards import write_shards
@@ -89,7 +90,7 @@ def test_a_row_picks_its_segment_and_channel(encode):
 def test_a_lazy_dataset_s_audio_is_not_held():
     dataset = Lazy(3)
     corpus = load_corpus(dataset, columns=None)
-    loader = Loader(corpus, lambda text: [1], RATE, read=reader_for(corpus, RATE))
+    loader = Loader(corpus, lambda text: [1], RATE, read=AudioCache(corpus.durations.sum(), RATE))
     for _ in range(2):
         (batch,) = loader.batches(Draws.plain(np.array([2, 0])))
         np.testing.assert_array_equal(batch.audio.values, [noise(RATE, seed=seed) / 32768 for seed in (2, 0)])

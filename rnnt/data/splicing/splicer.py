@@ -67,6 +67,7 @@ class Splicing:
 
     Attributes:
         share: The share of an epoch's utterances that are new. The corpus's own are drawn as often as before.
+            0 turns splicing off.
         utterances: How many different new utterances are made.
         words: The fewest and the most words in one.
         max_hours: The most audio that words are taken from. It is kept in memory, and its alignment is cached.
@@ -81,7 +82,7 @@ class Splicing:
     max_hours: float = 2.0
 
     def __post_init__(self) -> None:
-        if not (0 < self.share < 1 and self.utterances >= 1 and 1 <= self.words[0] <= self.words[1]):
+        if not (0 <= self.share < 1 and self.utterances >= 1 and 1 <= self.words[0] <= self.words[1]):
             raise UserError("Splicing needs a share between 0 and 1, utterances, and words such as (2, 9).")
 
     def extend(
