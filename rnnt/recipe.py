@@ -80,6 +80,11 @@ class ModelRecipe:
         """What `sentence_style` does to a normalised transcript. Use it once the tokenizer is ready."""
         return SentenceStyle.of(self.tokenizer.pieces if self.sentence_style else ())
 
+    @property
+    def searches_greedily(self) -> bool:
+        """Whether `search` is plain greedy search. Any other is the user's choice, which no n-gram replaces."""
+        return type(self.search) is GreedySearch and not self.search.scorers
+
     def training_text(self, text: str) -> str:
         """Returns a transcript as the model is to write it."""
         return self.style(self.normalizer(text))
@@ -155,6 +160,11 @@ class Recipe:
         evaluate_source: Saves and evaluates step 0 too, so that the best checkpoint is never worse than the start.
         share_statistics: Whether batch norm takes its statistics from all replicas together, at the price of two
             small all-reduces for each layer and micro-batch. Otherwise the result depends on the number of replicas.
+        train_minutes: If TRAIN_STEPS is None, it is set so that the whole command takes this long.
+        from_scratch: The macros that are None are chosen by the rules of `scratch.gin`, rather than `finetune.gin`.
+            The run ends with a report on its best checkpoint.
+        ngram_order: With `from_scratch`, the order of an n-gram over the training text, or 0 for none. If it lowers the
+            errors on the evaluation set, inference uses it by default.
 
     Raises:
         UserError: If there is no training corpus, or a setting is out of range.
@@ -197,6 +207,9 @@ class Recipe:
     held_out: float = 0.0
     evaluate_source: bool = False
     share_statistics: bool = True
+    train_minutes: Positive | None = None
+    from_scratch: bool = False
+    ngram_order: Natural = 0
 
     def __post_init__(self) -> None:
         if not self.train_data:

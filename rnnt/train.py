@@ -2,13 +2,14 @@
 
 examples:
   rnnt train --gin_file=demo.gin
-  rnnt train --gin_file=an4.gin --gin.TRAIN_DATA=train.jsonl --gin.EVAL_DATA=dev.jsonl --model_dir=runs/mine
+  rnnt train --gin_file=scratch.gin --gin.TRAIN_DATA=train.jsonl --gin.TRAIN_MINUTES=60 --model_dir=runs/mine
   rnnt train --gin_file=finetune.gin --gin.INIT_FROM=hf://nvidia/parakeet-tdt-0.6b-v3 --gin.TRAIN_DATA=train.jsonl
   rnnt train --model_dir=runs/mine --gin.TRAIN_STEPS=20000 --devices=gpu:0,1
 """
 
 import argparse
 import sys
+import time
 from collections.abc import Sequence
 
 from rnnt.config import cli
@@ -32,12 +33,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(flags: argparse.Namespace) -> None:
+    began = time.monotonic()  # TRAIN_MINUTES includes importing TensorFlow.
+    from rnnt.metrics import read_metrics
     from rnnt.runners import Runner
     from rnnt.runners.assembly import assemble
     from rnnt.runners.distribute.cluster import is_evaluator
     from rnnt.runners.dry_run import dry_run
     from rnnt.runners.evaluation.job import serve_as_evaluator
-    from rnnt.runners.outcome import describe_outcome
+    from rnnt.runners.outcome import describe_fine_tuning, describe_outcome
     from rnnt.runs import resuming
 
     config, folder = resuming.locate(flags.gin_file, flags.gin_param, flags.model_dir, flags.gin_search_path)
@@ -45,13 +48,17 @@ def _train(flags: argparse.Namespace) -> None:
         for line in serve_as_evaluator(config, folder.path, flags.devices, flags.audio_root, flags.skip_bad):
             print(line, flush=True)
         return
-    parts = assemble(config, folder, flags.devices, flags.audio_root, flags.skip_bad, allow_changes=flags.allow_changes)
+    parts = assemble(config, folder, flags.devices, flags.audio_root, flags.skip_bad, None, flags.allow_changes, began)
     if flags.dry_run:
         print(dry_run(parts))
         return
     Runner(parts).train()
-    if parts.recipe.evaluate_source and parts.validation.sets and parts.hosts.is_chief:
-        print(describe_outcome(folder, parts.recipe, list(parts.validation.sets)))
+    if not (parts.validation.sets and parts.hosts.is_chief):
+        return
+    if parts.recipe.evaluate_source:
+        print(describe_fine_tuning(folder, parts.recipe, list(parts.validation.sets)))
+    if parts.recipe.from_scratch and (outcome := folder.outcome()):
+        print(describe_outcome(outcome, read_metrics(folder.path)))
 
 
 if __name__ == "__main__":

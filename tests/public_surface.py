@@ -62,7 +62,7 @@ def gin_names():
 
 def weights():
     for family, overrides in runs.FAMILIES.items():
-        with Config(["demo.gin", "losses/pruned.gin"], [*runs.COMMON, *overrides]).active():
+        with Config([support.DIGITS, "losses/pruned.gin"], [*runs.COMMON, *overrides]).active():
             objective = registry.build(Recipe).objective(model=registry.build(ModelRecipe).model(vocabulary=10))
         yield from (f"{family}: {name} {list(weight.shape)}" for name, weight in named_weights(objective).items())
 

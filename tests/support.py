@@ -20,10 +20,11 @@ from tests.forking import ForkedPython
 
 ROOT = Path(__file__).parent.parent
 DEMO = Path(files.resolve("rnnt://demo"))
+DIGITS = str(ROOT / "tests/digits.gin")
 COMMANDS = sorted(path.stem for path in ROOT.glob("rnnt/[a-z]*.py") if "\ndef main(" in path.read_text())
 _READ_AT_START = re.compile("PYTHON|TF_(?!CONFIG)|KERAS_|MALLOC_|OMP_|OPENBLAS_|LD_|LC_|LANG|TZ")
 TINY = """
-include 'demo.gin'
+include '{base}'
 TRAIN_DATA = '{folder}/train.jsonl'
 EVAL_DATA = '{folder}/dev.jsonl'
 TRAIN_STEPS = 12
@@ -65,7 +66,7 @@ def demo_rows(name, count):
 def write_tiny_config(folder):
     write_rows(folder / "train.jsonl", demo_rows("train", 16))
     write_rows(folder / "dev.jsonl", demo_rows("dev", 5))
-    (folder / "tiny.gin").write_text(TINY.format(folder=folder))
+    (folder / "tiny.gin").write_text(TINY.format(base=DIGITS, folder=folder))
     return str(folder / "tiny.gin")
 
 

@@ -103,6 +103,7 @@ def test_a_command_runs(words, sandbox, monkeypatch, trained):
         flags += ["--gin_file=runs/demo/config.gin", "--gin_file=small.gin"]
     elif name == "train":
         shutil.rmtree("runs")
+        flags = [flag for flag in flags if "TRAIN_MINUTES" not in flag]  # test_from_scratch.py gives it a clock.
         flags.append("--gin_file=small.gin")
     elif (export := re.search(r"exports/\w+", line)) and name != "export":
         shutil.copytree("runs/an4", export[0])  # The exports' own tests transcribe with them.

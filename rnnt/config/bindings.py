@@ -67,6 +67,12 @@ class Config:
         bound = {key: syntax.Binding(value, origin) for key, value in values.items()}
         return self._with(self._statements.imports, self._bindings | bound)
 
+    def rebind(self, macros: Mapping[str, Any], origin: str) -> None:
+        """Changes macros of this config, within `active()`, for the components that are built from now on."""
+        self._bindings = self._bindings | {name: syntax.Binding(value, origin) for name, value in macros.items()}
+        self._statements = self._statements._replace(bindings=self._bindings)
+        gin.parse_config([f"{name} = {value!r}" for name, value in macros.items()])
+
     def _with(self, imports: dict[str, syntax.Import], bindings: dict[str, syntax.Binding]) -> "Config":
         config = copy.copy(self)
         config._statements = self._statements._replace(imports=imports, bindings=bindings)
@@ -138,6 +144,14 @@ class Config:
         operative = gin.operative_config_str()
         checks.check_used(self._statements.overridden, {} if self._inference_only else self._bindings, operative)
         return operative
+
+    def uses(self, key: str, roots: Iterable[str] | None = None) -> bool:
+        """Whether a macro or setting reaches what the keys `roots` lead to; by default, anything that is built."""
+        return key in (self._needed() if roots is None else loading.reachable(roots, self._bindings))
+
+    def is_overridden(self, key: str) -> bool:
+        """Whether an override set a key, rather than a file."""
+        return key in self._statements.overridden
 
     def text(self) -> str:
         """Returns the config as one gin file without includes, with the overrides applied."""

@@ -97,11 +97,13 @@ def add_model_flags(flags: argparse.ArgumentParser) -> None:
 
 def add_search_flags(flags: argparse.ArgumentParser) -> None:
     """Adds a flag for each field of `SearchOptions`."""
-    add = flags.add_argument_group("search", "By default the run's own search, which is usually greedy.").add_argument
+    default = "By default a beam search with the run's own n-gram, if it has one that helps; --beam=1 is greedy search."
+    add = flags.add_argument_group("search", default).add_argument
     add("--beam", type=int, metavar="N", help="hypotheses kept (default with --nbest, --lm or --hotwords: 4, or more)")
     add("--nbest", type=int, metavar="N", help="give the N best transcripts")
     add("--lm", metavar="FILE", help="an ARPA n-gram model over the run's tokens, as `rnnt lm` writes it")
-    add("--lm_weight", type=float, metavar="W", help="the weight of its log-probabilities (default: 0.3)")
+    add("--lm_weight", type=float, metavar="W", help="the weight of its log-probabilities (default: the run's, or 0.3)")
+    add("--token_bonus", type=float, metavar="B", help="added to the score for each token (default: the run's, or 0)")
     add("--hotwords", metavar="FILE", help="words or phrases to favour, one on each line")
     add("--hotword_weight", type=float, metavar="W", help="the bonus for each of their tokens (default: 2)")
     add("--chunk_ms", type=float, metavar="MS", help="the audio in each step of a stream, and so its latency")

@@ -244,6 +244,12 @@ class Corpus(Sequence[Utterance]):
             chosen = chosen.astype(np.intp)
         return Corpus()._view(self._columns, self._rows[chosen], self.repeats[chosen])
 
+    def sample(self, seconds: float) -> "Corpus":
+        """Returns random utterances that last `seconds` together, or all there are. Each call gives the same ones."""
+        order = np.random.default_rng(0).permutation(len(self))
+        count = np.searchsorted(np.cumsum(self.durations[order]), seconds) + 1
+        return self.select(np.sort(order[:count]))
+
     def with_repeats(self, repeats: npt.ArrayLike) -> "Corpus":
         """Returns the same utterances with other sampling weights.
 

@@ -38,9 +38,10 @@ class SearchOptions:
             the next two to the caller, who runs the encoder.
         left_context_ms: The audio that a sliding window holds before its chunk.
         right_context_ms: And after it.
+        token_bonus: Added to a beam search's score for each token, against the deletions that `lm` causes.
 
     Raises:
-        UserError: If a value is out of range, or a weight is given without what it weighs.
+        UserError: If a value is out of range, or `hotword_weight` is given without `hotwords`.
     """
 
     beam: int | None = None
@@ -52,18 +53,19 @@ class SearchOptions:
     chunk_ms: float | None = None
     left_context_ms: float | None = None
     right_context_ms: float | None = None
+    token_bonus: float | None = None
 
     def __post_init__(self) -> None:
         for name, count in {"beam": self.beam, "nbest": self.nbest}.items():
             if count is not None and (not isinstance(count, int) or count < 1):
                 raise UserError(f"--{name} is {count!r}; it must be a whole number of at least 1.")
-        for name, needed in {"lm_weight": "lm", "hotword_weight": "hotwords"}.items():
-            if (weight := getattr(self, name)) is None:
-                continue
-            if getattr(self, needed) is None:
-                raise UserError(f"--{name} does nothing without --{needed}. Pass both or neither.")
-            if not 0 <= weight < math.inf:
+        if self.hotword_weight is not None and self.hotwords is None:
+            raise UserError("--hotword_weight does nothing without --hotwords. Pass both or neither.")
+        for name in ("lm_weight", "hotword_weight"):
+            if (weight := getattr(self, name)) is not None and not 0 <= weight < math.inf:
                 raise UserError(f"--{name} is {weight}; it must be a finite number of at least 0.")
+        if self.token_bonus is not None and not math.isfinite(self.token_bonus):
+            raise UserError(f"--token_bonus is {self.token_bonus}; it must be a finite number.")
         if self.chunk_ms is not None and not 0 < self.chunk_ms < math.inf:
             raise UserError(f"--chunk_ms is {self.chunk_ms}; it must be above 0. Leave it out to see all the audio.")
         for name in ("left_context_ms", "right_context_ms"):
@@ -88,8 +90,10 @@ class SearchOptions:
             joiner: The model's, for its `durations`. Every search takes every joiner.
 
         Raises:
-            UserError: If the language model or hotwords are unusable.
+            UserError: If the language model or hotwords are unusable, or `lm_weight` has no language model to weigh.
         """
+        if self.lm_weight is not None and self.lm is None:
+            raise UserError("--lm_weight does nothing without --lm. Pass both or neither.")
         search = self._choose(default_search, bool(getattr(joiner, "durations", ())))
         if not isinstance(search, GreedySearch | BeamSearch):
             return search
@@ -97,18 +101,20 @@ class SearchOptions:
         return dataclasses.replace(search, scorers=(*search.scorers, *scorers)) if scorers else search
 
     def _choose(self, default: SearchLike, has_durations: bool) -> SearchLike:
-        needs_beam = any(option is not None for option in (self.nbest, self.lm, self.hotwords))
+        needs_beam = any(option is not None for option in (self.nbest, self.lm, self.hotwords, self.token_bonus))
         if self.beam is None and not needs_beam:
             return default
         max_symbols = getattr(default, "max_symbols", BeamSearch.max_symbols)
         scorers = default.scorers if isinstance(default, GreedySearch | BeamSearch) else ()
         base = default if isinstance(default, BeamSearch) else BeamSearch(max_symbols=max_symbols, scorers=scorers)
-        if self.beam == 1 and not (self.nbest or base.token_bonus):
+        token_bonus = base.token_bonus if self.token_bonus is None else self.token_bonus
+        if self.beam == 1 and not (self.nbest or token_bonus):
             if type(default) is GreedySearch or (isinstance(default, GreedySearch) and not needs_beam):
                 return default
             return GreedySearch(max_symbols, scorers=scorers)
         usual = _TDT_HOTWORD_BEAM if has_durations and self.hotwords is not None and base is not default else base.beam
-        return dataclasses.replace(base, beam=self.beam or max(usual, self.nbest or 1), nbest=self.nbest)
+        beam = self.beam or max(usual, self.nbest or 1)
+        return dataclasses.replace(base, beam=beam, nbest=self.nbest, token_bonus=token_bonus)
 
     @property
     def _hotword_weight(self) -> float:

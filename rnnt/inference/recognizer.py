@@ -61,7 +61,8 @@ class Recognizer:
             overrides: Gin bindings, such as "GreedySearch.max_symbols=5".
             segment_seconds: By default a little more than the training clips lasted.
             search: The fields of `SearchOptions`: beam, nbest, lm, lm_weight, hotwords, hotword_weight, chunk_ms,
-                left_context_ms and right_context_ms.
+                left_context_ms, right_context_ms and token_bonus. A run that has an n-gram of its own uses it, unless
+                `beam` is 1.
 
         Raises:
             UserError: If `model_dir` is no model, or the model cannot take one of the other arguments.

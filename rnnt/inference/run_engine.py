@@ -34,6 +34,7 @@ class RunEngine:
     It takes the arguments of `Recognizer.load`.
 
     Attributes:
+        folder: What the model was loaded from.
         checkpoint: Which weights were loaded, in words.
     """
 
@@ -44,29 +45,30 @@ class RunEngine:
         overrides: Sequence[str],
         options: SearchOptions,
     ) -> None:
-        self._folder = open_model(model_dir)
-        self.config = self._folder.config(overrides)
+        self.folder = open_model(model_dir)
+        self.config = self.folder.config(overrides)
         with self.config.active():
-            recipe, self.model = self._folder.build_model(for_inference=True)
+            recipe, self.model = self.folder.build_model(for_inference=True)
             self.config.refuse_unused()
         self.tokenizer, self.normalizer = recipe.tokenizer, recipe.normalizer
+        options = self.folder.search_options(options, recipe)
         search = options.build(recipe.search, recipe.tokenizer, recipe.normalizer, self.model.joiner)
         self.nbest = search.nbest if isinstance(search, BeamSearch) else None
         self.hotwords = CallHotwords(search, options, self.tokenizer, self.normalizer)
         self._options, self.slides = options, asks_for_window(options, self.model.can_stream)
         chunk = None if self.slides else self.model.chunk_frames(options.chunk_ms)
         self.decoder = Decoder(self.model, self.hotwords.search, chunk, bool(self.nbest))
-        self.checkpoint = self._folder.load_weights(self.model, checkpoint)
+        self.checkpoint = self.folder.load_weights(self.model, checkpoint)
         self.sample_rate: int = self.model.frontend.sample_rate
         self.frame_seconds: float = self.model.frame_seconds
         self.batch_seconds = recipe.batch_seconds
         self.decodes_as_stream = self.slides or (chunk is not None and isinstance(search, GreedySearch))
 
     def segment_seconds(self) -> float:
-        if not (clip_seconds := self._folder.record().get("clip_seconds")):
+        if not (clip_seconds := self.folder.record().get("clip_seconds")):
             _log.info(
                 "%s does not say how long the training clips were, so recordings are cut at %g s. "
-                "--segment_seconds changes that.", self._folder.path, USUAL_SEGMENT_SECONDS,
+                "--segment_seconds changes that.", self.folder.path, USUAL_SEGMENT_SECONDS,
             )  # fmt: skip
         return segment_seconds_for(clip_seconds)
 

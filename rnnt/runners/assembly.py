@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import math
+import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import gin
 import keras
 import numpy as np
 import tensorflow as tf
+from tqdm import tqdm
 
 from rnnt.config.bindings import Config
 from rnnt.config.registry import build
@@ -22,10 +24,11 @@ from rnnt.errors import UserError
 from rnnt.models.transducer import Transducer
 from rnnt.module import Module, is_frozen, is_frozen_parameter, named_weights, uninitialized
 from rnnt.recipe import ModelRecipe, Recipe, has_unbuilt_layers
-from rnnt.runners import completing, corpora
+from rnnt.runners import completing, corpora, sizing, time_budget
 from rnnt.runners.distribute.cluster import is_evaluator, spans_hosts
 from rnnt.runners.distribute.devices import describe, make_strategy
 from rnnt.runners.distribute.hosts import Hosts
+from rnnt.runners.evaluation.conclusion import Conclusion
 from rnnt.runners.evaluation.evaluator import Evaluator
 from rnnt.runners.evaluation.inspection import Inspector
 from rnnt.runners.evaluation.validation import Validation
@@ -43,7 +46,7 @@ _log = logging.getLogger(__name__)
 
 
 class Parts(NamedTuple):
-    """What a `Runner` is handed."""
+    """What a `Runner` is handed. It may make updates for `training_seconds`, which TRAIN_MINUTES bounds."""
 
     config: Config
     recipe: Recipe
@@ -53,6 +56,8 @@ class Parts(NamedTuple):
     stepper: Stepper
     validation: Validation
     run: resuming.RunDefinition
+    conclusion: Conclusion
+    training_seconds: float = math.inf
 
 
 def assemble(
@@ -63,6 +68,7 @@ def assemble(
     skip_bad: bool,
     given_data: Mapping[str, Any] | None = None,
     allow_changes: bool = False,
+    began: float | None = None,
 ) -> Parts:
     """Joins the devices, reads the corpora, and builds the model and its steps, with the weights of step 0.
 
@@ -74,25 +80,31 @@ def assemble(
         skip_bad: As for `load_corpus`.
         given_data: `train_data` and `eval_data` in the place of the config's.
         allow_changes: As `--allow_changes`.
+        began: The `time.monotonic()` from which TRAIN_MINUTES counts; by default now.
 
     Raises:
         UserError: If the config or a corpus is faulty, or the folder holds something else than this run.
     """
+    began = began or time.monotonic()
     config.check_values(allow_none=True)
     resuming.check_claimable(folder)
     resumes, given = bool(folder.checkpoints.steps()), dict(given_data or {})
     load = functools.partial(load_corpus, audio_root=audio_root, skip_bad=skip_bad)
     unset = dict.fromkeys(name.upper() if name.upper() in config.values() else f"Recipe.{name}" for name in given)
-    config = completing.with_source_model(config, folder)
-    if completing.unsized(config):
+    config = as_written = completing.with_one_length(completing.with_source_model(config, folder))
+    if minutes := config.value("Recipe.train_minutes"):
+        unset["TRAIN_MINUTES"] = None  # The stored config has the updates that they became.
+    hosts = _join_devices(devices, config)
+    if sizing.open_macros(config):
         source = given.get("train_data", config.value("Recipe.train_data"))
-        given["train_data"] = corpora.read_training_corpus(source, config.value("Recipe.extra_columns"), load)
-        config = config.with_values(completing.sizes_for(config, given["train_data"], folder), "The corpus's size")
+        with hosts.watchdog.watching("waiting for data", slow=True):
+            given["train_data"] = corpora.read_training_corpus(source, config.value("Recipe.extra_columns"), load)
+        machine = completing.describe_machine(hosts)
+        config = completing.with_sizes(config, given["train_data"], machine, folder if resumes else None)
     warm_start = WarmStart(config) if not resumes and config.value("FineTuning.source") else None
     with config.active():
         recipe: Recipe = gin.get_configurable(Recipe)(**given)
         model_recipe: ModelRecipe = build(ModelRecipe)
-        hosts = _join_devices(devices, recipe, model_recipe)
         if model_recipe.precision == "auto":
             model_recipe.precision = completing.choose_precision(config, hosts.strategy)
         _log.info("Devices: %s, %s.", describe(hosts.strategy), model_recipe.precision)
@@ -119,13 +131,21 @@ def assemble(
             inherited = (run.base or {}).get("weights", ())
             trainer.unsaved = {name for name in inherited if name in weights and is_frozen(weights[name])}
             evaluator = Evaluator(model_recipe, model, hosts, skip_bad)
+        config.refuse_unused()
+        validation = Validation(eval_sets, evaluator, Inspector(model_recipe, model), load)
+        stepper = Stepper(trainer, data, hosts)
+        conclusion = Conclusion(folder, model_recipe, model, stepper, validation, hosts, recipe)
+        parts = Parts(config, recipe, model, objective, hosts, stepper, validation, run, conclusion)
+        if minutes:
+            parts = _fit_to_minutes(parts, as_written, given, began, resumes)
+        elif recipe.from_scratch and not resumes and as_written.value("TRAIN_STEPS") is None:
+            _log_duration(parts)
         run.operative_config = config.refuse_unused()
     run.clip_seconds = round(float(np.percentile(data.corpus.durations, 99)), 2)
     if recipe.fine_tuning.inherit_model:  # Short clips do not make the model forget how to hear long ones.
         before = warm_start.clip_seconds if warm_start else folder.record()["clip_seconds"]
         run.clip_seconds = max(run.clip_seconds, before)
-    validation = Validation(eval_sets, evaluator, Inspector(model_recipe, model), load)
-    return Parts(config, recipe, model, objective, hosts, Stepper(trainer, data, hosts), validation, run)
+    return parts
 
 
 def count_parameters(layer: keras.layers.Layer) -> int:
@@ -139,21 +159,52 @@ def describe_parameters(layer: keras.layers.Layer) -> str:
     return f"{count_parameters(layer):,}" + f" ({frozen:,} frozen)" * bool(frozen)
 
 
-def _join_devices(devices: str, recipe: Recipe, model_recipe: ModelRecipe) -> Hosts:
+def _fit_to_minutes(parts: Parts, as_written: Config, given: Mapping[str, Any], began: float, resumes: bool) -> Parts:
+    """Sets the deadline, and for a new run TRAIN_STEPS and what follows from it. The config must be active."""
+    budget = 60 * as_written.value("Recipe.train_minutes")
+    if resumes:
+        return parts._replace(training_seconds=budget - (time.monotonic() - began))
+    pace = _measure_pace(parts, budget)
+    left = budget - max(parts.hosts.exchange(time.monotonic() - began))
+    macros = completing.length_for(as_written, parts.config, pace, left, parts.stepper.data.original)
+    parts.config.rebind(macros, "TRAIN_MINUTES")
+    parts.run.config = parts.run.config.with_values(macros, "TRAIN_MINUTES")
+    recipe: Recipe = gin.get_configurable(Recipe)(**given)
+    parts.stepper.trainer.reschedule(recipe.optimizer)
+    training_seconds = left + time_budget.GRACE * budget - pace.duration(steps=0, evaluations=1)
+    return parts._replace(recipe=recipe, training_seconds=training_seconds)
+
+
+def _log_duration(parts: Parts) -> None:
+    steps = parts.recipe.train_steps
+    seconds = _measure_pace(parts, budget=0.0).duration(steps, math.ceil(steps / parts.recipe.eval_every))
+    _log.info("Training will take about %s. --gin.TRAIN_MINUTES=N sets another length.", tqdm.format_interval(seconds))
+
+
+def _measure_pace(parts: Parts, budget: float) -> time_budget.Pace:
+    data = parts.stepper.data
+    if parts.recipe.from_scratch and parts.recipe.train_steps > len(data.epoch(0)):
+        with parts.hosts.watchdog.watching("waiting for data", slow=True):
+            data.fill_cache()  # Or the first epoch's decoding would count for every epoch.
+    return time_budget.measure_pace(parts.stepper, parts.validation, parts.conclusion.cost, parts.hosts, budget)
+
+
+def _join_devices(devices: str, config: Config) -> Hosts:
     if is_evaluator():
         raise UserError(
             "TF_CONFIG makes this process the evaluator, which must not train. "
             "Run `rnnt train` or `rnnt evaluate --watch` in it."
         )
-    if (recipe.jit_compile or devices.startswith("tpu")) and not model_recipe.static_shapes:
+    compiles = config.value("Recipe.jit_compile") or devices.startswith("tpu")
+    if compiles and not config.value("ModelRecipe.static_shapes"):
         raise UserError(
             "XLA and TPUs compile again for each batch shape. Bound their number with "
             "--gin.ModelRecipe.static_shapes='@StaticShapes()'."
         )
-    watchdog = Watchdog(recipe.stall_seconds, recipe.startup_seconds)
+    watchdog = Watchdog(config.value("Recipe.stall_seconds"), config.value("Recipe.startup_seconds"))
     alone = watchdog.watching("starting the devices", slow=True)
     with watchdog.watching_without_python("waiting for every peer to join") if spans_hosts(devices) else alone:
-        strategy = make_strategy(devices, recipe.all_reduce)
+        strategy = make_strategy(devices, config.value("Recipe.all_reduce"))
     return Hosts(strategy, watchdog)
 
 

@@ -1,19 +1,21 @@
 """Fills in what a config leaves to its source model, its corpus and the machine."""
 
 import logging
-import math
-from collections.abc import Sequence
 from typing import Literal
 
-import numpy as np
 import tensorflow as tf
+from tqdm import tqdm
 
 from rnnt.config.bindings import Config
 from rnnt.data.corpus import Corpus
 from rnnt.errors import UserError
 from rnnt.pretrained.opening import open_model
+from rnnt.runners import sizing
+from rnnt.runners.distribute.hosts import Hosts
+from rnnt.runners.time_budget import Pace
 from rnnt.runs.folder import RunFolder
 from rnnt.system import bfloat16
+from rnnt.system.cpus import usable_cpus
 
 _log = logging.getLogger(__name__)
 
@@ -25,10 +27,7 @@ _INHERITED = (
     "ModelRecipe.eval_loss",
     "TransducerObjective.augmentation",
 )
-_SIZED = ("BATCH_SECONDS", "TRAIN_STEPS", "WARMUP_STEPS", "EVAL_EVERY", "LEARNING_RATE")
-_LEAST_BATCH_SECONDS, _LEAST_STEPS = 24, 100
 _WIDE = 512  # From here on matrix products take most of an update.
-_FILLED = 0.9  # The share of an update's seconds that is audio: the rest is padding, or too short for another clip.
 
 
 def with_source_model(config: Config, folder: RunFolder) -> Config:
@@ -47,44 +46,86 @@ def with_source_model(config: Config, folder: RunFolder) -> Config:
     return config.inheriting(source, [*_INHERITED, *["ModelRecipe.tokenizer"] * keeps_tokenizer])
 
 
-def unsized(config: Config) -> list[str]:
-    """Returns the macros that a config leaves to be chosen from the corpus, by setting them to None."""
-    values = config.values()
-    return [name for name in _SIZED if name in values and values[name] is None]
+def describe_machine(hosts: Hosts) -> sizing.Machine:
+    """Every host must call it, and gets the same answer."""
+    cores = sum(hosts.exchange(usable_cpus()))
+    return sizing.Machine(hosts.strategy.num_replicas_in_sync, _device_type(hosts.strategy) != "CPU", cores)
 
 
-def sizes_for(config: Config, corpus: Corpus, folder: RunFolder) -> dict[str, float]:
-    """Chooses the `unsized` macros, for fine-tuning. A run that has begun keeps those that it chose.
+def with_one_length(config: Config) -> Config:
+    """Returns the config with at most one of TRAIN_MINUTES and TRAIN_STEPS. An override wins over a file.
 
-    Training hears 2.5 * hours ** 0.8 hours: nearly three epochs of half an hour, and one of a hundred hours or more.
+    Raises:
+        UserError: If both are overrides or neither is, or if the run cannot be timed before its length is known.
     """
-    names = unsized(config)
-    if folder.checkpoints.steps():
-        stored = folder.training_config()
-        return {name: stored.value(name) for name in names}
-    speeds: Sequence[float] = config.value("BatchPlan.speeds")
-    durations = corpus.durations[corpus.durations <= config.value("BatchPlan.max_seconds")]
-    longest, hours = np.max(durations, initial=0.0) / min(speeds), float(durations.sum()) / 3600
-    batch = config.value("BATCH_SECONDS") or max(_LEAST_BATCH_SECONDS, math.ceil(longest))
-    heard = 3600 * max(2.5 * hours**0.8, hours)
-    steps = config.value("TRAIN_STEPS") or max(_LEAST_STEPS, 20 * round(heard / (_FILLED * batch) / 20))
-    evaluations = max(2, min(round(hours), 20))
-    chosen = {
-        "BATCH_SECONDS": batch,
-        "TRAIN_STEPS": steps,
-        "WARMUP_STEPS": max(1, min(steps // 20, 500)),
-        "EVAL_EVERY": math.ceil(steps / evaluations),
-        "LEARNING_RATE": 5e-4 if config.value("FineTuning.adapter_rank") else 5e-5,
-    }
-    _log.info("Chosen for %.2f hours of speech: %s.", hours, ", ".join(f"{name} = {chosen[name]}" for name in names))
-    return {name: chosen[name] for name in names}
+    lengths = "TRAIN_MINUTES", "TRAIN_STEPS"
+    if config.value("Recipe.train_minutes") and config.value("Recipe.train_steps"):
+        losers = [macro for macro in lengths if not config.is_overridden(macro)]
+        if len(losers) != 1:
+            raise UserError("TRAIN_MINUTES and TRAIN_STEPS both set the length of training. Set one of them to None.")
+        config = config.with_values({losers[0]: None}, "The other length")
+    if config.value("Recipe.train_minutes") and _in_graph(config, "TRAIN_STEPS"):
+        raise UserError(
+            "The model or the objective reads TRAIN_STEPS, so it cannot be timed before that is known. "
+            "Set TRAIN_STEPS instead of TRAIN_MINUTES; --dry_run estimates the time."
+        )
+    return config
+
+
+def with_sizes(config: Config, corpus: Corpus, machine: sizing.Machine, resumed: RunFolder | None) -> Config:
+    """Returns the config with its open macros chosen, and logs them. A run that has begun keeps those that it chose."""
+    choices = sizing.choose(config, corpus, machine)
+    if resumed:
+        stored = resumed.training_config()
+        kept = {macro: value for macro in choices.values if (value := stored.value(macro)) is not None}
+        if "TRAIN_STEPS" in kept:
+            _log.info(
+                "The run keeps the %d updates that it chose. To change that, set TRAIN_STEPS.", kept["TRAIN_STEPS"]
+            )
+        return config.with_values(choices.values | kept, "The run's stored choice")
+    sized = config.with_values(choices.values, "The corpus's size")
+    later = _timed_macros(config, sized) if config.value("Recipe.train_minutes") else []
+    if shown := [macro for macro in choices.values if sized.uses(macro) and macro not in later]:
+        _log.info(
+            "Chosen for %.2f hours of speech on %s. Pass a flag to change its choice:\n%s",
+            corpus.durations.sum() / 3600, machine, choices.describe(shown),
+        )  # fmt: skip
+    return sized
+
+
+def _timed_macros(config: Config, sized: Config) -> list[str]:
+    """The open macros that are chosen only once the pace is measured. A loss's warm-up is in the graph by then."""
+    timed = [macro for macro in ("WARMUP_STEPS", "TRAIN_STEPS", "EVAL_EVERY") if not _in_graph(sized, macro)]
+    return [macro for macro in sizing.open_macros(config) if macro in timed]
+
+
+def length_for(config: Config, sized: Config, pace: Pace, seconds: float, corpus: Corpus) -> dict[str, int]:
+    """Chooses and logs the length of a run that is to end in `seconds`. `sized` is `config` after `with_sizes`."""
+    hours = float(corpus.durations.sum()) / 3600
+    eval_every = config.value("Recipe.eval_every")
+    evaluations = (
+        1 if eval_every else min(sizing.count_evaluations(config, hours), pace.affordable_evaluations(seconds))
+    )
+    steps = pace.steps_within(seconds, eval_every, evaluations + config.value("Recipe.evaluate_source"))
+    choices = sizing.Choices(config)
+    sizing.choose_length(choices, steps, f"at {pace.update:.3g} s each", evaluations)
+    macros = _timed_macros(config, sized)
+    _log.info("Chosen for the %s that are left:\n%s", tqdm.format_interval(max(seconds, 0)), choices.describe(macros))
+    return {macro: choices.values[macro] for macro in macros}
+
+
+def _in_graph(config: Config, macro: str) -> bool:
+    return config.uses(macro, ["Recipe.objective", "Recipe.train_runner", "ModelRecipe.model"])
+
+
+def _device_type(strategy: tf.distribute.Strategy) -> str:
+    return tf.DeviceSpec.from_string(strategy.extended.worker_devices[0]).device_type
 
 
 def choose_precision(config: Config, strategy: tf.distribute.Strategy) -> Literal["float32", "mixed_bfloat16"]:
     """Returns what PRECISION = 'auto' means for training on these devices, and warns if that is not float32."""
     widths = [config.value(key) or 0 for key in config.settings(["Transducer.encoder"]) if key.endswith(".width")]
-    device = tf.DeviceSpec.from_string(strategy.extended.worker_devices[0]).device_type
-    if device != "CPU" or max(widths, default=0) < _WIDE or bfloat16.why_slow():
+    if _device_type(strategy) != "CPU" or max(widths, default=0) < _WIDE or bfloat16.why_slow():
         return "float32"
     _log.warning(
         "This CPU is faster in bfloat16, so PRECISION = 'auto' trains in mixed_bfloat16. The tuned model is stored "

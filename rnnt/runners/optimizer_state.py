@@ -42,6 +42,8 @@ class OptimizerState:
             shares[id(rules[name].optimizer)][name] = rules[name]
 
         self._optimizers = [next(iter(share.values())).optimizer for share in shares.values()]
+        self._weights = list(weights.values())
+        self._representatives = [weights[next(iter(share))].name for share in shares.values()]
         self._groups: list[tuple[int, _Group]] = []
         for number, (each, share) in enumerate(zip(self._optimizers, shares.values(), strict=True)):
             if type(each).weight_direction is Optimizer.weight_direction:
@@ -59,6 +61,11 @@ class OptimizerState:
     def learning_rates(self, step: int) -> np.ndarray:
         """Returns the learning rate of each optimizer that the rules name, for `apply`."""
         return np.array([float(optimizer.learning_rate(step)) for optimizer in self._optimizers], np.float32)
+
+    def reschedule(self, optimizer: Optimizer) -> None:
+        """Takes the learning rates of an optimizer whose rules group the weights as the present one's do."""
+        rules = optimizer.rules(self._weights)
+        self._optimizers = [rules[name].optimizer for name in self._representatives]
 
     def apply(self, gradients: Mapping[str, tf.Tensor], count: tf.Tensor, learning_rates: tf.Tensor) -> None:
         """In replica context, updates this replica's weights, slots and average."""

@@ -18,6 +18,7 @@ from rnnt.runners.reporting.examples import Examples
 from rnnt.runners.reporting.profiler import Profiler
 from rnnt.runners.reporting.progress import MetricsLog
 from rnnt.runners.reporting.training_log import TrainingLog, custom_row
+from rnnt.runners.time_budget import Deadline
 from rnnt.runs import resuming
 from rnnt.structs import Batch
 
@@ -41,7 +42,10 @@ class Runner:
     """
 
     def __init__(self, parts: assembly.Parts, hooks: Sequence[Hook | Callable] = ()) -> None:
-        self._config, self.recipe, self.model, self.objective, self._hosts, self._stepper, self._validation, run = parts
+        run = parts.run
+        self.recipe, self.model, self.objective = parts.recipe, parts.model, parts.objective
+        self._config, self._hosts, self._stepper = parts.config, parts.hosts, parts.stepper
+        self._validation, self._conclusion = parts.validation, parts.conclusion
         self.trainer, self.until = self._stepper.trainer, self.recipe.train_steps
         self.model_dir, self.is_chief = run.folder.path, self._hosts.is_chief
         self.hooks = list(hooks)
@@ -50,13 +54,17 @@ class Runner:
         examples = Examples(metrics.board, self._validation.inspector, self.recipe.examples if self.is_chief else 0)
         self._log = TrainingLog(metrics, self._stepper, self._hosts, run.config)
         self._checkpointing = Checkpointing(run, self._stepper, self._hosts, self.recipe)
+        self._evaluation = ScheduledEvaluation(
+            self._validation, self._checkpointing, self._hosts, examples, self._log.write
+        )
         self._own_hooks = [
             self._log,
             DivergenceCheck(self._stepper, self._checkpointing, self.recipe.max_skips),
             self._checkpointing,
-            ScheduledEvaluation(self._validation, self._checkpointing, self._hosts, examples, self._log.write),
+            self._evaluation,
             RateJumpWarning(),
             Profiler(self.recipe.profile_steps),
+            Deadline(parts.training_seconds),
         ]
         self._user_hooks = self._gather_hooks()
         self._stop_requested = self._save_requested = False
@@ -112,6 +120,8 @@ class Runner:
     def train(self, until: int | None = None) -> None:
         """Trains, and saves at the end. It makes no update if the run has got that far.
 
+        A run from scratch that reaches TRAIN_STEPS, or that a hook stops, then tunes its n-gram and stores its scores.
+
         Args:
             until: The step to train to; by default TRAIN_STEPS.
 
@@ -138,13 +148,19 @@ class Runner:
         cause = None
         self._call_hooks("on_start")
         with self._stepper.updates(self.until, stop=signals) as updates:
-            while not self._agree_to_stop() and not cause and self.step < self.until:
+            while not (stopped := self._agree_to_stop()) and not cause and self.step < self.until:
                 update = next(updates)
                 if update.stop and self.step < self.until:
                     cause = signals.pop(0) if signals else "A signal to another worker"
                 self._call_hooks("on_update", update)
+        has_ended = not cause and self.step > 0 and (stopped or self.step >= self.recipe.train_steps)
+        concludes = has_ended and self._conclusion.is_wanted
+        if concludes:
+            self._evaluation.evaluate(self)
         self._call_hooks("on_end")
         self._agree_to_stop()
+        if concludes:
+            self._conclusion.write()
         return cause
 
     def stop(self) -> None:

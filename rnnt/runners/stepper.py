@@ -14,6 +14,7 @@ from rnnt.runners.faults.memory import naming_the_batch
 from rnnt.runners.train_runner import TrainRunner, Update
 from rnnt.runners.training_data import TrainingData
 from rnnt.structs import Batch
+from rnnt.system import environment
 
 _LESS_MEMORY = "Raise ACCUMULATION_STEPS, which keeps the result, or lower BatchPlan.max_seconds with --allow_changes."
 
@@ -34,11 +35,14 @@ class Stepper:
         data: Plans and loads them.
         draws: The utterances of the last update, over all hosts.
         timing: Of the last update.
+        shapes: Of the padded audio and labels of the last update.
     """
 
     def __init__(self, trainer: TrainRunner, data: TrainingData, hosts: Hosts) -> None:
+        environment.keep_freed_memory()
         self.trainer, self.data, self._hosts = trainer, data, hosts
         self.draws, self.timing = Draws.plain(np.zeros(0, int)), Timing(0.0, 0.0, 0.0)
+        self.shapes: tuple = ()
         # Both the step's place and the next step's are held, so that no interrupt can part the place from the step.
         self._positions = {0: Position()}
 
@@ -65,6 +69,7 @@ class Stepper:
                 self._positions = {step: self.position, step + 1: next_position}
                 update = self.update(batches, stop)
                 self.timing = Timing(self.data.loader.seconds(self.draws).sum(), time.monotonic() - began, waiting)
+                self.shapes = tuple((each.audio.values.shape, each.labels.values.shape) for each in batches)
                 yield update
 
         self.trainer.discard()  # Ctrl-C may have ended the last call in the middle of an update.

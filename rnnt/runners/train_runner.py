@@ -306,15 +306,23 @@ class TrainRunner:
             value, finite_run = state["counters/loss_scale"].tolist()
             self.loss_scale.value, self.loss_scale.finite_run = value, int(finite_run)
 
-    @contextlib.contextmanager
-    def averaged_weights(self) -> Iterator[None]:
+    def averaged_weights(self) -> contextlib.AbstractContextManager[None]:
         """Within it the model holds the weights' moving average, if one is kept, and cannot be updated."""
-        averages = self._optimizer_state.averages() if self.applied else {}
-        current, refusal = {name: self._weights[name].numpy() for name in averages}, self._refusal
+        return self.substituted_weights(self._optimizer_state.averages() if self.applied else {})
+
+    def reschedule(self, optimizer: Optimizer) -> None:
+        """Takes the learning rates of an optimizer that differs from the present one in nothing but its schedules."""
+        self._optimizer = optimizer
+        self._optimizer_state.reschedule(optimizer)
+
+    @contextlib.contextmanager
+    def substituted_weights(self, values: Mapping[str, np.ndarray]) -> Iterator[None]:
+        """Within it the model holds `values`, by the weights' names, and cannot be updated."""
+        current, refusal = {name: self._weights[name].numpy() for name in values}, self._refusal
         try:
-            if averages:
+            if values:
                 self._refusal = "An update within averaged_weights() would be lost on leaving it. Make it outside."
-            self._assign(averages)
+            self._assign(values)
             yield
         finally:
             self._assign(current)

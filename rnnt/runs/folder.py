@@ -1,6 +1,7 @@
 """A run folder: self-contained, so that it can be moved, and loaded with nothing else."""
 
 import abc
+import dataclasses
 import hashlib
 import json
 import logging
@@ -13,6 +14,7 @@ import numpy as np
 from rnnt.config.bindings import Config
 from rnnt.config.registry import build
 from rnnt.data.tokenizers import Tokenizer
+from rnnt.decoding import SearchOptions
 from rnnt.errors import UserError
 from rnnt.models import Transducer
 from rnnt.models.layers.basic import Linear
@@ -20,6 +22,7 @@ from rnnt.module import layers_within, named_weights, uninitialized
 from rnnt.ops.pages import assign_large
 from rnnt.recipe import ModelRecipe
 from rnnt.runs.checkpoints import Checkpoints, DamagedCheckpoint
+from rnnt.runs.outcome import NGRAM_FILE, OUTCOME_FILE, Outcome
 from rnnt.system import files
 from rnnt.system.cpus import usable_cpus
 from rnnt.system.parallel import thread_map
@@ -74,6 +77,26 @@ class ModelFolder(abc.ABC):
     def config(self, overrides: Iterable[str] = ()) -> Config:
         """Returns the config for inference, which needs none of the classes that only training uses."""
         return self.training_config(overrides).for_inference()
+
+    def outcome(self) -> Outcome | None:
+        """Returns the final scores of a run from scratch, or None. Raises a `UserError` if they are damaged."""
+        return Outcome.read(self.file(OUTCOME_FILE))
+
+    def search_options(self, options: SearchOptions, recipe: ModelRecipe) -> SearchOptions:
+        """Fills in the run's own n-gram with its tuned settings, if it helps.
+
+        It is left out for a beam of 1, for another `lm`, and if the config names a search of its own.
+        """
+        if options.beam == 1 or options.lm is not None or not recipe.searches_greedily:
+            return options
+        outcome = self.outcome()
+        if outcome is None or outcome.fusion is None or not outcome.uses_ngram:
+            return options
+        if not files.exists(path := self.file(NGRAM_FILE)):
+            raise UserError(f"{path} is missing. Restore it from a copy of the run, or pass --beam=1 to do without.")
+        tuned = outcome.fusion._replace(beam=max(outcome.fusion.beam, options.nbest or 1))
+        unset = {name: value for name, value in tuned._asdict().items() if getattr(options, name) is None}
+        return dataclasses.replace(options, lm=path, **unset)
 
     def build_recipe(self) -> ModelRecipe:
         """Returns the recipe, with its tokenizer loaded. Call it while the config is active."""

@@ -7,8 +7,9 @@ from rnnt.module import uninitialized
 from rnnt.recipe import ModelRecipe, Recipe
 from rnnt.runners.assembly import count_parameters
 
-# These have no model. The tests of fine-tuning and of the export for sherpa-onnx give them one.
+# These have no model, or no sizes. The tests of fine-tuning, sizing and the export for sherpa-onnx complete them.
 PARTIAL = ("base.gin", "finetune.gin", "sherpa_onnx.gin", "sherpa_onnx_streaming.gin")
+PARTIAL += ("scratch.gin", "an4.gin", "an4_streaming.gin")
 RECIPES = sorted(name for name in shipped_configs() if "/" not in name and name not in PARTIAL)
 
 

@@ -16,7 +16,7 @@ from rnnt.data.corpus import Corpus, Utterance
 from rnnt.errors import UserError
 from rnnt.module import named_weights
 from rnnt.pretrained.opening import open_model
-from rnnt.runners import completing
+from rnnt.runners import completing, sizing
 from rnnt.runs import resuming
 from rnnt.structs import Context
 from tests import support
@@ -135,8 +135,8 @@ def test_the_model_comes_from_the_source_but_the_users_bindings_win(trained, tmp
 @pytest.mark.parametrize(("hours", "epochs"), [(0.5, 2.9), (10, 1.6), (100, 1.0), (200, 1.0)])
 def test_the_length_of_training_follows_the_corpus(hours, epochs, tmp_path):
     corpus = Corpus(Utterance(str(i), "a.wav", 30.0, "a") for i in range(int(120 * hours)))
-    config, folder = resuming.locate(["finetune.gin"], [], tmp_path, ())
-    sizes = completing.sizes_for(config, corpus, folder)
+    config, _ = resuming.locate(["finetune.gin"], [], tmp_path, ())
+    sizes = sizing.choose(config, corpus, sizing.Machine(1, False, 2)).values
     assert sizes["BATCH_SECONDS"] == 34  # The longest clip fits at the slowest speed.
     assert sizes["TRAIN_STEPS"] * 0.9 * 34 / 3600 / hours == pytest.approx(epochs, abs=0.2)
 

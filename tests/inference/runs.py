@@ -62,7 +62,7 @@ FAMILIES = {
 
 
 def write_run(path, overrides):
-    folder, config = RunFolder(path), Config(["demo.gin"], [*COMMON, *overrides])
+    folder, config = RunFolder(path), Config([support.DIGITS], [*COMMON, *overrides])
     with config.active():
         recipe = build(ModelRecipe)
         recipe.tokenizer.train(TEXTS)

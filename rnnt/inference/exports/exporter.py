@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import shlex
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -23,6 +24,8 @@ from rnnt.inference.run_engine import RunEngine
 from rnnt.models import Transducer
 from rnnt.models.layers.basic import Linear
 from rnnt.module import layers_within
+from rnnt.runs.folder import ModelFolder
+from rnnt.runs.outcome import NGRAM_FILE
 from rnnt.system import files
 
 _log = logging.getLogger(__name__)
@@ -107,6 +110,21 @@ def export(
     _log.info(
         "Wrote %s. In %d calls, its outputs are within %.1g of the checkpoint's.", folder.path, len(probes), error
     )
+    _warn_of_missing_ngram(run.folder, format)
+
+
+def _warn_of_missing_ngram(source: ModelFolder, format: str) -> None:
+    """An export searches greedily, so it says what that costs a run that uses an n-gram."""
+    outcome = source.outcome()
+    if outcome is None or outcome.fusion is None or not outcome.uses_ngram:
+        return
+    _log.warning(
+        "The export searches greedily, without the run's n-gram. On held-out speech, step %d scores %s that way, "
+        "and %s with the n-gram.", outcome.checkpoint, outcome.greedy, outcome.fused,
+    )  # fmt: skip
+    if format != "sherpa_onnx":
+        flags = [f"--lm={source.file(NGRAM_FILE)}", *(f"--{k}={v}" for k, v in outcome.fusion._asdict().items())]
+        _log.warning("To use it with the export, give `rnnt transcribe` these flags: %s", shlex.join(flags))
 
 
 def _layout(run: RunEngine, format: str, chunk: int | None) -> _Layout:

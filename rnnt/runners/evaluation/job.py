@@ -52,7 +52,7 @@ class EvaluationJob:
     ) -> None:
         check_segment_seconds(segment_seconds)
         self._segment_seconds = segment_seconds
-        self._folder, self._options, self._normalize = open_model(model_dir), options, normalize
+        self._folder, self._normalize = open_model(model_dir), normalize
         if not data and not isinstance(self._folder, RunFolder):
             raise UserError(f"{model_dir} is a pretrained model, which has no EVAL_DATA. Name a corpus with --data.")
         self._config = self._folder.config(overrides)
@@ -69,8 +69,9 @@ class EvaluationJob:
         with self._config.active():
             with self.hosts.strategy.scope():
                 recipe, self._model = self._folder.build_model(for_inference=True)
+            self._options = self._folder.search_options(options, recipe)
             self._evaluator = Evaluator(
-                recipe, self._model, self.hosts, skip_bad, options, normalize, clip_seconds, segment_seconds
+                recipe, self._model, self.hosts, skip_bad, self._options, normalize, clip_seconds, segment_seconds
             )
             self._config.refuse_unused()
 

@@ -103,10 +103,16 @@ class ScheduledEvaluation(Hook):
             self._evaluate_if_due(runner)
 
     def _evaluate_if_due(self, runner: "Runner") -> None:
+        recipe, step = runner.recipe, runner.step
+        due = step % recipe.eval_every == 0 or step == recipe.train_steps
+        if due and (step or (recipe.evaluate_source and runner.until)):
+            self.evaluate(runner)
+
+    def evaluate(self, runner: "Runner") -> None:
+        """Saves and scores the present step, unless that has been done or there is nothing to score it on."""
         recipe, step, sets = runner.recipe, runner.step, self._validation.sets
         checkpoints = self._checkpointing.checkpoints
-        due = step % recipe.eval_every == 0 or step == recipe.train_steps
-        if not (sets and due and (step or (recipe.evaluate_source and runner.until))):
+        if not sets:
             return
         if self._checkpointing.saved_step != step:
             self._checkpointing.save(wait=False)

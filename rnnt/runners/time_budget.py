@@ -1,0 +1,145 @@
+"""TRAIN_MINUTES: a short trial that turns minutes into a number of updates, and a deadline should the pace drop."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from rnnt.runners.distribute.hosts import Hosts
+from rnnt.runners.evaluation.validation import Validation
+from rnnt.runners.hooks import Hook
+from rnnt.runners.stepper import Stepper
+from rnnt.runners.train_runner import Update
+
+if TYPE_CHECKING:
+    from rnnt.runners.runner import Runner
+
+_log = logging.getLogger(__name__)
+
+GRACE = 0.06
+"""Training stops in time for the command to overrun TRAIN_MINUTES by no more than this fraction."""
+
+_TRIAL_FRACTION = 0.025
+_TRIAL_SECONDS = 3.0, 60.0
+_TRIAL_BATCHES = 24
+_SLOW_UPDATE_SECONDS = 3.0  # Preparing kernels adds little to such an update.
+_EVALUATION_SECONDS = 60.0  # Of audio.
+_EVALUATION_FRACTION = 0.05
+_MIN_STEPS = 10
+
+
+class Pace(NamedTuple):
+    """What the parts of a run take, in seconds.
+
+    Attributes:
+        update: One update, with the loading of its audio.
+        evaluation: One pass over every evaluation set.
+        conclusion: What follows the last evaluation.
+    """
+
+    update: float
+    evaluation: float
+    conclusion: float
+
+    def duration(self, steps: int, evaluations: int) -> float:
+        return steps * self.update + evaluations * self.evaluation + self.conclusion
+
+    def affordable_evaluations(self, seconds: float) -> int:
+        """How many take a twentieth of `seconds`; at least one."""
+        return max(1, int(_EVALUATION_FRACTION * seconds / max(self.evaluation, 1e-6)))
+
+    def steps_within(self, seconds: float, eval_every: int | None, evaluations: int) -> int:
+        """The updates that fit beside `evaluations` evaluations, and one more every `eval_every` updates."""
+        each = self.update + (self.evaluation / eval_every if eval_every else 0.0)
+        steps = math.floor((seconds - self.duration(0, evaluations)) / each)
+        if steps < _MIN_STEPS:
+            _log.warning(
+                "Start-up and evaluation leave no time to train, so the run makes %d updates and overruns "
+                "TRAIN_MINUTES. Raise that, or make EVAL_DATA smaller.", _MIN_STEPS,
+            )  # fmt: skip
+        return max(steps, _MIN_STEPS)
+
+
+def measure_pace(
+    stepper: Stepper,
+    validation: Validation,
+    conclusion_cost: Callable[[float, float], float],
+    hosts: Hosts,
+    budget: float,
+) -> Pace:
+    """Times real updates and evaluation, and then restores the state. Every host must call it, and gets the same pace.
+
+    Args:
+        stepper: At step 0.
+        validation: The run's.
+        conclusion_cost: From evaluation's real-time factor and its seconds of tracing to `Pace.conclusion`.
+        hosts: The slowest sets the pace.
+        budget: The seconds of the whole command, of which the timed updates take a fortieth.
+    """
+    _log.info("Timing a few updates.")
+    state = stepper.state()
+    update = _time_updates(stepper, hosts, float(np.clip(_TRIAL_FRACTION * budget, *_TRIAL_SECONDS)))
+    real_time_factor, tracing = _time_evaluation(validation)
+    stepper.restore(state)
+    audio = sum(float(corpus.durations.sum()) for corpus in validation.sets.values())
+    pace = Pace(update, real_time_factor * audio, conclusion_cost(real_time_factor, tracing))
+    return Pace(*np.max(hosts.exchange(pace), axis=0).tolist())
+
+
+def _time_updates(stepper: Stepper, hosts: Hosts, seconds: float) -> float:
+    """The mean seconds of an update, leaving out the first of each shape, for which kernels are prepared.
+
+    Short and long clips differ in cost, so it goes on to `_TRIAL_BATCHES` updates unless that takes twice as long.
+    """
+    seen = set()
+    times: list[float] = []
+    with stepper.updates(2**31, stop=False) as updates:
+        for _ in updates:
+            is_slow = stepper.timing.total > _SLOW_UPDATE_SECONDS and stepper.trainer.step > 1
+            if stepper.shapes in seen or is_slow:
+                times.append(stepper.timing.total)
+            seen.add(stepper.shapes)
+            enough = sum(times) >= (seconds if len(times) >= _TRIAL_BATCHES else 2 * seconds)
+            if not hosts.any([not enough])[0]:
+                break
+    return float(np.mean(times))
+
+
+def _time_evaluation(validation: Validation) -> tuple[float, float]:
+    """The seconds that a second of audio takes, and those that tracing took."""
+    if not validation.sets:
+        return 0.0, 0.0
+    sample = next(iter(validation.sets.values())).sample(_EVALUATION_SECONDS)
+    times = []
+    for _ in range(2):
+        began = time.monotonic()
+        validation.evaluator.score(sample)
+        times.append(time.monotonic() - began)
+    return times[1] / float(sample.durations.sum()), max(times[0] - times[1], 0.0)
+
+
+class Deadline(Hook):
+    """Stops training that has fallen behind its measured pace. The run keeps its TRAIN_STEPS, and can be resumed.
+
+    Args:
+        seconds: How long each call of `Runner.train` may make updates.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._end = math.inf
+
+    def on_start(self, runner: "Runner") -> None:
+        self._end = time.monotonic() + self._seconds
+
+    def on_update(self, runner: "Runner", update: Update) -> None:
+        if time.monotonic() > self._end and _MIN_STEPS <= runner.step < runner.until:
+            _log.warning(
+                "TRAIN_MINUTES are up after %s of training, at step %d of %d. Run the same command again to finish.",
+                tqdm.format_interval(self._seconds), runner.step, runner.until,
+            )  # fmt: skip
+            runner.stop()
