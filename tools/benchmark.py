@@ -4,6 +4,8 @@ cases:
   loss          joiner, loss and gradients; also ten times the cells, and the long batch
   step          one update of Conformer-S
   training      a hundred updates of Conformer-S on real speech, in all their shapes; needs --corpus
+  learning      the time in which scratch.gin reaches the CER that TensorFlowASR has after --minutes; needs --corpus
+                and --dev
   input         from FLAC files to augmented features, and the padding of an epoch; needs --corpus
   accumulation  four micro-batches in one update, against the same four as updates of their own
   decode        greedy search against a frame-by-frame loop and beam 4, at batch 32; one stream on one thread
@@ -66,6 +68,10 @@ CASES = {
         "tensorflowasr": Contestant("peer_tensorflowasr", ("step",), "tensorflowasr"),
     },
     "training": {"conformer_s": Contestant("training", (), once=True)},
+    "learning": {
+        "tensorflowasr": Contestant("peer_tensorflowasr_learning", (), "tensorflowasr", once=True),
+        "scratch": Contestant("learning", ("race",), once=True),
+    },
     "input": {"pipeline": Contestant("input_pipeline", ())},
     "accumulation": {"conformer_s": Contestant("ours", ("accumulation", "pruned"), once=True)},
     "decode": {name: Contestant("decode", (name,), once=True) for name in ("batch", "stream")},
@@ -108,6 +114,10 @@ def case_arguments(case: str, flags: argparse.Namespace, folder: Path) -> list[s
         return [str(Path(path).resolve()) for path in (flags.corpus, flags.lengths or flags.corpus)]
     if case == "training":
         return [str(Path(flags.corpus).resolve())]
+    if case == "learning":
+        corpora = [str(Path(path).resolve()) for path in (flags.corpus, flags.dev)]
+        run_once(Contestant("learning", ("prepare",)), Path(sys.executable), folder, str(folder), *corpora)
+        return [str(folder), str(flags.minutes), *corpora]
     if case == "streams":
         return [str(Path(path).resolve()) for path in (flags.model_dir, flags.speech)]
     if case not in ("pretrained", "fine_tune"):
@@ -157,7 +167,7 @@ def add_ratios(results: Results, matmul_rate: float) -> None:
             result["matmul_share"] = result.pop("flops") / result["seconds"] / matmul_rate
         if "audio_seconds" in result:
             result["audio_per_second"] = result.pop("audio_seconds") / result["seconds"]
-        if name.removesuffix("_bfloat16") in ("exact", "pruned", "parakeet", "adapters"):
+        if name.removesuffix("_bfloat16") in ("exact", "pruned", "parakeet", "adapters", "scratch"):
             peers = (peer for peer in PEERS if peer in results)
             result |= {f"speedup_over_{peer}": results[peer]["seconds"] / result["seconds"] for peer in peers}
 
@@ -170,6 +180,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2, help="processes for each contestant")
     parser.add_argument("--only", action="append", metavar="CONTESTANT", help="repeatable")
     parser.add_argument("--corpus", default=os.environ.get("RNNT_BENCH_CORPUS"), help="such as a LibriSpeech split")
+    parser.add_argument("--dev", help="the corpus that `learning` scores on")
+    parser.add_argument("--minutes", type=float, default=30, help="for which the peer trains in `learning`")
     parser.add_argument("--lengths", help="JSON Lines with durations and texts, for the padding (default: the corpus)")
     parser.add_argument("--speech", help="a corpus of short clips, mono at 16 kHz, for the cases with Parakeet")
     parser.add_argument("--model_dir", help="the run folder of a streaming model, for `streams`")
@@ -179,8 +191,10 @@ def main() -> None:
         parser.error("the cases with Parakeet need real audio: give a corpus with --speech")
     if "streams" in flags.cases and not (flags.speech and flags.model_dir):
         parser.error("that case needs real audio and a trained model: give --speech and --model_dir")
-    if {"input", "training"} & set(flags.cases) and not flags.corpus:
+    if {"input", "training", "learning"} & set(flags.cases) and not flags.corpus:
         parser.error("that case reads real audio: give a corpus, such as a LibriSpeech split, with --corpus")
+    if "learning" in flags.cases and not flags.dev:
+        parser.error("that case scores on held-out speech: give it with --dev")
     with tempfile.TemporaryDirectory() as folder:
         probe = run_once(Contestant("ours", ("matmul", "-")), Path(sys.executable), Path(folder, "matmul.npz"))
         rate = probe["flops"] / statistics.median(probe["calls"])

@@ -1,98 +1,145 @@
-"""Trains each encoder family and objective, at a small size, on the demo corpus: `python -m tools.compare_models`.
+"""Races methods and models by their held-out errors after equal CPU time, and prints a Markdown table.
 
-It prints a Markdown table of their scores on the corpus's test voices. Finished runs are not trained again.
+taskset -c 0 python -m tools.compare_models --train=train.jsonl --dev=dev.jsonl --only=baseline --only=adamw
+
+Each variant is one change to the baseline. The learning rate follows the CPU time that the process has used, so a
+cheaper update buys more updates and other work on the machine matters little. Start-up and tracing do not count.
 """
 
 import argparse
-import statistics
+import dataclasses
+import tempfile
+import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from rapidfuzz.distance import Levenshtein
+import gin
 
 import rnnt
-from rnnt.data.audio import read_utterance
-from rnnt.data.sources import load_corpus
 
-COMMON = ("TRAIN_STEPS=1000", "EVAL_EVERY=1000", "CHECKPOINT_EVERY=1000")
-STREAMING = ("models/streaming_conformer_tiny.gin",)
-SHALLOW = ("StreamingConformerEncoder.blocks=2", "StreamingConformerEncoder.kernel_size=7")
+BASELINE = """
+include 'scratch.gin'
+TOKENIZER = @CharacterTokenizer()
+LOSS = @ExactLoss
+MEL_BINS = 40
+SUBSAMPLING_CHANNELS = 32
+ENCODER_WIDTH = 96
+ENCODER_BLOCKS = 4
+ATTENTION_HEADS = 4
+PREDICTOR_WIDTH = 64
+JOINT_WIDTH = 96
+BATCH_SECONDS = 48
+LEARNING_RATE = 5e-3
+WARMUP_STEPS = 100
+EMA_DECAY = 0.99
+DROPOUT = 0.0
+TIME_MASKS = 2
+FREQUENCY_MASK_BINS = 7
+FREQUENCY_WARP = 0.0
+SPLICED_SHARE = 0.0
+NGRAM_ORDER = 0
+Recipe.waveform_augmentations = []
+Recipe.examples = 0
 
+TRAIN_STEPS = 1000000
+EVAL_EVERY = %TRAIN_STEPS
+CHECKPOINT_EVERY = %TRAIN_STEPS
+AdamW.learning_rate = @CpuTimeSchedule()
+CpuTimeSchedule.peak = %LEARNING_RATE
+CpuTimeSchedule.warmup_steps = %WARMUP_STEPS
+"""
 
-class Variant(NamedTuple):
-    """What is added to demo.gin."""
-
-    gin_files: tuple[str, ...] = ()
-    overrides: tuple[str, ...] = ()
-    chunk_ms: int | None = None
-
-
-VARIANTS = {
-    "conformer": Variant(),
-    "fastconformer": Variant(
-        (), ("ConformerEncoder.subsampling=@DepthwiseSubsampling", "DepthwiseSubsampling.channels=32")
-    ),
-    "contextnet": Variant(
-        (),
-        (
-            "Transducer.encoder=@ContextNetEncoder",
-            "ContextNetEncoder.stages=[(192, 1, 2), (256, 1, 2), (320, 2, 2)]",
-            "ContextNetEncoder.layers=2",
-            "ContextNetEncoder.channels=320",
-        ),
-    ),
-    "lstm": Variant(
-        (),
-        (
-            "Transducer.encoder=@LstmEncoder",
-            "LstmEncoder.units=192",
-            "LstmEncoder.projection=96",
-            "LstmEncoder.layers=2",
-            "LstmEncoder.stack=4",
-            "LstmEncoder.reduce_after=1",
-            "LogMel.normalization=global",
-        ),
-        chunk_ms=80,
-    ),
-    "pruned": Variant(("losses/pruned.gin",)),
-    "tdt": Variant(("losses/tdt.gin",)),
-    "hat": Variant(("losses/hat.gin",)),
-    "streaming": Variant(STREAMING, SHALLOW, 160),
-    "streaming_fast_emit": Variant((*STREAMING, "losses/fast_emit.gin"), (*SHALLOW, "FastEmit.weight=0.1"), 160),
-    "streaming_delay_penalty": Variant(
-        (*STREAMING, "losses/delay_penalty.gin"), (*SHALLOW, "DelayPenalty.weight=0.01"), 160
-    ),
+_FAST = "LEARNING_RATE=1e-2"
+_BPE = "TOKENIZER=@SentencePieceTokenizer()"
+_80_MS = "LogMel.hop_ms=20", "LogMel.window_ms=32"
+VARIANTS: dict[str, Sequence[str]] = {
+    "baseline": [],
+    "adamw": ["Recipe.optimizer=@AdamW()", "LEARNING_RATE=2.5e-3"],
+    "higher_rate": [_FAST],
+    "cosine": ["CpuTimeSchedule.cosine=True"],
+    "half_batch": ["BATCH_SECONDS=24", "Muon.iterations=4"],
+    "no_masks": ["TIME_MASKS=0", "SpecAugment.frequency_masks=0"],
+    "60_ms": ["LogMel.hop_ms=15", "LogMel.window_ms=32"],
+    "80_ms": _80_MS,
+    "80_ms_bpe": [*_80_MS, _BPE, "VOCAB_SIZE=128"],
+    "80_bins": ["MEL_BINS=80", "FREQUENCY_MASK_BINS=14"],
+    "wide": ["ENCODER_WIDTH=144", "ENCODER_BLOCKS=2"],
+    "thin_feed_forward": ["ConformerEncoder.expansion=2"],
+    "longer_context": ["StatelessPredictor.history=4"],
+    "pruned": ["LOSS=@PrunedLoss"],
+    "no_ctc": ["TransducerObjective.ctc_weight=0"],
+    "spliced_half": [_FAST, "SPLICED_SHARE=0.5", "FREQUENCY_WARP=0.08"],
+    "spliced": [_FAST, "SPLICED_SHARE=0.75"],
+    "spliced_bpe": [_FAST, "SPLICED_SHARE=0.75", _BPE, "VOCAB_SIZE=256"],
+    "streaming": ["Transducer.encoder=@StreamingConformerEncoder"],
+    "lstm": [
+        *("Transducer.encoder=@LstmEncoder", "LstmEncoder.units=256", "LstmEncoder.projection=128"),
+        *("LstmEncoder.layers=3", "LstmEncoder.stack=2", "LstmEncoder.reduce_after=1"),
+    ],
+    "contextnet": [
+        *("Transducer.encoder=@ContextNetEncoder", "ContextNetEncoder.layers=3", "ContextNetEncoder.channels=320"),
+        "ContextNetEncoder.stages=[(192, 1, 2), (256, 1, 2), (384, 4, 1)]",
+    ],
+    "tdt": ["Transducer.joiner=@TdtJoiner", "ExactLoss.regularizers=[@StepPenalty()]"],
+    "hat": ["Transducer.joiner=@HatJoiner"],
 }
+_UNTIMED_UPDATES = 12
+_RESOLUTION = 10**6  # Of the schedule, in steps over the whole race.
 
 
-def table_row(name: str, folder: Path, split: str) -> str:
-    variant = VARIANTS[name]
-    runner = rnnt.Runner.from_gin(["demo.gin", *variant.gin_files], [*COMMON, *variant.overrides], folder / name)
-    runner.train()
-    recognizer = rnnt.Recognizer.load(folder / name, chunk_ms=variant.chunk_ms)
-    errors, words, leads = 0, 0, []
-    for utterance in load_corpus(f"rnnt://demo/{split}.jsonl"):
-        heard = recognizer.transcribe(read_utterance(utterance, recognizer.sample_rate), recognizer.sample_rate)
-        reference = utterance.text.split()
-        errors, words = errors + Levenshtein.distance(reference, heard.text.split()), words + len(reference)
-        if len(heard.words) == len(reference):
-            leads += [
-                word.start - (i + 0.5) / len(reference) * utterance.duration for i, word in enumerate(heard.words)
-            ]
-    parameters = sum(weight.numpy().size for weight in runner.model.trainable_weights)
-    delay = f"{1000 * statistics.mean(leads):+.0f} ms" if variant.chunk_ms and leads else ""
-    return f"| {name} | {parameters / 1e6:.2f}M | {errors / words:.1%} | {delay} |"
+@dataclasses.dataclass
+class CpuClock:
+    """A hook that stops training after so many seconds of CPU time."""
+
+    seconds: float
+    began: float | None = None
+
+    @property
+    def progress(self) -> float:
+        return 0.0 if self.began is None else (time.process_time() - self.began) / self.seconds
+
+    def __call__(self, runner: "rnnt.Runner", _: Any) -> None:
+        if runner.step == _UNTIMED_UPDATES:
+            self.began = time.process_time()
+        if self.progress >= 1:
+            runner.stop()
+
+
+def table_row(name: str, flags: argparse.Namespace) -> str:
+    runner_class = rnnt.Runner  # It sets TensorFlow's defaults, before anything imports that.
+    from rnnt.optimizers import CosineSchedule, LinearSchedule, Schedule
+    from rnnt.runners.assembly import count_parameters
+
+    clock = CpuClock(flags.seconds)
+
+    def cpu_time_schedule(peak: float, warmup_steps: int, cosine: bool = False) -> Schedule:
+        fall = (CosineSchedule if cosine else LinearSchedule)(peak, 0, _RESOLUTION)
+        return lambda step: min(peak * (step + 1) / warmup_steps, fall(int(clock.progress * _RESOLUTION)))
+
+    gin.enter_interactive_mode()
+    gin.external_configurable(cpu_time_schedule, "CpuTimeSchedule")
+    settings = [f"TRAIN_DATA={flags.train!r}", f"EVAL_DATA={flags.dev!r}", f"SEED={flags.seed}", *VARIANTS[name]]
+    with tempfile.TemporaryDirectory() as folder:
+        (config := Path(folder, "baseline.gin")).write_text(BASELINE)
+        runner = runner_class.from_gin([str(config)], settings, Path(folder, "run"), "cpu", hooks=[clock])
+        runner.train()
+        scores = runner.evaluate()
+    millions = count_parameters(runner.model) / 1e6
+    return f"| {name} | {millions:.2f}M | {runner.step:,} | {scores['cer']:.1%} | {scores['wer']:.1%} |"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--train", required=True, metavar="CORPUS")
+    parser.add_argument("--dev", required=True, metavar="CORPUS")
+    parser.add_argument("--seconds", type=float, default=180, help="of CPU time for each variant (default: 180)")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", action="append", choices=VARIANTS, help="repeatable")
-    parser.add_argument("--folder", type=Path, default=Path("runs/compare"))
-    parser.add_argument("--split", choices=["dev", "test"], default="test", help="choose settings on dev")
     flags = parser.parse_args()
-    print("| Model | Parameters | WER | Delay |\n|---|---|---|---|")
+    print("| Variant | Parameters | Updates | CER | WER |\n|---|---|---|---|---|")
     for name in flags.only or VARIANTS:
-        print(table_row(name, flags.folder, flags.split), flush=True)
+        print(table_row(name, flags), flush=True)
 
 
 if __name__ == "__main__":
