@@ -15,7 +15,7 @@ import rnnt.data.augment
 import rnnt.features
 import rnnt.losses
 import rnnt.models  # noqa: F401
-from rnnt.config.ranges import Count, Natural, NonNegative, Positive, Size
+from rnnt.config.ranges import BelowOne, Count, Natural, NonNegative, Positive, Size
 from rnnt.data.loader import Augmentation, pad
 from rnnt.data.plan import BatchPlan
 from rnnt.data.shapes import StaticShapes
@@ -187,7 +187,7 @@ class Recipe:
     checkpoint_minutes: NonNegative | None = None
     keep_last: Count = 3
     keep_best: Natural = 1
-    average_decay: float | None = None
+    average_decay: BelowOne | None = None
     loss_scale: Positive = 256.0
     loss_scale_interval: Count = 1000
     max_skips: Count = 10

@@ -178,7 +178,7 @@ def _fit_to_minutes(parts: Parts, as_written: Config, given: Mapping[str, Any], 
 def _log_duration(parts: Parts) -> None:
     steps = parts.recipe.train_steps
     seconds = _measure_pace(parts, budget=0.0).duration(steps, math.ceil(steps / parts.recipe.eval_every))
-    _log.info("Training will take about %s. --gin.TRAIN_MINUTES=N sets another length.", tqdm.format_interval(seconds))
+    _log.info("Training will take about %s. TRAIN_MINUTES sets another length.", tqdm.format_interval(seconds))
 
 
 def _measure_pace(parts: Parts, budget: float) -> time_budget.Pace:

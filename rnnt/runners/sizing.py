@@ -91,7 +91,7 @@ class Choices:
     def choose(self, macro: str, value: Any, reason: str = "") -> Any:
         """Sets a macro that is open. Returns the value that then holds, which may be the user's."""
         if macro not in self._open:
-            return self.config.value(macro)
+            return self.config.value(macro) if self.config.uses(macro) else value
         self.values[macro] = value
         self._reasons[macro] = reason
         return value
@@ -172,7 +172,7 @@ def _from_scratch(choices: Choices, corpus: Corpus, machine: Machine) -> None:
 
     text = TextStatistics.of(corpus)
     _choose_tokens(choices, text, trained_hours)
-    _choose_regularization(choices, text, hours, epochs)
+    _choose_regularization(choices, text, size.bins, hours, epochs)
 
 
 def _trained_hours(config: Config, hours: float, size: ModelSize, machine: Machine) -> float:
@@ -203,21 +203,19 @@ def _longest_seconds(config: Config, corpus: Corpus) -> int:
 
 def _choose_model(choices: Choices, size: ModelSize) -> ModelSize:
     """Returns the size with the user's changes."""
-    width = (
-        choices.choose("ENCODER_WIDTH", size.width, "grows with the corpus and the length of training") or size.width
-    )
-    blocks = choices.choose("ENCODER_BLOCKS", size.blocks) or size.blocks
+    width = choices.choose("ENCODER_WIDTH", size.width, "grows with the corpus and the length of training")
+    blocks = choices.choose("ENCODER_BLOCKS", size.blocks)
     choices.choose("ATTENTION_HEADS", size.heads)
     choices.choose("SUBSAMPLING_CHANNELS", size.channels)
     choices.choose("PREDICTOR_WIDTH", 64 if width <= 96 else width)
     choices.choose("JOINT_WIDTH", width)
-    choices.choose("MEL_BINS", size.bins)
+    bins = choices.choose("MEL_BINS", size.bins)
     encoder = choices.config.value("Transducer.encoder")
     if encoder in (Reference("ConformerEncoder"), Reference("ContextNetEncoder")):
         choices.choose("NORMALIZATION", "utterance", "evens out microphones")
     else:
         choices.choose("NORMALIZATION", "global", "a stream does not know its utterance's mean")
-    return size._replace(width=width, blocks=blocks)
+    return size._replace(width=width, blocks=blocks, bins=bins)
 
 
 class TextStatistics(NamedTuple):
@@ -248,16 +246,17 @@ def _choose_tokens(choices: Choices, text: TextStatistics, trained_hours: float)
     config = choices.config
     word_pieces = Reference("SentencePieceTokenizer", call=True)
     characters = Reference("CharacterTokenizer", call=True)
-    if config.value("VOCAB_SIZE"):
+    if (given_pieces := config.value("VOCAB_SIZE")) is not None:
+        config.with_values({"TOKENIZER": word_pieces}, "VOCAB_SIZE").check_values(allow_none=True)
         choices.choose("TOKENIZER", word_pieces, "since VOCAB_SIZE is set")
     elif trained_hours >= _WORD_PIECE_HOURS and text.alphabet < 250:
         choices.choose("TOKENIZER", word_pieces, "BPE, for a long training")
     else:
-        choices.choose("TOKENIZER", characters, f"about {text.alphabet} characters; --gin.VOCAB_SIZE=N gives BPE")
+        choices.choose("TOKENIZER", characters, f"about {text.alphabet} characters; VOCAB_SIZE gives BPE")
     most_pieces = choices.choose("VOCAB_SIZE", max(500, 2 * text.alphabet), "at most")
 
     by_character = choices.values.get("TOKENIZER", config.value("ModelRecipe.tokenizer")) == characters
-    vocabulary = text.alphabet if by_character else most_pieces
+    vocabulary = text.alphabet if by_character else given_pieces or most_pieces
     tokens = text.characters if by_character else text.characters / 3
     choices.choose("NGRAM_ORDER", 7 if vocabulary < 100 else 4, "of the language model; 0 builds none")
     if tokens * (vocabulary + 100) < 10_000 or config.value("Transducer.joiner") == Reference("TdtJoiner"):
@@ -266,11 +265,10 @@ def _choose_tokens(choices: Choices, text: TextStatistics, trained_hours: float)
         choices.choose("LOSS", Reference("PrunedLoss"), "cheaper for long transcripts or many tokens")
 
 
-def _choose_regularization(choices: Choices, text: TextStatistics, hours: float, epochs: float) -> None:
+def _choose_regularization(choices: Choices, text: TextStatistics, bins: int, hours: float, epochs: float) -> None:
     """Regularization slows the first epochs down, so it grows with their number. A small corpus overfits sooner."""
     exposure = epochs * max(math.sqrt(4 / hours), 1.0)
     strength = float(np.clip(math.log(exposure / 3) / math.log(20), 0, 1))  # From 3 epochs to 60.
-    bins = choices.values.get("MEL_BINS") or choices.config.value("MEL_BINS")
     is_large = hours >= _LARGE_HOURS
     reason = f"for about {epochs:.2g} epochs" if epochs < 10 else f"for about {epochs:.0f} epochs"
     choices.choose("TIME_MASKS", round(strength * (20 if is_large else 6)), reason)

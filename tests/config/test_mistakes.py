@@ -10,7 +10,7 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
-from rnnt import train
+from rnnt import Runner, train
 from rnnt.config import annotations, registry
 from rnnt.config.bindings import Config, shipped_configs
 from rnnt.errors import UserError
@@ -40,9 +40,21 @@ WRONG = {
     "SAMPLE_RATE": [*NO_COUNT, "0", "16", "None", "1e9"],
     "SEED": [*NO_COUNT, "None"],
     "TRAIN_DATA": [*NO_CORPUS, "None"],
+    "TRAIN_MINUTES": [*NO_NUMBER, "0", "-1"],
     "TRAIN_STEPS": [*NO_COUNT, "0"],
     "VOCAB_SIZE": [*NO_COUNT, "0", "3", "None", "1e12"],
     "WARMUP_STEPS": NO_COUNT,
+}
+NO_SIZE, NO_FRACTION = [*NO_COUNT, "0"], [*NO_NUMBER, "-0.1", "2"]
+WRONG_FROM_SCRATCH = {
+    **dict.fromkeys(("ENCODER_WIDTH", "ENCODER_BLOCKS", "ATTENTION_HEADS", "PREDICTOR_WIDTH", "MEL_BINS"), NO_SIZE),
+    **dict.fromkeys(("SUBSAMPLING_CHANNELS", "TIME_MASKS", "FREQUENCY_MASK_BINS", "NGRAM_ORDER"), NO_COUNT),
+    **dict.fromkeys(("EMA_DECAY", "FREQUENCY_WARP", "SPLICED_SHARE"), NO_FRACTION),
+    "LOSS": ["5", "'exact'", "@ExactLoss()", "@AdamW"],
+    "NORMALIZATION": ["5", "['global']"],
+    "TOKENIZER": ["5", "'characters'", "@CharacterTokenizer"],
+    "VOCAB_SIZE": NO_SIZE,
+    "TRAIN_STEPS": NO_SIZE,
 }
 
 
@@ -63,7 +75,16 @@ def warnings(caplog, monkeypatch):
 
 
 def test_every_shipped_macro_is_tried():
-    assert {key for name in shipped_configs() for key in Config([name]).values() if "." not in key} == WRONG.keys()
+    macros = {key for name in shipped_configs() for key in Config([name]).values() if "." not in key}
+    assert macros == WRONG.keys() | WRONG_FROM_SCRATCH.keys()
+
+
+@pytest.mark.parametrize("macro", WRONG_FROM_SCRATCH)
+def test_a_wrong_value_is_refused_before_other_choices_are_made_from_it(macro, tiny, mine, tmp_path):
+    for value in WRONG_FROM_SCRATCH[macro]:
+        config = mine(f"{macro} = {value}", base="scratch.gin")
+        with pytest.raises(UserError, match=f"line 2: {macro} is"):
+            Runner.from_gin([config], [], tmp_path / "run", "cpu", train_data=support.demo_rows("train", 8))
 
 
 @pytest.mark.parametrize("macro", WRONG)
@@ -86,7 +107,7 @@ def test_a_wrong_value_of_a_macro_gives_one_message_that_names_it(macro, tiny, m
         ("LEARNIG_RATE = 1e-4", "nothing reads the macro LEARNIG_RATE. Did you mean LEARNING_RATE?"),
         ("learning_rate = 1e-4", "Did you mean LEARNING_RATE?"),
         ("SEED = None", "SEED is None, but it sets Recipe.seed, which takes a whole number of at least 0."),
-        ("LEARNING_RATE = -1e-3", "is -0.001, but it sets CosineSchedule.peak, which takes a number of at least 0."),
+        ("LEARNING_RATE = -1e-3", "is -0.001, but it sets LinearSchedule.peak, which takes a number of at least 0."),
         ("AdamW.beta_2 = 1", "AdamW.beta_2 is 1, but it takes a number of at least 0 and below 1."),
         ("AdamW.clip_norm = 'none'", "takes a number above 0, or None."),
         ("AdamW.learning_rate = @CosineSchedule", "or a component, written @Name()."),

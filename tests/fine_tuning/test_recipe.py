@@ -63,7 +63,12 @@ def outputs(model):
 
 def test_the_command_says_what_it_chose_and_ends_with_both_scores(tuned):
     root, _, printed, logged = tuned
-    for said in ("are held out for evaluation", "are learnt as sentences", "vocabulary is extended", "EVAL_EVERY = 2"):
+    for said in (
+        "are held out for evaluation",
+        "are learnt as sentences",
+        "vocabulary is extended",
+        "--gin.EVAL_EVERY=2",
+    ):
         assert said in logged
     rows = support.metrics(root / "run", "eval")
     assert [row["step"] for row in rows] == [0, 2, 4] and rows[2]["loss"] < min(rows[0]["loss"], rows[1]["loss"])

@@ -11,6 +11,7 @@ import gin
 import numpy as np
 import tensorflow as tf
 
+from rnnt.config.ranges import BelowOne
 from rnnt.data.audio import read_utterance
 from rnnt.data.corpus import Corpus, Utterance, has_extras
 from rnnt.data.loader import Reader
@@ -76,7 +77,7 @@ class Splicing:
         UserError: If a setting is out of range.
     """
 
-    share: float = 0.75
+    share: BelowOne = 0.75
     utterances: int = 30000
     words: tuple[int, int] = (2, 9)
     max_hours: float = 2.0
