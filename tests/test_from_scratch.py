@@ -104,6 +104,24 @@ def test_the_same_command_again_trains_nothing_and_prints_the_report(finished, c
     assert (finished.folder / "outcome.json").stat().st_mtime_ns == before
 
 
+def test_two_workers_renew_a_deleted_outcome_with_the_same_result(finished, worker, tmp_path):
+    copy = shutil.copytree(finished.folder, tmp_path / "run")
+    for name in ("outcome.json", "ngram.arpa.gz"):
+        (copy / name).unlink()
+    with (
+        worker(0, "rnnt.train", f"--model_dir={copy}") as chief,
+        worker(1, "rnnt.train", f"--model_dir={copy}") as other,
+    ):
+        assert (chief.finish()[0], other.finish()[0]) == (finished.printed, "")
+
+
+def test_two_workers_agree_on_the_updates_that_the_minutes_allow(worker, tiny, tmp_path):
+    flags = f"--gin_file={tiny}", "--gin.TRAIN_MINUTES=0.01", f"--model_dir={tmp_path / 'run'}"
+    with worker(0, "rnnt.train", *flags) as chief, worker(1, "rnnt.train", *flags) as other:
+        assert all("so the run makes 10 updates and overruns" in each.finish()[1] for each in (chief, other))
+    assert RunFolder(tmp_path / "run").checkpoints.steps()[-1] == 10
+
+
 @pytest.fixture
 def clock(monkeypatch):
     """Time passes only in updates, each of which takes `clock.pace` seconds."""

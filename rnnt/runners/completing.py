@@ -103,9 +103,9 @@ def length_for(config: Config, sized: Config, pace: Pace, seconds: float, corpus
     """Chooses and logs the length of a run that is to end in `seconds`. `sized` is `config` after `with_sizes`."""
     hours = float(corpus.durations.sum()) / 3600
     eval_every = config.value("Recipe.eval_every")
-    evaluations = (
-        1 if eval_every else min(sizing.count_evaluations(config, hours), pace.affordable_evaluations(seconds))
-    )
+    evaluations = min(sizing.count_evaluations(config, hours), pace.affordable_evaluations(seconds))
+    if eval_every:
+        evaluations = 1  # The last one. The others count towards the updates.
     steps = pace.steps_within(seconds, eval_every, evaluations + config.value("Recipe.evaluate_source"))
     choices = sizing.Choices(config)
     sizing.choose_length(choices, steps, f"at {pace.update:.3g} s each", evaluations)

@@ -274,7 +274,7 @@ def _choose_regularization(choices: Choices, text: TextStatistics, bins: int, ho
     choices.choose("TIME_MASKS", round(strength * (20 if is_large else 6)), reason)
     choices.choose("FREQUENCY_MASK_BINS", round(strength * bins * (0.34 if is_large else 0.2)), reason)
     choices.choose("FREQUENCY_WARP", 0.08 if exposure >= 15 and not is_large else 0.0, reason)
-    choices.choose("DROPOUT", 0.1 if exposure >= (10 if is_large else 50) else 0.0, reason)
+    choices.choose("DROPOUT", 0.1 if exposure >= (10 if is_large else 40) else 0.0, reason)
     share = 0.75 if exposure >= 60 else 0.5
     splices = text.is_spaced and hours <= 2 and exposure >= 15
     choices.choose("SPLICED_SHARE", share if splices else 0.0, "of the clips are the corpus's words in new orders")

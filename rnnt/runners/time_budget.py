@@ -27,7 +27,7 @@ _TRIAL_FRACTION = 0.025
 _TRIAL_SECONDS = 3.0, 60.0
 _TRIAL_BATCHES = 24
 _SLOW_UPDATE_SECONDS = 3.0  # Preparing kernels adds little to such an update.
-_EVALUATION_SECONDS = 60.0  # Of audio.
+_EVALUATION_SECONDS = 20.0, 300.0  # Of audio: what training gets through in a second, within these bounds.
 _EVALUATION_FRACTION = 0.05
 _MIN_STEPS = 10
 
@@ -83,15 +83,16 @@ def measure_pace(
     _log.info("Timing a few updates.")
     state = stepper.state()
     update = _time_updates(stepper, hosts, float(np.clip(_TRIAL_FRACTION * budget, *_TRIAL_SECONDS)))
-    real_time_factor, tracing = _time_evaluation(validation)
-    stepper.restore(state)
+    stepper.restore(state)  # A barely trained model may babble, and is then far slower to decode than it will be.
+    sample_seconds = float(np.clip(stepper.timing.audio / update, *_EVALUATION_SECONDS))
+    real_time_factor, tracing = _time_evaluation(validation, sample_seconds)
     audio = sum(float(corpus.durations.sum()) for corpus in validation.sets.values())
     pace = Pace(update, real_time_factor * audio, conclusion_cost(real_time_factor, tracing))
     return Pace(*np.max(hosts.exchange(pace), axis=0).tolist())
 
 
 def _time_updates(stepper: Stepper, hosts: Hosts, seconds: float) -> float:
-    """The mean seconds of an update, leaving out the first of each shape, for which kernels are prepared.
+    """The slowest host's mean seconds an update, leaving out the first of each shape, for which kernels are prepared.
 
     Short and long clips differ in cost, so it goes on to `_TRIAL_BATCHES` updates unless that takes twice as long.
     """
@@ -106,14 +107,14 @@ def _time_updates(stepper: Stepper, hosts: Hosts, seconds: float) -> float:
             enough = sum(times) >= (seconds if len(times) >= _TRIAL_BATCHES else 2 * seconds)
             if not hosts.any([not enough])[0]:
                 break
-    return float(np.mean(times))
+    return max(hosts.exchange(float(np.mean(times))))
 
 
-def _time_evaluation(validation: Validation) -> tuple[float, float]:
+def _time_evaluation(validation: Validation, sample_seconds: float) -> tuple[float, float]:
     """The seconds that a second of audio takes, and those that tracing took."""
     if not validation.sets:
         return 0.0, 0.0
-    sample = next(iter(validation.sets.values())).sample(_EVALUATION_SECONDS)
+    sample = next(iter(validation.sets.values())).sample(sample_seconds)
     times = []
     for _ in range(2):
         began = time.monotonic()

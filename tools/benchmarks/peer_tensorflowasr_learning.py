@@ -91,10 +91,9 @@ def train(model: Conformer, data: Iterator[schemas.TrainData], seconds: float) -
 def transcribe(model: Conformer, clips: Sequence[np.ndarray]) -> list[list[int]]:
     @tf.function(input_signature=[tf.TensorSpec([BATCH_SIZE, None]), tf.TensorSpec([BATCH_SIZE], tf.int32)])
     def recognize(audio: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+        blanks = tf.zeros([BATCH_SIZE, 1], tf.int32)
         states = model.get_initial_encoder_states(BATCH_SIZE), model.get_initial_decoder_states(BATCH_SIZE)
-        return model.recognize(
-            schemas.PredictInput(audio, lengths, model.get_initial_tokens(BATCH_SIZE), *states)
-        ).tokens
+        return model.recognize(schemas.PredictInput(audio, lengths, blanks, *states)).tokens
 
     found = []
     for start in range(0, len(clips), BATCH_SIZE):

@@ -25,7 +25,7 @@ USELESS_CER = 0.7
 _EXAMPLES = 4
 _TRAINING_SECONDS = 180.0
 _TUNING_SECONDS = 300.0
-_BEAM_COST = 3.0  # Of decoding with the beam and the n-gram, in greedy passes.
+_BEAM_COST = 2.5  # Of decoding with the beam and the n-gram, in greedy passes.
 _TRACING_COST = 3.0  # Of building the n-gram and tracing its search, in traces of the greedy one.
 
 
