@@ -141,10 +141,7 @@ def assemble(
         elif recipe.from_scratch and not resumes and as_written.value("TRAIN_STEPS") is None:
             _log_duration(parts)
         run.operative_config = config.refuse_unused()
-    run.clip_seconds = round(float(np.percentile(data.corpus.durations, 99)), 2)
-    if recipe.fine_tuning.inherit_model:  # Short clips do not make the model forget how to hear long ones.
-        before = warm_start.clip_seconds if warm_start else folder.record()["clip_seconds"]
-        run.clip_seconds = max(run.clip_seconds, before)
+    run.clip_seconds = _clip_seconds(data.corpus, recipe, warm_start, folder)
     return parts
 
 
@@ -157,6 +154,15 @@ def describe_parameters(layer: keras.layers.Layer) -> str:
     """Returns that number as text, with how many of them are frozen."""
     frozen = sum(math.prod(weight.shape) for weight in layer.weights if is_frozen_parameter(weight))
     return f"{count_parameters(layer):,}" + f" ({frozen:,} frozen)" * bool(frozen)
+
+
+def _clip_seconds(corpus: Corpus, recipe: Recipe, warm_start: WarmStart | None, folder: RunFolder) -> float:
+    """The length that nearly all training clips stay within. Fine-tuning on shorter clips does not lower it."""
+    seconds = round(float(np.percentile(corpus.durations, 99)), 2)
+    if not recipe.fine_tuning.inherit_model:
+        return seconds
+    before = warm_start.clip_seconds if warm_start else folder.record()["clip_seconds"]
+    return max(seconds, before)
 
 
 def _fit_to_minutes(parts: Parts, as_written: Config, given: Mapping[str, Any], began: float, resumes: bool) -> Parts:

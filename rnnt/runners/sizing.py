@@ -25,6 +25,7 @@ MACROS = (
 
 _FILLED = 0.9  # The fraction of an update's seconds that is audio: the rest is padding, or too short for another clip.
 _MIN_BATCH_SECONDS = 48
+_MAX_BATCH_SECONDS = 900
 _MIN_FINE_TUNING_BATCH_SECONDS = 24
 _UPDATES_PER_BATCH_SECOND = 240  # So 11,500 updates of 48 s, or 216,000 of 900 s.
 _TEXT_SAMPLE_SECONDS = 36_000.0
@@ -178,7 +179,8 @@ def _from_scratch(choices: Choices, corpus: Corpus, machine: Machine) -> None:
 def _trained_hours(config: Config, hours: float, size: ModelSize, machine: Machine) -> float:
     """The audio that a model of this size would be trained on, over all epochs."""
     if steps := config.value("TRAIN_STEPS"):
-        batch = config.value("BATCH_SECONDS") or min(max(steps / _UPDATES_PER_BATCH_SECOND, _MIN_BATCH_SECONDS), 900)
+        usual = min(max(steps / _UPDATES_PER_BATCH_SECOND, _MIN_BATCH_SECONDS), _MAX_BATCH_SECONDS)
+        batch = config.value("BATCH_SECONDS") or usual
         return steps * _FILLED * batch / 3600
     if minutes := config.value("Recipe.train_minutes"):
         return 0.9 * minutes / 60 * size.audio_per_second(machine)
@@ -187,7 +189,8 @@ def _trained_hours(config: Config, hours: float, size: ModelSize, machine: Machi
 
 def _batch_seconds(trained_hours: float) -> int:
     """The batch and the number of updates both grow with the root of the audio trained on."""
-    return min(12 * round(math.sqrt(trained_hours * 3600 / _UPDATES_PER_BATCH_SECOND / _FILLED) / 12), 900)
+    seconds = math.sqrt(trained_hours * 3600 / _UPDATES_PER_BATCH_SECOND / _FILLED)
+    return min(12 * round(seconds / 12), _MAX_BATCH_SECONDS)
 
 
 def _least_batch_seconds(config: Config, corpus: Corpus, machine: Machine) -> int:

@@ -83,7 +83,7 @@ def measure_pace(
     _log.info("Timing a few updates.")
     state = stepper.state()
     update = _time_updates(stepper, hosts, float(np.clip(_TRIAL_FRACTION * budget, *_TRIAL_SECONDS)))
-    stepper.restore(state)  # A barely trained model may babble, and is then far slower to decode than it will be.
+    stepper.restore(state)  # First, so that what a barely trained model emits does not set the decoding time.
     sample_seconds = float(np.clip(stepper.timing.audio / update, *_EVALUATION_SECONDS))
     real_time_factor, tracing = _time_evaluation(validation, sample_seconds)
     audio = sum(float(corpus.durations.sum()) for corpus in validation.sets.values())

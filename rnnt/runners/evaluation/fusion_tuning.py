@@ -29,7 +29,7 @@ BEAM = 8
 TRIALS = 6
 """How many settings are tried."""
 
-_MAX_TOKENS = 500_000  # Estimating takes about 1 kB for each.
+_MAX_TOKENS = 500_000  # The counts are held in memory.
 _START = 0.4, 0.5
 _STEPS = (0.2, 0.5), (-0.2, -0.5), (0.0, 0.5), (0.0, -0.5), (0.2, 0.0), (-0.2, 0.0)
 
