@@ -1,5 +1,9 @@
-"""What a release stored must open in every later one. Never renew these fixtures or their figures."""
+"""What a release stored must open in every later one. Never renew these fixtures or their figures.
 
+The commit b27c356 wrote `fixtures/v1`, and 72a69a9 wrote `fixtures/v2` and measured its `expected.json`.
+"""
+
+import json
 import re
 import shutil
 import tarfile
@@ -17,12 +21,15 @@ from rnnt.errors import UserError
 from rnnt.inference.exports import backends
 from tests import support
 from tests.inference import runs
+from tests.pretrained.models import FIXTURES
 
 VERSION_1 = Path(__file__).parent / "fixtures/v1"
+VERSION_2 = Path(__file__).parent / "fixtures/v2"
+EXPECTED = json.loads((VERSION_2 / "expected.json").read_text())
 
 
-def unpack(name, folder):
-    with tarfile.open(VERSION_1 / name) as archive:
+def unpack(name, folder, version=VERSION_1):
+    with tarfile.open(version / name) as archive:
         archive.extractall(folder, filter="data")
 
 
@@ -79,3 +86,42 @@ def test_an_onnx_export_with_signed_bytes_runs_unsigned_and_close_to_its_float_f
     given = "".join(str(onnx.load_from_string(call.args[0])) for call in sessions.call_args_list)
     types = {int(code) for code in re.findall(r"data_type: (\d+)", given)}
     assert types & {onnx.TensorProto.INT8, onnx.TensorProto.UINT8} == {onnx.TensorProto.UINT8}
+
+
+@pytest.fixture
+def version_2(tmp_path, monkeypatch):
+    unpack("stored.tar.xz", tmp_path, VERSION_2)
+    shutil.copytree(FIXTURES / "tdt", tmp_path / "source")
+    monkeypatch.chdir(tmp_path)
+
+
+def assert_transcribes(folder, expected):
+    result = Recognizer.load(folder).transcribe(runs.CLIP)
+    assert result.text == expected["text"]
+    assert [word.start for word in result.words] == expected["starts"]
+    assert [word.confidence for word in result.words] == pytest.approx(expected["confidences"], abs=1e-3)
+
+
+def test_shards_of_version_2_hold_their_corpus_and_its_columns(version_2):
+    assert load_corpus("shards").fingerprint() == EXPECTED["shards"]
+    assert [row.extras["accent"] for row in load_corpus("shards", columns=["accent"])] == ["a", "b", "a", "b"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["run", "tuned"])
+def test_a_run_of_version_2_scores_and_resumes_as_it_did(name, version_2):
+    expected = EXPECTED[name]
+    if name == "tuned":
+        assert_transcribes(name, expected["transcript"])
+    runner = Runner.from_gin(overrides=["TRAIN_STEPS=4"], model_dir=name, devices="cpu")
+    assert runner.step == 2
+    assert runner.evaluate()["loss"] == pytest.approx(expected["eval_loss"], rel=1e-4)
+    runner.train()
+    assert [row["loss"] for row in support.metrics(name)] == pytest.approx(expected["losses"], rel=1e-3)
+    assert support.metrics(name, "eval")[-1]["loss"] == pytest.approx(expected["later_eval_loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["converted", "transformers", "saved_model", "tflite", "onnx", "sherpa_onnx"])
+def test_a_converted_or_exported_model_of_version_2_transcribes_as_it_did(name, version_2):
+    shutil.rmtree("source")
+    assert_transcribes(name, EXPECTED[name])
