@@ -3,11 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rnnt.system import environment
+from rnnt.system import process
 
 if TYPE_CHECKING:
     from rnnt.inference.recognizer import Recognizer
-    from rnnt.pretrained.trained_model import load_model
+    from rnnt.pretrained.open import load_model
     from rnnt.runners.runner import Runner
 
 __version__ = "0.1.0"
@@ -16,12 +16,12 @@ __all__ = ["Recognizer", "Runner", "__version__", "load_model"]
 _HOMES = {
     "Recognizer": "rnnt.inference.recognizer",
     "Runner": "rnnt.runners.runner",
-    "load_model": "rnnt.pretrained.trained_model",
+    "load_model": "rnnt.pretrained.open",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'rnnt' has no attribute {name!r}")
-    environment.set_defaults()
+    process.set_defaults()
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -10,31 +10,29 @@ import itertools
 import sys
 from collections.abc import Sequence
 
-from rnnt.config import cli
+from rnnt.cli import command
 from rnnt.errors import UserError
 from rnnt.system.outputs import Outputs
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    flags = cli.parser("align", __doc__)
+    flags = command.parser("align", __doc__)
     add = flags.add_argument
-    cli.add_model_flags(flags)
+    command.add_model_flags(flags)
     add("--data", action="append", required=True, metavar="CORPUS", help="audio with transcripts; repeatable")
-    cli.add_transcript_flags(flags, default_format="json")
-    cli.add_override_flags(flags)
-    cli.add_corpus_flags(flags)
-    cli.add_overwrite_flag(flags)
-    return cli.run(flags, _align, argv)
+    command.add_transcript_flags(flags, default_format="json")
+    command.add_override_flags(flags)
+    command.add_corpus_flags(flags)
+    command.add_overwrite_flag(flags)
+    return command.run(flags, _align, argv)
 
 
 def _align(flags: argparse.Namespace) -> None:
-    from rnnt.data.problems import BadRow
-    from rnnt.data.skipping import SkipLog
+    from rnnt.cli.transcript_io import Output, files_of, from_corpus
+    from rnnt.data.problems import BadRow, SkipLog
     from rnnt.data.sources import load_corpus
     from rnnt.inference import Recognizer
-    from rnnt.inference.inputs import files_of, from_corpus
-    from rnnt.inference.output import Output
-    from rnnt.pretrained.opening import open_model
+    from rnnt.pretrained.open import open_model
     from rnnt.system.parallel import progress
 
     open_model(flags.model_dir).record()  # An export cannot align.

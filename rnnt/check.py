@@ -13,24 +13,24 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from rnnt.config import cli
+from rnnt.cli import command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    flags = cli.parser("check", __doc__)
-    cli.add_devices_flag(flags)
+    flags = command.parser("check", __doc__)
+    command.add_devices_flag(flags)
     flags.add_argument(
         "--precision",
         action="append",
         choices=["float32", "mixed_bfloat16", "mixed_float16"],
         help="repeatable (default: all three, and on a TPU the first two)",
     )
-    cli.add_override_flags(flags)
-    return cli.run(flags, _check, argv)
+    command.add_override_flags(flags)
+    return command.run(flags, _check, argv)
 
 
 def _check(flags: argparse.Namespace) -> None:
-    from rnnt.checking.report import check_devices
+    from rnnt.cli.device_check import check_devices
 
     for line in check_devices(flags.devices, flags.precision, flags.gin_param):
         print(line, flush=True)

@@ -11,28 +11,27 @@ import json
 import sys
 from collections.abc import Sequence
 
-from rnnt.config import cli
+from rnnt.cli import command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs `rnnt compare` with the words `argv`, by default those of this process, and returns the exit code."""
-    flags = cli.parser("compare", __doc__)
+    flags = command.parser("compare", __doc__)
     flags.add_argument("a", metavar="A.jsonl", help="the baseline's results")
     flags.add_argument("b", metavar="B.jsonl", help="the other model's, on the same utterances")
     flags.add_argument("--json", action="store_true", help="print the comparison as one JSON object")
     flags.add_argument(
         "--show",
-        type=cli.count,
+        type=command.count,
         default=3,
         metavar="N",
         help="list the N utterances that improved most, and the N that worsened most (default: 3)",
     )
-    return cli.run(flags, _compare, argv)
+    return command.run(flags, _compare, argv)
 
 
 def _compare(flags: argparse.Namespace) -> None:
-    from rnnt.scoring.comparison import compare, describe_comparison
-    from rnnt.scoring.result_files import read_pairs
+    from rnnt.scoring.comparison import compare, describe_comparison, read_pairs
 
     comparison = {"files": [flags.a, flags.b], **compare(read_pairs(flags.a, flags.b), flags.show)}
     print(json.dumps(comparison, ensure_ascii=False) if flags.json else "\n".join(describe_comparison(comparison)))

@@ -10,11 +10,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from rnnt.config import cli
+from rnnt.cli import command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    flags = cli.parser("convert", __doc__)
+    flags = command.parser("convert", __doc__)
     add = flags.add_argument
     add(
         "--source",
@@ -23,13 +23,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="hf://OWNER/NAME[@REVISION], a folder in transformers' layout, or a fine-tuned run",
     )
     add("--output", required=True, metavar="DIR", help="a new folder, or an earlier conversion")
-    cli.add_overwrite_flag(flags)
+    command.add_overwrite_flag(flags)
     add("--checkpoint", metavar="WHICH", help="of a run: best (the default), last, a step, or average:N")
-    return cli.run(flags, _convert, argv)
+    return command.run(flags, _convert, argv)
 
 
 def _convert(flags: argparse.Namespace) -> None:
-    from rnnt.pretrained.converting import convert
+    from rnnt.pretrained.convert import convert
 
     convert(flags.source, flags.output, flags.overwrite, flags.checkpoint)
 

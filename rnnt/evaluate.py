@@ -16,20 +16,20 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from rnnt.config import cli
+from rnnt.cli import command
 from rnnt.errors import UserError
 from rnnt.system.outputs import Outputs, is_standard_output
 
 if TYPE_CHECKING:
-    from rnnt.scoring.error_rates import Scored
     from rnnt.scoring.report import Evaluation
+    from rnnt.scoring.wer import Scored
 
 _ROW_KEYS = ("id", "reference", "hypothesis", "loss", "errors", "alignment")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    flags = cli.parser("evaluate", __doc__)
-    cli.add_model_flags(flags)
+    flags = command.parser("evaluate", __doc__)
+    command.add_model_flags(flags)
     flags.add_argument("--data", action="append", metavar="CORPUS", help="repeatable (default: the run's EVAL_DATA)")
     flags.add_argument("--output", metavar="FILE", help="write each utterance's result and alignment as JSON Lines")
     flags.add_argument("--json", action="store_true", help="print the report as one JSON object")
@@ -42,7 +42,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="give the WER for each value of speaker or of an extra column; repeatable",
     )
     flags.add_argument(
-        "--worst", type=cli.count, default=3, metavar="N", help="list the N utterances with most errors (default: 3)"
+        "--worst",
+        type=command.count,
+        default=3,
+        metavar="N",
+        help="list the N utterances with most errors (default: 3)",
     )
     flags.add_argument(
         "--normalize",
@@ -57,12 +61,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="cut every longer utterance at its pauses (default: cut those over 60 s, as suits the training)",
     )
     flags.add_argument("--watch", action="store_true", help="score each new checkpoint until the run is finished")
-    cli.add_search_flags(flags)
-    cli.add_override_flags(flags)
-    cli.add_devices_flag(flags)
-    cli.add_corpus_flags(flags)
-    cli.add_overwrite_flag(flags)
-    return cli.run(flags, _evaluate, argv)
+    command.add_search_flags(flags)
+    command.add_override_flags(flags)
+    command.add_devices_flag(flags)
+    command.add_corpus_flags(flags)
+    command.add_overwrite_flag(flags)
+    return command.run(flags, _evaluate, argv)
 
 
 def _evaluate(flags: argparse.Namespace) -> None:
@@ -84,10 +88,10 @@ def _evaluate(flags: argparse.Namespace) -> None:
 def _evaluations(flags: argparse.Namespace) -> "Iterator[tuple[int | None, Evaluation]]":
     """Each that this host is to report, with its step if there are many."""
     from rnnt.decoding import SearchOptions
-    from rnnt.inference.exports.folder import ExportFolder
-    from rnnt.inference.streaming.sliding import asks_for_window
+    from rnnt.decoding.backend import asks_for_window
+    from rnnt.exports.folder import ExportFolder
     from rnnt.models.transducer import CannotStream
-    from rnnt.runners.evaluation.job import EvaluationJob, wait_for_run
+    from rnnt.runners.evaluation_job import EvaluationJob, wait_for_run
 
     options, job = SearchOptions.from_flags(flags), None
     rest = flags.audio_root, flags.skip_bad, options, flags.normalize, flags.by, flags.segment_seconds
@@ -97,8 +101,8 @@ def _evaluations(flags: argparse.Namespace) -> "Iterator[tuple[int | None, Evalu
         with contextlib.suppress(CannotStream):  # Then --chunk_ms is that of a sliding window.
             job = EvaluationJob(flags.model_dir, flags.data, flags.gin_param, flags.devices, *rest)
     if job is None:
-        from rnnt.inference.evaluating import evaluate_recognizer
-        from rnnt.runners.distribute.devices import make_strategy
+        from rnnt.runners.evaluation_job import evaluate_recognizer
+        from rnnt.runners.strategy import make_strategy
 
         if flags.watch or (flags.devices != "auto" and make_strategy(flags.devices).num_replicas_in_sync > 1):
             raise UserError("An export or a sliding window is scored once, on one device. Drop --watch and --devices.")
@@ -117,9 +121,9 @@ def _show(flags: argparse.Namespace, results: "list[Scored]") -> None:
 
 
 def _report(flags: argparse.Namespace, step: int | None, evaluation: "Evaluation") -> None:
-    from rnnt.runners.reporting.progress import describe_scores
+    from rnnt.runners.tensorboard import describe_scores
+    from rnnt.scoring.comparison import to_json
     from rnnt.scoring.report import describe_columns, describe_details, make_report
-    from rnnt.scoring.result_files import to_json
 
     report = make_report(*evaluation, worst=flags.worst)
     if flags.json:
@@ -131,7 +135,7 @@ def _report(flags: argparse.Namespace, step: int | None, evaluation: "Evaluation
 
 
 def _rows(evaluation: "Evaluation") -> str:
-    from rnnt.scoring.result_files import to_json, utterance_row
+    from rnnt.scoring.comparison import to_json, utterance_row
 
     return "".join(to_json(utterance_row(result, evaluation.normalization)) + "\n" for result in evaluation.results)
 

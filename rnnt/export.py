@@ -11,22 +11,22 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from rnnt.config import cli
+from rnnt.cli import command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    flags = cli.parser("export", __doc__)
+    flags = command.parser("export", __doc__)
     add = flags.add_argument
-    cli.add_model_flags(flags)
+    command.add_model_flags(flags)
     formats = ["saved_model", "tflite", "onnx", "sherpa_onnx", "transformers"]
     add("--format", choices=formats, default="saved_model", help="(default: saved_model)")
     add("--output", required=True, metavar="DIR", help="a new folder, or an earlier export to replace")
     add("--quantize", nargs="?", const="int8", choices=["int8"], help="int8 weights, for tflite, onnx and sherpa_onnx")
     add("--stream", action="store_true", help="add a function that takes audio chunk by chunk")
     add("--chunk_ms", type=float, metavar="MS", help="a streaming model's attention chunk, and so its latency")
-    cli.add_override_flags(flags)
-    cli.add_overwrite_flag(flags)
-    return cli.run(flags, _export, argv)
+    command.add_override_flags(flags)
+    command.add_overwrite_flag(flags)
+    return command.run(flags, _export, argv)
 
 
 def _export(flags: argparse.Namespace) -> None:
@@ -44,7 +44,7 @@ def _export(flags: argparse.Namespace) -> None:
         overwrite=flags.overwrite,
     )
     if flags.format == "sherpa_onnx":
-        from rnnt.inference.exports.sherpa.engine import loading_call
+        from rnnt.exports.export_backend import loading_call
 
         print(loading_call(flags.output))
 

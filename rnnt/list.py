@@ -12,23 +12,23 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
-from rnnt.config import cli
+from rnnt.cli import command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs `rnnt list` with the words `argv`, by default those of this process, and returns the exit code."""
-    flags = cli.parser("list", __doc__)
+    flags = command.parser("list", __doc__)
     flags.add_argument("what", nargs="?", default="configs", help="configs (default), components, or a component")
-    return cli.run(flags, _list, argv)
+    return command.run(flags, _list, argv)
 
 
 def _list(flags: argparse.Namespace) -> None:
-    from rnnt.config import registry, search_path
+    from rnnt.config import parser, registry
 
     if flags.what == "configs":
-        names = sorted(search_path.shipped_configs(), key=lambda name: ("/" in name, name))
+        names = sorted(parser.shipped_configs(), key=lambda name: ("/" in name, name))
         for name in names:
-            print(f"{name:{max(map(len, names))}}  {search_path.shipped_summary(name)}")
+            print(f"{name:{max(map(len, names))}}  {parser.shipped_summary(name)}")
         return
     import rnnt.runners  # noqa: F401
 

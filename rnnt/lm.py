@@ -14,7 +14,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from rnnt.config import cli
+from rnnt.cli import command
 from rnnt.errors import UserError
 from rnnt.system.outputs import Outputs
 
@@ -28,7 +28,7 @@ _STARTS = (b"\\data\\", b"\x1f\x8b")  # Of an ARPA file, plain or gzipped.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    flags = cli.parser("lm", __doc__)
+    flags = command.parser("lm", __doc__)
     flags.add_argument("--model_dir", required=True, metavar="DIR", help="the run whose tokens the model is over")
     flags.add_argument("--text", action="append", default=[], metavar="FILE", help="a sentence a line; repeatable")
     flags.add_argument("--data", action="append", default=[], metavar="CORPUS", help="its transcripts; repeatable")
@@ -36,9 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     result = flags.add_mutually_exclusive_group(required=True)
     result.add_argument("--output", metavar="FILE", help="the ARPA file, or -; gzipped if it ends in .gz")
     result.add_argument("--tokens", action="store_true", help="only print the text as tokens, for another toolkit")
-    cli.add_corpus_flags(flags)
-    cli.add_overwrite_flag(flags)
-    return cli.run(flags, _build, argv)
+    command.add_corpus_flags(flags)
+    command.add_overwrite_flag(flags)
+    return command.run(flags, _build, argv)
 
 
 def _build(flags: argparse.Namespace) -> None:
@@ -48,9 +48,8 @@ def _build(flags: argparse.Namespace) -> None:
         raise UserError("--tokens builds no model. Leave out --order.")
     if flags.order is not None and flags.order < 1:
         raise UserError(f"--order is {flags.order}; it must be at least 1.")
-    from rnnt.decoding.fusion.arpa import arpa_lines
-    from rnnt.decoding.fusion.kneser_ney import estimate
-    from rnnt.pretrained.opening import open_model
+    from rnnt.decoding.arpa import arpa_lines, estimate
+    from rnnt.pretrained.open import open_model
 
     outputs = Outputs("lm", flags.overwrite, [*flags.text, *flags.data])
     if flags.output is not None:

@@ -10,12 +10,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from rnnt.config import cli
-from rnnt.data.reports.preparation import prepare
+from rnnt.cli import command
+from rnnt.data.report import prepare
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    flags = cli.parser("prepare", __doc__)
+    flags = command.parser("prepare", __doc__)
     flags.add_argument(
         "--data",
         required=True,
@@ -27,9 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags.add_argument("--output", metavar="PATH", help="a .jsonl file, - for standard output, or a folder of shards")
     flags.add_argument("--shards", type=int, metavar="N", help="write N TFRecord shards; run it again to resume")
     flags.add_argument("--json", action="store_true", help="print the report as one JSON object")
-    cli.add_corpus_flags(flags)
-    cli.add_overwrite_flag(flags)
-    return cli.run(flags, _prepare, argv)
+    command.add_corpus_flags(flags)
+    command.add_overwrite_flag(flags)
+    return command.run(flags, _prepare, argv)
 
 
 def _prepare(flags: argparse.Namespace) -> None:

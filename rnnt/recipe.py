@@ -20,19 +20,18 @@ from rnnt.data.loader import Augmentation, pad
 from rnnt.data.plan import BatchPlan
 from rnnt.data.shapes import StaticShapes
 from rnnt.data.splicing import Splicing
-from rnnt.data.text import TextNormalizer, tokenize
+from rnnt.data.text import SentenceStyle, TextNormalizer, tokenize
 from rnnt.data.tokenizers import Tokenizer
 from rnnt.decoding import GreedySearch
 from rnnt.errors import UserError
 from rnnt.fine_tuning import FineTuning
-from rnnt.fine_tuning.text_style import SentenceStyle
 from rnnt.losses import ExactLoss, Loss
 from rnnt.models import Transducer
 from rnnt.module import Module, building, layers_within
-from rnnt.ops.placement import device_type
+from rnnt.ops.devices import device_type
 from rnnt.optimizers import Optimizer, check_optimizer
 from rnnt.structs import Context
-from rnnt.system import bfloat16
+from rnnt.system import process
 
 __all__ = ["ModelRecipe", "Recipe"]
 
@@ -99,7 +98,7 @@ class ModelRecipe:
 
     def build_model(self) -> Transducer:
         """Returns the model with initial weights. Call it within `building`, once the tokenizer is ready."""
-        if self.precision == "mixed_bfloat16" and device_type() == "CPU" and (reason := bfloat16.why_slow()):
+        if self.precision == "mixed_bfloat16" and device_type() == "CPU" and (reason := process.why_slow()):
             _log.warning("mixed_bfloat16 will be slow here, since %s. --gin.PRECISION=float32 is faster.", reason)
         model = self.model(vocabulary=self.tokenizer.size)
         if has_unbuilt_layers(model):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from rnnt.ops.placement import on_host
+from rnnt.ops.devices import on_host
 
 __all__ = ["BLANK", "Batch", "Context", "LossOutput", "Padded"]
 

@@ -12,11 +12,11 @@ import sys
 import time
 from collections.abc import Sequence
 
-from rnnt.config import cli
+from rnnt.cli import command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    flags = cli.parser("train", __doc__)
+    flags = command.parser("train", __doc__)
     flags.add_argument("--gin_file", action="append", default=[], metavar="FILE", help="a config; repeatable")
     flags.add_argument("--gin_search_path", action="append", default=[], metavar="DIR", help="of configs; repeatable")
     flags.add_argument("--model_dir", metavar="DIR", help="the run folder (default: runs/ and the config's name)")
@@ -26,24 +26,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags.add_argument(
         "--allow_changes", action="store_true", help="go on though the rate, batch, data or frozen parts have changed"
     )
-    cli.add_override_flags(flags)
-    cli.add_devices_flag(flags)
-    cli.add_corpus_flags(flags)
-    return cli.run(flags, _train, argv)
+    command.add_override_flags(flags)
+    command.add_devices_flag(flags)
+    command.add_corpus_flags(flags)
+    return command.run(flags, _train, argv)
 
 
 def _train(flags: argparse.Namespace) -> None:
     began = time.monotonic()  # TRAIN_MINUTES includes importing TensorFlow.
     from rnnt.metrics import read_metrics
     from rnnt.runners import Runner
-    from rnnt.runners.assembly import assemble
-    from rnnt.runners.distribute.cluster import is_evaluator
+    from rnnt.runners.build import assemble
     from rnnt.runners.dry_run import dry_run
-    from rnnt.runners.evaluation.job import serve_as_evaluator
-    from rnnt.runners.outcome import describe_fine_tuning, describe_outcome
-    from rnnt.runs import resuming
+    from rnnt.runners.evaluation_job import serve_as_evaluator
+    from rnnt.runners.hooks.final_report import describe_fine_tuning, describe_outcome
+    from rnnt.runners.strategy import is_evaluator
+    from rnnt.runs import resume
 
-    config, folder = resuming.locate(flags.gin_file, flags.gin_param, flags.model_dir, flags.gin_search_path)
+    config, folder = resume.locate(flags.gin_file, flags.gin_param, flags.model_dir, flags.gin_search_path)
     if is_evaluator() and not flags.dry_run:
         for line in serve_as_evaluator(config, folder.path, flags.devices, flags.audio_root, flags.skip_bad):
             print(line, flush=True)

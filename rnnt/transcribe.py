@@ -19,17 +19,16 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, cast
 
-from rnnt.config import cli
+from rnnt.cli import command
 from rnnt.errors import UserError
 from rnnt.system.outputs import Outputs
 
 if TYPE_CHECKING:
     import numpy as np
 
+    from rnnt.cli.transcript_io import Input, Output
+    from rnnt.data.audio.pipe import Pipe
     from rnnt.inference import Recognizer, Transcript
-    from rnnt.inference.inputs import Input
-    from rnnt.inference.output import Output
-    from rnnt.inference.pipe import Pipe
 
 _log = logging.getLogger("rnnt.transcribe")
 
@@ -38,29 +37,28 @@ Outcomes = Iterator[UserError | None]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    flags = cli.parser("transcribe", __doc__)
+    flags = command.parser("transcribe", __doc__)
     add = flags.add_argument
     add("files", nargs="*", metavar="FILE", help="audio files of any length, or folders; - is standard input")
     add("--data", action="append", metavar="CORPUS", help="transcribe a corpus's utterances instead; repeatable")
-    cli.add_model_flags(flags)
-    cli.add_transcript_flags(flags, default_format="text", more=["manifest"])
+    command.add_model_flags(flags)
+    command.add_transcript_flags(flags, default_format="text", more=["manifest"])
     add("--stream", action="store_true", help="recognise chunk by chunk, and print words as they come")
     add("--endpoint_seconds", type=float, metavar="S", help="the pause that ends a stream's utterance (default: 0.8)")
     add("--sample_rate", type=int, metavar="HZ", help="of raw PCM on standard input (default: the model's)")
-    cli.add_search_flags(flags)
-    cli.add_override_flags(flags)
-    cli.add_corpus_flags(flags)
-    cli.add_overwrite_flag(flags)
-    return cli.run(flags, _transcribe, argv)
+    command.add_search_flags(flags)
+    command.add_override_flags(flags)
+    command.add_corpus_flags(flags)
+    command.add_overwrite_flag(flags)
+    return command.run(flags, _transcribe, argv)
 
 
 def _transcribe(flags: argparse.Namespace) -> None:
     _check(flags)
-    from rnnt.data.skipping import SkipLog
+    from rnnt.cli.transcript_io import Output, files_of
+    from rnnt.data.problems import SkipLog
     from rnnt.decoding import SearchOptions
     from rnnt.inference import Recognizer
-    from rnnt.inference.inputs import files_of
-    from rnnt.inference.output import Output
 
     listed, count = _inputs(flags)
     named = [*(flags.data or ()), flags.lm, flags.hotwords]
@@ -111,8 +109,8 @@ def _check(flags: argparse.Namespace) -> None:
 
 def _inputs(flags: argparse.Namespace) -> "tuple[Callable[[], Iterable[Input]], int]":
     """A function that lists the inputs anew at each call, and their number."""
+    from rnnt.cli.transcript_io import from_corpus, from_paths
     from rnnt.data.sources import load_corpus
-    from rnnt.inference.inputs import from_corpus, from_paths
 
     if not flags.data:
         inputs = from_paths(flags.files)
@@ -145,7 +143,7 @@ def _write_batched(
 def _write_manifest(
     recognizer: "Recognizer", inputs: "Iterable[Input]", output: "Output", flags: argparse.Namespace
 ) -> Outcomes:
-    from rnnt.inference.manifest import manifest_lines
+    from rnnt.cli.transcript_io import manifest_lines
 
     inputs, ahead = itertools.tee(inputs)
     for result, each in zip(recognizer._recognize(each.audio for each in ahead), inputs, strict=True):
@@ -193,7 +191,7 @@ def _write(output: "Output", source: "Input", result: "Transcript | UserError") 
 
 
 def _blocks(path: str, recognizer: "Recognizer", flags: argparse.Namespace) -> "Iterator[np.ndarray]":
-    from rnnt.data.audio.reading import read_blocks
+    from rnnt.data.audio.read import read_blocks
 
     if _is_pipe(path):
         with _pipe(path, recognizer, flags) as pipe:
@@ -209,7 +207,7 @@ def _is_pipe(path: str) -> bool:
 
 @contextlib.contextmanager
 def _pipe(path: str, recognizer: "Recognizer", flags: argparse.Namespace) -> "Iterator[Pipe]":
-    from rnnt.inference.pipe import Pipe
+    from rnnt.data.audio.pipe import Pipe
 
     with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as stream:
         name = "standard input" if path == "-" else path

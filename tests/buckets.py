@@ -20,7 +20,7 @@ from xml.sax.saxutils import escape
 
 import fsspec.config
 
-from rnnt.system import stores
+from rnnt.system import files
 
 
 class Request(NamedTuple):
@@ -147,5 +147,5 @@ def serving():
             stack.enter_context(patch)
         threading.Thread(target=bucket.serve_forever, daemon=True).start()
         stack.callback(bucket.shutdown)
-        stack.callback(stores._store.cache_clear)
+        stack.callback(files._store.cache_clear)
         yield bucket

@@ -1,9 +1,9 @@
 # ruff: noqa: E402
-from rnnt.system import environment
+from rnnt.system import process
 from tests import tuning
 
 tuning.before_importing_tensorflow()
-environment.set_defaults()  # As in the commands, whose results some tests compare bit for bit.
+process.set_defaults()  # As in the commands, whose results some tests compare bit for bit.
 
 import os
 import signal

@@ -10,7 +10,7 @@ import re
 
 import rnnt
 from rnnt.config import registry
-from rnnt.config.bindings import Config, shipped_configs
+from rnnt.config.config import Config, shipped_configs
 from rnnt.module import Module, named_weights
 from rnnt.recipe import ModelRecipe, Recipe
 from tests import support

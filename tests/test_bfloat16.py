@@ -7,8 +7,8 @@ import pytest
 import tensorflow as tf
 
 from rnnt import Recognizer, Runner
-from rnnt.runners import completing
-from rnnt.system import bfloat16
+from rnnt.runners import resolve
+from rnnt.system import process
 from tests import support
 from tests.pretrained.models import FIXTURES, batch, clips
 
@@ -18,19 +18,19 @@ FAST, SLOW = "flags\t\t: avx2 avx512f avx512_bf16", "flags\t\t: avx2 avx512f f16
 @pytest.fixture
 def cpu(tmp_path, monkeypatch):
     monkeypatch.setattr(logging.getLogger("rnnt"), "propagate", True)
-    monkeypatch.setattr(bfloat16, "_CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(process, "_CPU_INFO", tmp_path / "cpuinfo")
     monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS", raising=False)
     return tmp_path / "cpuinfo"
 
 
 def test_it_is_fast_only_with_the_instructions_and_onednn(cpu, monkeypatch):
-    assert "only on Linux" in bfloat16.why_slow()
+    assert "only on Linux" in process.why_slow()
     cpu.write_text(SLOW)
-    assert "no bfloat16 instructions" in bfloat16.why_slow()
+    assert "no bfloat16 instructions" in process.why_slow()
     cpu.write_text(FAST)
-    assert bfloat16.why_slow() is None
+    assert process.why_slow() is None
     monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
-    assert "TF_ENABLE_ONEDNN_OPTS" in bfloat16.why_slow()
+    assert "TF_ENABLE_ONEDNN_OPTS" in process.why_slow()
 
 
 def test_a_recognizer_holds_its_matrices_in_it_and_says_where_that_is_slow(cpu, caplog):
@@ -47,7 +47,7 @@ def test_a_recognizer_holds_its_matrices_in_it_and_says_where_that_is_slow(cpu, 
 @pytest.mark.parametrize(("flags", "wide", "chosen"), [(FAST, 1, True), (SLOW, 1, False), (FAST, 512, False)])
 def test_fine_tuning_chooses_it_aloud_and_only_for_training(flags, wide, chosen, cpu, caplog, tmp_path, monkeypatch):
     cpu.write_text(flags)
-    monkeypatch.setattr(completing, "_WIDE", wide)
+    monkeypatch.setattr(resolve, "_WIDE", wide)
     overrides = [f"INIT_FROM={FIXTURES / 'tdt'}", "Recipe.held_out=0"]
     runner = Runner.from_gin(
         "finetune.gin", overrides, tmp_path / "run", "cpu", train_data=support.demo_rows("train", 2)

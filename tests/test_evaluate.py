@@ -9,7 +9,7 @@ import pytest
 import soundfile
 
 from rnnt import Recognizer, compare, evaluate, lm
-from rnnt.decoding.fusion.arpa import read_arpa
+from rnnt.decoding.arpa import read_arpa
 from rnnt.runs.folder import load_recipe
 from tests import support
 from tests.inference import runs

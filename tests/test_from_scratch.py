@@ -11,13 +11,13 @@ import types
 import pytest
 
 from rnnt import Recognizer, Runner, evaluate, train
-from rnnt.config.bindings import Config
+from rnnt.config.config import Config
 from rnnt.data.sources import load_corpus
 from rnnt.errors import UserError
 from rnnt.inference import export
 from rnnt.optimizers import LinearSchedule
-from rnnt.runners import assembly, completing, stepper, time_budget
-from rnnt.runners.evaluation.fusion_tuning import write_ngram
+from rnnt.runners import build, resolve, time_budget, training_data
+from rnnt.runners.hooks.final_report import write_ngram
 from rnnt.runs.folder import RunFolder
 from tests import support
 from tests.inference import runs
@@ -127,14 +127,14 @@ def clock(monkeypatch):
     """Time passes only in updates, each of which takes `clock.pace` seconds."""
     clock = types.SimpleNamespace(now=1.0, pace=4.0)
     clock.monotonic = lambda: clock.now
-    update = stepper.Stepper.update
+    update = training_data.Stepper.update
 
     def slow_update(*arguments):
         clock.now += clock.pace
         return update(*arguments)
 
-    monkeypatch.setattr(stepper.Stepper, "update", slow_update)
-    for module in (assembly, stepper, time_budget):
+    monkeypatch.setattr(training_data.Stepper, "update", slow_update)
+    for module in (build, training_data, time_budget):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
@@ -187,5 +187,5 @@ def test_fine_tuning_takes_minutes_too(clock, trained, tiny, tmp_path):
 def test_of_minutes_and_steps_an_override_wins_and_a_tie_is_refused(in_file, overrides, expected, tmp_path):
     (tmp_path / "mine.gin").write_text(f"include 'scratch.gin'\n{in_file}\n")
     with contextlib.nullcontext() if expected else pytest.raises(UserError, match="Set one of them to None"):
-        config = completing.with_one_length(Config([tmp_path / "mine.gin"], overrides))
+        config = resolve.with_one_length(Config([tmp_path / "mine.gin"], overrides))
         assert (config.value("Recipe.train_minutes"), config.value("Recipe.train_steps")) == expected

@@ -1,5 +1,5 @@
 from rnnt import list as listing
-from rnnt.config.bindings import Config, shipped_configs
+from rnnt.config.config import Config, shipped_configs
 
 
 def test_every_config_is_listed_with_what_it_is_for(capsys):

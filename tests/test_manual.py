@@ -14,8 +14,9 @@ import soundfile
 
 import rnnt.__main__
 from rnnt import Recognizer
-from rnnt.config import cli, registry
-from rnnt.config.bindings import Config
+from rnnt.cli import command
+from rnnt.config import registry
+from rnnt.config.config import Config
 from tests import public_surface, support
 from tests.data import corpora
 from tests.data.sources import test_parquet
@@ -96,7 +97,7 @@ def test_a_command_runs(words, sandbox, monkeypatch, trained):
     name, *flags = words
     line = " ".join(flags)
     if re.search(r"gs://|slurm|gpu|--watch", line):  # These need what a test lacks, so only their flags are read.
-        monkeypatch.setattr(cli, "run", lambda parser, _, argv, run=cli.run: run(parser, lambda _: None, argv))
+        monkeypatch.setattr(command, "run", lambda parser, _, argv, run=command.run: run(parser, lambda _: None, argv))
     elif name == "train" and "INIT_FROM" in line:
         shutil.rmtree("runs/demo")
         shutil.copytree(trained.model_dir, "runs/demo")

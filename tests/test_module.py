@@ -3,8 +3,8 @@ import numpy as np
 
 from rnnt.models import Linear
 from rnnt.module import Module, named_weights, uninitialized
-from rnnt.ops.pages import assign_large
-from rnnt.ops.randomness import keyed_uniform
+from rnnt.ops.devices import assign_large
+from rnnt.ops.random import keyed_uniform
 
 
 class Nested(Module):

@@ -18,7 +18,7 @@ import pytest
 from rnnt import Recognizer, Runner
 from rnnt.data.sources import load_corpus
 from rnnt.errors import UserError
-from rnnt.inference.exports import backends
+from rnnt.exports import runtimes
 from tests import support
 from tests.inference import runs
 from tests.pretrained.models import FIXTURES
@@ -75,7 +75,7 @@ def test_an_onnx_export_with_signed_bytes_runs_unsigned_and_close_to_its_float_f
     unpack("onnx_signed_int8.tar.xz", tmp_path)
     folders = tmp_path / "onnx", tmp_path / "onnx_signed_int8"
     inputs = {"token": np.arange(1, 13, dtype=np.int32), "state": np.zeros([12, 2], np.float32)}
-    exact, rounded = (backends.backend("onnx").load(str(x))("predictor")(**inputs)["predicted"] for x in folders)
+    exact, rounded = (runtimes.backend("onnx").load(str(x))("predictor")(**inputs)["predicted"] for x in folders)
     assert 1e-4 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.02  # Signed, without VNNI: 0.086.
     with mock.patch.object(onnxruntime, "InferenceSession", wraps=onnxruntime.InferenceSession) as sessions:
         recognizer = Recognizer.load(folders[1])

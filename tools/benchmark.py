@@ -30,7 +30,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnt.data.sources import load_corpus
-from rnnt.system import environment
+from rnnt.system import process
 
 ROOT = Path(__file__).resolve().parent.parent
 MODEL = "hf://nvidia/parakeet-tdt-0.6b-v3"
@@ -93,9 +93,7 @@ CASES = {
 
 def run_once(contestant: Contestant, python: Path, results: Path, *extra: str) -> dict[str, Any]:
     command = [str(python), "-m", f"tools.benchmarks.{contestant.module}", *contestant.arguments, *extra, str(results)]
-    env = (
-        dict(os.environ) if contestant.peer else environment.DEFAULTS | dict(os.environ)
-    )  # Each with its own defaults.
+    env = dict(os.environ) if contestant.peer else process.DEFAULTS | dict(os.environ)  # Each with its own defaults.
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=env)
     if done.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-4000:]}")
@@ -124,7 +122,7 @@ def case_arguments(case: str, flags: argparse.Namespace, folder: Path) -> list[s
         return []
     utterances = sorted(load_corpus(os.path.abspath(flags.speech)), key=lambda utterance: utterance.duration)
     if case == "fine_tune":
-        from rnnt.fine_tuning.text_style import SentenceStyle  # Its package imports TensorFlow.
+        from rnnt.data.text import SentenceStyle  # Its package imports TensorFlow.
 
         style, stride = SentenceStyle(capitals=True, full_stop=True), TRAINING_BATCH_SIZE * flags.every
         rows = [{"audio": each.audio_filepath, "text": style(each.text)} for each in utterances]

@@ -18,7 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import TypeVar
 
 from rnnt.data.plan import BatchPlan
-from rnnt.data.reports.audit import audit_training_data
+from rnnt.data.report import audit_training_data
 from rnnt.data.sources import load_corpus
 from rnnt.data.text import TextNormalizer
 from rnnt.data.tokenizers import CharacterTokenizer

@@ -109,7 +109,7 @@ class CpuClock:
 def table_row(name: str, flags: argparse.Namespace) -> str:
     runner_class = rnnt.Runner  # It sets TensorFlow's defaults, before anything imports that.
     from rnnt.optimizers import CosineSchedule, LinearSchedule, Schedule
-    from rnnt.runners.assembly import count_parameters
+    from rnnt.runners.build import count_parameters
 
     clock = CpuClock(flags.seconds)
 

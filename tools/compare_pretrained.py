@@ -16,8 +16,8 @@ import numpy as np
 from rnnt.data.corpus import Utterance
 from rnnt.data.sources import load_corpus
 from rnnt.data.text import TextNormalizer
-from rnnt.scoring.error_rates import Scored
-from rnnt.system import environment
+from rnnt.scoring.wer import Scored
+from rnnt.system import process
 from tools.benchmarks import clips, pretrained
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -31,9 +31,9 @@ def run_peer(flags: argparse.Namespace, command: str, output: Path) -> None:
 
 def frame_errors(name: str, path: str, expected: Path) -> dict[str, float]:
     """The largest error of any frame of the features, and of the encoder, relative to that frame's norm."""
-    environment.set_defaults()
+    process.set_defaults()
     from rnnt.data.loader import pad
-    from rnnt.pretrained.opening import open_model
+    from rnnt.pretrained.open import open_model
     from rnnt.structs import Context
 
     folder = open_model(name)

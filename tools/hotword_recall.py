@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from rnnt.config import cli
+from rnnt.cli import command
 from rnnt.errors import UserError
 
 Alignment = Sequence[Sequence[str | None]]
@@ -46,8 +46,8 @@ def _occurrences(alignment: Alignment, side: int, phrases: set[tuple[str, ...]])
 
 def _measure(flags: argparse.Namespace) -> None:
     from rnnt.data.lines import lines_of_named_file
-    from rnnt.decoding.fusion.hotwords import read_hotwords
-    from rnnt.pretrained.opening import open_model
+    from rnnt.decoding.hotwords import read_hotwords
+    from rnnt.pretrained.open import open_model
 
     source = open_model(flags.model_dir)
     with source.config().active():
@@ -71,7 +71,7 @@ def main() -> int:
     flags.add_argument("outputs", nargs="+", metavar="FILE")
     flags.add_argument("--model_dir", required=True, help="the run, whose normaliser the phrases go through")
     flags.add_argument("--hotwords", required=True, metavar="FILE")
-    return cli.run(flags, _measure, None)
+    return command.run(flags, _measure, None)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from rnnt import Recognizer
 from rnnt.inference import export
-from rnnt.scoring.normalization import Normalizer
+from rnnt.scoring.wer import Normalizer
 from tools.measure_long_form import Clip, compare, read_clips
 
 VARIANTS = [("saved_model", False), ("tflite", False), ("tflite", True), ("onnx", False), ("onnx", True)]

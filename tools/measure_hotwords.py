@@ -24,11 +24,11 @@ from rnnt.data.text import TextNormalizer
 from rnnt.data.tokenizers import Tokenizer
 from rnnt.decoding import BeamSearch, GreedySearch, HotwordScorer, SearchOptions
 from rnnt.decoding.decoder import Decoder, unbatch
-from rnnt.decoding.fusion.hotwords import HotwordTables
-from rnnt.inference.run_engine import RunEngine
+from rnnt.decoding.hotwords import HotwordTables
+from rnnt.inference.model_backend import RunEngine
 from rnnt.models import Transducer
-from rnnt.ops.compiling import compile_step
-from rnnt.scoring.error_rates import Scored
+from rnnt.ops.graph import compile_step
+from rnnt.scoring.wer import Scored
 from rnnt.structs import Batch, Padded
 
 RARE_BELOW, DISTRACTORS, BATCH = 3, 100, 16

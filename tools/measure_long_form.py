@@ -18,8 +18,8 @@ from rapidfuzz.distance import Levenshtein
 from rnnt import Recognizer
 from rnnt.data.audio import read_utterance
 from rnnt.data.sources import load_corpus
-from rnnt.pretrained.opening import open_model
-from rnnt.scoring.normalization import Normalizer, default_normalization, scoring_normalizer
+from rnnt.pretrained.open import open_model
+from rnnt.scoring.wer import Normalizer, default_normalization, scoring_normalizer
 from tools.benchmarks.workloads import memory_mb
 
 

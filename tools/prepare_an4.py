@@ -10,11 +10,11 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 
-from rnnt.config import cli
-from rnnt.data.audio.reading import read_header
+from rnnt.cli import command
+from rnnt.data.audio.read import read_header
 from rnnt.data.corpus import Utterance
-from rnnt.data.sources.locate import absolute
-from rnnt.data.writer import write_manifest
+from rnnt.data.sources.audio_paths import absolute
+from rnnt.data.sources.manifest import write_manifest
 from rnnt.errors import UserError
 from rnnt.system import files
 
@@ -74,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = argparse.ArgumentParser(prog="python -m tools.prepare_an4", description=__doc__)
     flags.add_argument("an4_folder", help="the folder that holds etc/ and wav/")
     flags.add_argument("output_folder")
-    return cli.run(flags, prepare, argv)
+    return command.run(flags, prepare, argv)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import gin
 
@@ -84,3 +84,12 @@ def build(registered: type | str) -> Any:
         registered: A registered class, or its name.
     """
     return gin.get_configurable(registered)()
+
+
+Component = TypeVar("Component")
+
+
+def build_with(make: Callable[..., Component], *, always: dict[str, Any] | None = None, **offered: Any) -> Component:
+    """Calls a class or a function with the keywords in `always`, and those of `offered` that it has a parameter for."""
+    wanted = inspect.signature(make.__init__ if isinstance(make, type) else make).parameters  # type: ignore[misc]
+    return make(**(always or {}), **{name: value for name, value in offered.items() if name in wanted})

@@ -9,10 +9,10 @@ import os
 import gin
 import numpy as np
 
-from rnnt.data.audio import reading as audio
+from rnnt.data.audio import read as audio
 from rnnt.data.corpus import Utterance
-from rnnt.data.sources import listing
-from rnnt.data.sources.locate import absolute
+from rnnt.data.sources import audio_paths
+from rnnt.data.sources.audio_paths import absolute
 from rnnt.errors import UserError
 from rnnt.system import files, parallel
 
@@ -115,7 +115,12 @@ def _recordings(folder: str | None) -> list[Utterance]:
     if folder is None:
         raise UserError('AddNoise needs recordings. Set AddNoise.folder = "path/to/noise".')
     root = absolute(files.resolve(folder))
-    paths = [os.path.join(path, name) for path, names in listing.walk(root) for name in names if listing.is_audio(name)]
+    paths = [
+        os.path.join(path, name)
+        for path, names in audio_paths.walk(root)
+        for name in names
+        if audio_paths.is_audio(name)
+    ]
     if not paths:
         raise UserError(f"AddNoise.folder is {root}, which is not a folder with audio files in it.")
     headers = parallel.thread_map(audio.read_header, paths)

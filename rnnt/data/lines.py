@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from rnnt.data import limits
+from rnnt.data import problems
 from rnnt.errors import UserError
 from rnnt.system import files
 
@@ -31,11 +31,11 @@ def _pieces(path: str, read: Callable[[io.TextIOWrapper], str]) -> Generator[str
             _refuse_other_formats(path, stream.peek(8))
             allowed = math.inf
             if isinstance(stream, gzip.GzipFile):
-                allowed = max(limits.FREE_GZIP_CHARACTERS, limits.MAX_GZIP_RATIO * files.size(path))
+                allowed = max(problems.FREE_GZIP_CHARACTERS, problems.MAX_GZIP_RATIO * files.size(path))
             while piece := read(file):
                 if (allowed := allowed - len(piece)) < 0:
                     raise UserError(
-                        f"{path} decompresses to more than the limit of {limits.MAX_GZIP_RATIO} times its size. "
+                        f"{path} decompresses to more than the limit of {problems.MAX_GZIP_RATIO} times its size. "
                         "If it is the right file, decompress it first."
                     )
                 yield piece
@@ -73,11 +73,11 @@ def raw_lines(path: str) -> Iterator[tuple[int, str]]:
         UserError: If the file is not text as `files.open_text` reads it, or exceeds a limit.
         OSError: If it cannot be opened.
     """
-    for number, line in enumerate(_pieces(path, lambda file: file.readline(limits.MAX_LINE_CHARACTERS + 1)), start=1):
-        if len(line) > limits.MAX_LINE_CHARACTERS:
+    for number, line in enumerate(_pieces(path, lambda file: file.readline(problems.MAX_LINE_CHARACTERS + 1)), start=1):
+        if len(line) > problems.MAX_LINE_CHARACTERS:
             raise UserError(
                 f"{origin(path, number)}: the line is longer than the limit of "
-                f"{limits.MAX_LINE_CHARACTERS:,} characters. Write one utterance on each line."
+                f"{problems.MAX_LINE_CHARACTERS:,} characters. Write one utterance on each line."
             )
         check_decoded(path, number, line)
         # Files joined by `cat` keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
@@ -99,7 +99,7 @@ def blocks_of_named_file(path: str) -> Iterator[tuple[int, bytes]]:
 
     The blocks are UTF-8, and their lines end in a line feed. Otherwise it is as `lines_of_named_file`.
     """
-    number, limit = 1, limits.MAX_LINE_CHARACTERS
+    number, limit = 1, problems.MAX_LINE_CHARACTERS
     for text in _pieces(path := _existing(path), lambda file: file.read(_BLOCK_CHARACTERS) + file.readline(limit + 1)):
         if "\r" in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,19 +1,29 @@
 """From planned draws to padded batches of NumPy arrays."""
 
 import dataclasses
+import logging
 import math
+import os
+import shutil
+import tempfile
+import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import soxr
 
-from rnnt.data.audio import read_utterance
+from rnnt.data.audio.read import read_utterance
 from rnnt.data.corpus import Corpus, Utterance
 from rnnt.data.plan import Draws
+from rnnt.data.problems import SkipLog
 from rnnt.data.shapes import Rounding, Shape
-from rnnt.data.skipping import SkipLog
+from rnnt.data.sources.fields import SPEAKER, is_number, is_plain_number, may_be_thousands
 from rnnt.errors import UserError
 from rnnt.structs import Batch, Padded
+
+_log = logging.getLogger(__name__)
+
 
 Augmentation = Callable[[np.ndarray, int, np.random.Generator], np.ndarray]
 Reader = Callable[[Utterance, int], np.ndarray]
@@ -137,3 +147,103 @@ def pad(sequences: Sequence[np.ndarray | list], dtype: type, at_least: int = 1) 
     for row, sequence in zip(values, sequences, strict=True):
         row[: len(sequence)] = sequence
     return Padded(values, lengths)
+
+
+def encode_extras(corpus: Corpus, columns: Sequence[str]) -> tuple[dict[str, np.ndarray], dict[str, list[str]]]:
+    """Encodes numbers as they are, even in quotes, and text as class indices.
+
+    Args:
+        corpus: N utterances, each with all of `columns` in its `extras`.
+        columns: The names to encode.
+
+    Returns:
+        For each column, [N] float32 numbers or [N] int32 indices. And for each text column, its sorted distinct
+        values, which the indices point into.
+
+    Raises:
+        UserError: If a column holds both numbers and text.
+    """
+    arrays, classes = {}, {}
+    for name in columns:
+        values = [utterance.extras[name] for utterance in corpus]
+        if name != SPEAKER and all(map(_is_quantity, values)):
+            values = [float(value.replace(",", ".")) if isinstance(value, str) else value for value in values]
+        is_text = np.array([isinstance(value, str) for value in values])
+        if not is_text.any():
+            arrays[name] = np.array(values, np.float32)
+        elif is_text.all():
+            classes[name] = sorted(set(values))
+            indices = {value: index for index, value in enumerate(classes[name])}
+            arrays[name] = np.array([indices[value] for value in values], np.int32)
+            _warn_of_numbers_in_text(name, classes[name])
+        else:
+            number, text = corpus[int(is_text.argmin())], corpus[int(is_text.argmax())]
+            raise UserError(
+                f"The extra column {name!r} is the number {number.extras[name]} at {number.origin}, but the text "
+                f"{text.extras[name]!r:.60} at {text.origin}. Make it all numbers or all text."
+            )
+    return arrays, classes
+
+
+def _is_quantity(value: object) -> bool:
+    """Whether a value is a number, in quotes or not."""
+    if not isinstance(value, str):
+        return True
+    return is_plain_number(value) and not may_be_thousands(value) and abs(float(value.replace(",", "."))) < 1e38
+
+
+def _warn_of_numbers_in_text(name: str, values: list[str]) -> None:
+    """One "n/a" in a table's column of weights would turn them into classes."""
+    if name != SPEAKER and (number := next(filter(is_number, values), None)):
+        word = next((value for value in values if not is_number(value)), None)
+        _log.warning(
+            "The extra column %r is text%s, so even %r becomes a class index. For numbers, write each as a plain one.",
+            name, f" such as {word!r:.60}" if word else "", number,
+        )  # fmt: skip
+
+
+_MAX_BYTES = 16e9  # 69 hours at 16 kHz.
+_SAMPLE_BYTES = 4
+
+
+class AudioCache:
+    """A `read_utterance` that keeps what it has decoded. It returns the same samples, and is thread-safe.
+
+    The file has no name, so it disappears with the process, however that ends.
+
+    Args:
+        seconds: Of the audio that will be read.
+        sample_rate: In hertz.
+
+    Attributes:
+        enabled: Whether new clips are kept: not if the audio needs over 16 GB or half the free space of `TMPDIR`.
+    """
+
+    def __init__(self, seconds: float, sample_rate: int) -> None:
+        room = min(_MAX_BYTES, shutil.disk_usage(tempfile.gettempdir()).free / 2)
+        self.enabled = _SAMPLE_BYTES * sample_rate * seconds <= room
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._spans: dict[tuple[Utterance, int], tuple[int, int]] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, utterance: Utterance, sample_rate: int) -> np.ndarray:
+        if span := self._spans.get((utterance, sample_rate)):
+            start, size = span
+            return np.frombuffer(os.pread(self._file.fileno(), size, start), np.float32).copy()
+        samples = read_utterance(utterance, sample_rate)
+        if self.enabled and not utterance.row_audio:  # A Python row may give other samples each time.
+            self._keep((utterance, sample_rate), samples)
+        return samples
+
+    def _keep(self, key: tuple[Utterance, int], samples: np.ndarray) -> None:
+        with self._lock:
+            try:
+                start = self._file.tell()
+                size = self._file.write(samples.tobytes())
+            except OSError as error:
+                self.enabled = False
+                _log.warning("No more decoded audio is cached (%s). Set TMPDIR to a larger disk.", error.strerror)
+                return
+            if size == samples.nbytes:  # A disk that is about to fill takes only a part.
+                self._spans[key] = start, size

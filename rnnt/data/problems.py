@@ -1,8 +1,9 @@
-"""What is wrong with a row or a recording, and how that is told: each cause once, with a count and the first rows."""
+"""Limits on input, what is wrong with a row or a recording, and how that is reported."""
 
 import logging
 import os
 import re
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -10,6 +11,27 @@ from typing import NamedTuple
 from rnnt.errors import UserError
 
 _log = logging.getLogger(__name__)
+
+
+MAX_LINE_CHARACTERS = 16_000_000  # A Lhotse cut of a whole meeting, with word alignments, is a few million.
+MAX_JSON_ARRAY_CHARACTERS = 256_000_000  # An array is held in memory whole; JSON Lines is streamed.
+MAX_JSON_DEPTH = 64
+MAX_GZIP_RATIO = 300  # Manifests shrink 5 to 50 times.
+FREE_GZIP_CHARACTERS = 8_000_000  # The ratio applies past this much decompressed text.
+
+MAX_CLIP_SECONDS = 12 * 3600
+MAX_CLIP_SAMPLES = 1 << 32  # Over all channels.
+MAX_CHANNELS = 64
+MIN_SAMPLE_RATE = 1_000
+MAX_SAMPLE_RATE = 768_000
+
+MAX_CHARACTERS_PER_SECOND = 50  # Fast speech is about 25.
+FREE_CHARACTERS = 40  # The rate applies past this many characters.
+
+DURATION_TOLERANCE = 0.15
+"""Seconds by which a row may disagree with its audio: manifests round, and MP3 headers count the codec's padding."""
+
+
 _SHOWN = 3  # Rows for each cause.
 _CAUSES_SHOWN = 10
 _PARTICULARS = re.compile(
@@ -130,3 +152,44 @@ def refuse_or_skip(problems: Sequence[Problem], skip_bad: bool) -> None:
     raise UserError(
         f"{count_problems(problems)}:\n{listing}\nCorrect the {rows}, or pass --skip_bad to leave {them} out."
     )
+
+
+_LOGGED_SKIPS = 3
+
+
+class SkipLog:
+    """Logs the first few errors of each kind, and after them only their number at each power of ten. Thread-safe.
+
+    Args:
+        prefix: Starts the line of an error.
+        listing: A sentence that says how to see every error.
+        level: Of the log's lines.
+    """
+
+    def __init__(
+        self,
+        prefix: str = "Skipping bad audio: ",
+        listing: str = "`rnnt prepare --json` lists every bad row.",
+        level: int = logging.WARNING,
+    ) -> None:
+        self._prefix, self._listing, self._level = prefix, listing, level
+        self._counts, self._lock = Counter[str](), threading.Lock()
+
+    def add(self, error: UserError) -> None:
+        """Counts an error by its kind. Those that are no `BadRow` share one."""
+        kind = error.problem.kind if isinstance(error, BadRow) else "other errors"
+        with self._lock:
+            self._counts[kind] += 1
+            count = self._counts[kind]
+        if count <= _LOGGED_SKIPS:
+            _log.log(self._level, "%s%s", self._prefix, error)
+        elif count == _LOGGED_SKIPS + 1:
+            _log.log(self._level, "More of this kind (%s) are only counted. %s", kind, self._listing)
+        elif str(count).rstrip("0") == "1":
+            _log.log(self._level, "Left out so far: %s (%s).", f"{count:,}", kind)
+
+    def summarize(self) -> None:
+        """Logs the number of each kind, if some errors were not shown."""
+        if any(count > _LOGGED_SKIPS for count in self._counts.values()):
+            kinds = ", ".join(f"{kind}: {count:,}" for kind, count in self._counts.most_common())
+            _log.log(self._level, "Left out in all: %s (%s).", f"{self._counts.total():,}", kinds)

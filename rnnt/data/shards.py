@@ -24,11 +24,11 @@ import numpy as np
 import soundfile
 
 from rnnt.data import tfrecord
-from rnnt.data.audio import reading as audio
+from rnnt.data.audio import read as audio
 from rnnt.data.corpus import Corpus, Utterance
-from rnnt.data.sources.listing import visible_names
+from rnnt.data.sources.audio_paths import visible_names
+from rnnt.data.sources.manifest import json_line
 from rnnt.data.sources.shard_index import FORMAT_VERSION, INDEX, SHARD_EXTENSION, SUMMARY, is_shard_file
-from rnnt.data.writer import json_line
 from rnnt.errors import UserError
 from rnnt.system import files, parallel
 from rnnt.system.outputs import check_folder

@@ -1,16 +1,72 @@
-"""Text normalisation, the same for training and for scoring."""
+"""Text normalisation, the same for training and for scoring, and what a word is in each writing system."""
 
+import dataclasses
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 import gin
 import regex
 
-from rnnt.data.scripts import UNSPACED
 from rnnt.data.tokenizers import UNKNOWN, HuggingFaceTokenizer, Tokenizer
 from rnnt.errors import UserError
+
+HAN = "\u3005-\u3007\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
+KANA = "\u3040-\u30ff\u31f0-\u31ff\uff66-\uff9f"
+THAI = "\u0e00-\u0e7f"
+_TIBETAN = "\u0f00-\u0fff"
+UNSPACED = f"{HAN}{KANA}{THAI}\u0e80-\u0eff{_TIBETAN}\u1000-\u109f\u1780-\u17ff"  # With Lao, Myanmar and Khmer.
+"""The scripts that put no spaces between words, as the inside of a character class."""
+
+# Not all of Unicode's "other punctuation": people pronounce % and &, and U+2047 stands for an unknown token.
+_MARKS = ".,;:!?\"'¿¡…·。，、；：！？・،؛؟।։።။។"
+_BRACKETS_QUOTES_AND_DASHES = ("Ps", "Pe", "Pi", "Pf", "Pd")
+_OPENING = r"[¿¡\p{Ps}\p{Pi}]"
+# The replacement character stands for the first bytes of one that a stream's next token completes.
+_CLOSING = rf"[{_MARKS}\p{{Pe}}\p{{Pf}}\p{{Pd}}\ufffd]"
+_ANY_UNSPACED = regex.compile(f"[{UNSPACED}]")
+_SPACE_BESIDE_UNSPACED = regex.compile(f" (?=[{UNSPACED}])|(?<=[{UNSPACED}]) ")
+_UNIT = regex.compile(
+    rf"""(?:{_OPENING}|{_CLOSING})*+
+    (?: [\u0f40-\u0fbc]+ [\u0f0b-\u0f14]*           # A Tibetan syllable.
+      | (?=[{UNSPACED}\u2047]) \X                   # A character with its marks.
+      | (?:(?!{_OPENING})[^{UNSPACED}\u2047])+      # A word or a number in another script.
+    )? (?:(?!{_OPENING}){_CLOSING})*+""",
+    regex.VERBOSE,
+)
+
+
+def split_words(text: str) -> list[str]:
+    """Splits a text into the units that errors are counted in, and that times are given for.
+
+    They are what spaces separate. In a script without spaces each character is one, with its combining marks and its
+    punctuation, while the Latin words and the numbers among them stay whole.
+    """
+    if not has_unspaced(text):
+        return text.split()
+    return [unit for word in text.split() for unit in (_UNIT.findall(word) if has_unspaced(word) else [word]) if unit]
+
+
+def has_unspaced(text: str) -> bool:
+    """Whether any of `text` is in a script that puts no spaces between words."""
+    return not text.isascii() and _ANY_UNSPACED.search(text) is not None
+
+
+def without_optional_spaces(text: str) -> str:
+    """Removes the spaces beside scripts that need none, where writers and corpora differ."""
+    return text if text.isascii() else _SPACE_BESIDE_UNSPACED.sub("", text)
+
+
+def is_punctuation(text: str) -> bool:
+    """Whether `text` has nothing in it that is pronounced."""
+    return all(mark in _MARKS or unicodedata.category(mark) in _BRACKETS_QUOTES_AND_DASHES for mark in text)
+
+
+def opens(marks: str) -> bool:
+    """Whether punctuation belongs to the word after it."""
+    return regex.match(_OPENING, marks) is not None
+
 
 __all__ = ["TextNormalizer"]
 
@@ -202,3 +258,57 @@ def _replace_all(text: str, replacements: Mapping[str, str]) -> str:
 def _check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         raise UserError(f"TextNormalizer.{name} is {value!r}. Set it to one of {', '.join(map(repr, choices))}.")
+
+
+# A lone "i" is a word in Polish, Swedish or Italian too, so it gets its capital only beside one of these.
+_ENGLISH = frozenset("the and that you was have with is it of what when can but know think would will not this".split())  # noqa: SIM905
+_PRONOUN, _CONTRACTED_PRONOUN = re.compile(r"(?<!\S)i(?!\S)"), re.compile(r"(?<!\S)i(?='(?:m|d|ll|ve)\b)")
+_SENTENCE_START = re.compile(r"(?:^|[.?!]\s)\W*\w")
+_WITHIN_WORDS = "'\u2019-"
+
+
+@dataclasses.dataclass(frozen=True)
+class SentenceStyle:
+    """Rewrites a transcript that lacks the case or the punctuation that a model writes, and leaves any other alone.
+
+    Otherwise the model would spend its training on a new spelling: in capitals, most words are one token a letter.
+
+    Attributes:
+        capitals: Whether text that is all in one case becomes lower case, with a capital at each sentence's start.
+        full_stop: Whether text without punctuation gets a full stop.
+    """
+
+    capitals: bool
+    full_stop: bool
+
+    @classmethod
+    def of(cls, pieces: Sequence[str]) -> "SentenceStyle":
+        """Returns the style that a vocabulary can write."""
+        letters = "".join(piece for piece in pieces if not piece.startswith("<"))
+        return cls(capitals=letters != letters.lower() and letters != letters.upper(), full_stop="." in letters)
+
+    def __call__(self, text: str) -> str:
+        if self.capitals and (text.isupper() or text.islower()):
+            text = _CONTRACTED_PRONOUN.sub("I", text.lower())
+            text = text if _ENGLISH.isdisjoint(text.split()) else _PRONOUN.sub("I", text)
+            text = _SENTENCE_START.sub(lambda start: start[0][:-1] + start[0][-1].title(), text)
+        has_case = text.lower() != text.upper()  # Other scripts have other stops.
+        return f"{text}." if self.full_stop and has_case and not any(map(_is_punctuation, text)) else text
+
+    def describe(self, texts: Iterable[str]) -> str | None:
+        """Says what becomes of a corpus's normalised transcripts, unless they all stay as they are."""
+        total, changed, example = 0, 0, ""
+        for text in texts:
+            total += 1
+            if (styled := self(text)) != text:
+                changed, example = changed + 1, example or f"{text[:80]!r} as {styled[:81]!r}"
+        if not changed:
+            return None
+        return (
+            f"{changed:,} of the {total:,} transcripts lack the case or punctuation that the model writes, so they "
+            f"are learnt as sentences ({example}). --gin.ModelRecipe.sentence_style=False leaves them as they are."
+        )
+
+
+def _is_punctuation(character: str) -> bool:
+    return unicodedata.category(character).startswith("P") and character not in _WITHIN_WORDS

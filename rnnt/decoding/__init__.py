@@ -1,12 +1,11 @@
 """Search: from encoder frames to tokens."""
 
 from rnnt.decoding.beam import BeamSearch
-from rnnt.decoding.fusion.hotwords import HotwordScorer
-from rnnt.decoding.fusion.ngram import NgramScorer
 from rnnt.decoding.greedy import GreedySearch
+from rnnt.decoding.hotwords import HotwordScorer
+from rnnt.decoding.ngram import NgramScorer
 from rnnt.decoding.options import SearchOptions
-from rnnt.decoding.scorer import Scorer
-from rnnt.decoding.search import Hypotheses, Search, SearchResults
+from rnnt.decoding.search import Hypotheses, Scorer, Search, SearchResults
 
 __all__ = [
     "BeamSearch",

@@ -8,21 +8,21 @@ from typing import NamedTuple
 import gin
 import tensorflow as tf
 
-from rnnt.decoding.beam_step import Beam, Stepper
-from rnnt.decoding.frames import Frames
-from rnnt.decoding.scorer import Scorer, expand_all
+from rnnt.decoding.beam_step import Beam, Stepper, Trellis
 from rnnt.decoding.search import (
+    Frames,
     Hypotheses,
+    Scorer,
     Search,
     SearchResults,
     concatenate_labels,
     concatenate_valid,
+    expand_all,
     search_offline,
 )
-from rnnt.decoding.trellis import Trellis
 from rnnt.errors import UserError
 from rnnt.models.transducer import Transducer
-from rnnt.ops.nests import shaped_like
+from rnnt.ops.graph import shaped_like
 from rnnt.structs import BLANK, Padded, State
 
 

@@ -2,18 +2,19 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeGuard, cast
 
 import numpy as np
 import tensorflow as tf
 
+from rnnt.data.tokenizers import Tokenizer
 from rnnt.decoding.beam import BeamSearch
-from rnnt.decoding.call_hotwords import takes_hotwords
-from rnnt.decoding.callables import as_search
-from rnnt.decoding.fusion.hotwords import HotwordTables
 from rnnt.decoding.greedy import GreedySearch
-from rnnt.decoding.search import SearchLike, SearchResults, search_offline
+from rnnt.decoding.hotwords import Hotwords, HotwordScorer, HotwordTables
+from rnnt.decoding.options import SearchOptions
+from rnnt.decoding.search import Hypotheses, Search, SearchLike, SearchResults, search_offline
 from rnnt.errors import UserError
 from rnnt.models.transducer import Transducer
 from rnnt.structs import Context, Padded, State
@@ -159,3 +160,90 @@ def unbatch(results: SearchResults) -> list[list[Hypothesis]]:
         return [rank for rank, score in enumerate(row_scores) if rank == 0 or score > -math.inf]
 
     return [[hypothesis(row, rank) for rank in ranks(row_scores)] for row, row_scores in enumerate(scores)]
+
+
+_OWN_CALLS = (Search.__call__, GreedySearch.__call__, BeamSearch.__call__)
+
+
+@dataclasses.dataclass
+class _WholeUtterances(Search):
+    """Its state is the function's result, so it advances only once."""
+
+    function: Callable[[Transducer, Padded], SearchResults]
+
+    def initial_state(self, model: Transducer, batch_size: tf.Tensor | int) -> State:
+        return ()
+
+    def advance(self, model: Transducer, encoded: Padded, state: State) -> State:
+        if state:
+            raise UserError("A search that is one call takes whole utterances. Subclass Search to take chunks.")
+        return self.function(model, encoded)
+
+    def results(self, state: State) -> SearchResults:
+        return state
+
+
+def as_search(search: SearchLike, nbest: bool) -> Search:
+    """Returns a `Search` as it is, and wraps a function, or a subclass that overrides `__call__` or `ranked`.
+
+    Args:
+        search: What `ModelRecipe.search` or `EvalRunner` was given.
+        nbest: Whether the runners-up are wanted. A beam search then answers through `ranked`, not `__call__`.
+    """
+    overrides_ranked = isinstance(search, BeamSearch) and type(search).ranked is not BeamSearch.ranked
+    if isinstance(search, Search) and type(search).__call__ in _OWN_CALLS and not overrides_ranked:
+        return search
+
+    def call(model: Transducer, encoded: Padded) -> SearchResults:
+        if nbest and isinstance(search, BeamSearch):
+            (tokens, lengths, frames, log_probs), scores = search.ranked(model, encoded)
+            return SearchResults(tokens, lengths, frames, log_probs, tf.zeros_like(tokens), scores)
+        return SearchResults.of(Hypotheses(*search(model, encoded)))
+
+    return _WholeUtterances(call)
+
+
+class CallHotwords:
+    """Keeps a recognizer's hotwords apart from its search.
+
+    Args:
+        search: What `options.build` made.
+
+    Attributes:
+        search: The same without the hotwords of `options`, if it can take them as an argument.
+        default: Those hotwords, for a call that brings none.
+    """
+
+    def __init__(
+        self, search: SearchLike, options: SearchOptions, tokenizer: Tokenizer, normalizer: Callable[[str], str]
+    ) -> None:
+        self._options, self._tokenizer, self._normalizer = options, tokenizer, normalizer
+        self.search, self.default = search, HotwordTables.empty(tokenizer.size)
+        if takes_hotwords(search) and options.hotwords is not None:
+            self.search = dataclasses.replace(search, scorers=search.scorers[:-1])
+            self.default = cast(HotwordScorer, search.scorers[-1]).tables
+
+    def tables(self, hotwords: Hotwords | None, weight: float | None) -> HotwordTables:
+        """Returns the hotwords for one call. They replace the default ones, and an empty list stands for none.
+
+        Raises:
+            UserError: If the phrases or the weight are unusable, or the search is a user's own.
+        """
+        if hotwords is None and weight is None:
+            return self.default
+        given: dict[str, Any] = {"hotwords": hotwords, "hotword_weight": weight}
+        options = dataclasses.replace(self._options, **{name: x for name, x in given.items() if x is not None})
+        if not takes_hotwords(self.search):
+            raise UserError(
+                "Only GreedySearch and BeamSearch themselves take hotwords for one call. Load the model with "
+                "beam=4 and the hotwords, or give your search a HotwordScorer."
+            )
+        assert options.hotwords is not None
+        if not isinstance(options.hotwords, str | os.PathLike) and len(options.hotwords) == 0:
+            return HotwordTables.empty(self._tokenizer.size)
+        return HotwordScorer(options.hotwords, self._tokenizer, self._normalizer, options._hotword_weight).tables
+
+
+def takes_hotwords(search: SearchLike) -> TypeGuard[GreedySearch | BeamSearch]:
+    """Whether a search can be copied with one more scorer. A subclass may have a loop that knows of none."""
+    return type(search) in (GreedySearch, BeamSearch)

@@ -13,13 +13,20 @@ import gin
 import numpy as np
 import tensorflow as tf
 
-from rnnt.decoding.frames import Frames
-from rnnt.decoding.scorer import Scorer, expand_all, start_states
-from rnnt.decoding.search import Hypotheses, Search, SearchResults, concatenate_labels
+from rnnt.decoding.search import (
+    Frames,
+    Hypotheses,
+    Scorer,
+    Search,
+    SearchResults,
+    concatenate_labels,
+    expand_all,
+    start_states,
+)
 from rnnt.errors import UserError
 from rnnt.models.base import Joiner
 from rnnt.models.transducer import Transducer
-from rnnt.ops.nests import choose_rows, shaped_like
+from rnnt.ops.graph import choose_rows, shaped_like
 from rnnt.structs import BLANK, Context, Padded, State
 
 # What the loops do next. This one number is all that the host reads in a turn.

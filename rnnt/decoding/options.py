@@ -8,12 +8,10 @@ from collections.abc import Callable
 
 from rnnt.data.tokenizers import Tokenizer
 from rnnt.decoding.beam import BeamSearch
-from rnnt.decoding.fusion.hotword_lists import Hotwords
-from rnnt.decoding.fusion.hotwords import HotwordScorer
-from rnnt.decoding.fusion.ngram import NgramScorer
 from rnnt.decoding.greedy import GreedySearch
-from rnnt.decoding.scorer import Scorer
-from rnnt.decoding.search import SearchLike
+from rnnt.decoding.hotwords import Hotwords, HotwordScorer
+from rnnt.decoding.ngram import NgramScorer
+from rnnt.decoding.search import Scorer, SearchLike
 from rnnt.errors import UserError
 from rnnt.models.base import Joiner
 

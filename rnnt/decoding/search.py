@@ -1,15 +1,47 @@
-"""The interface of every search, and what a search returns.
+"""The interface of every search and scorer, and what a search returns.
 
 Dimension letters: B utterances, T encoder frames, N hypotheses of an utterance, U labels.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import tensorflow as tf
 
 from rnnt.models.transducer import Transducer
 from rnnt.structs import Padded, State
+
+
+class Scorer(Protocol):
+    """A score on token sequences that a search adds to the model's: an automaton with numbered states."""
+
+    @property
+    def start(self) -> int:
+        """The state of an empty text."""
+
+    def expand(self, states: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Scores every token that could come next.
+
+        Args:
+            states: [N] int32, one for each hypothesis.
+
+        Returns:
+            The [N, V] float32 score of each next token, and the [N, V] int32 state after it. The blank's column holds
+            the score for ending the text here.
+        """
+
+
+def start_states(scorers: Sequence[Scorer], count: tf.Tensor | int) -> tuple[tf.Tensor, ...]:
+    """Returns each scorer's [count] int64 states of an empty text."""
+    return tuple(tf.fill([count], tf.constant(scorer.start, tf.int64)) for scorer in scorers)
+
+
+def expand_all(
+    scorers: Sequence[Scorer], states: Sequence[tf.Tensor]
+) -> tuple[tuple[tf.Tensor, ...], tuple[tf.Tensor, ...]]:
+    """From each scorer's [N] int64 states to its [N, V] scores, and its [N, V] int32 states after each token."""
+    expanded = [scorer.expand(tf.cast(state, tf.int32)) for scorer, state in zip(scorers, states, strict=True)]
+    return tuple(scores for scores, _ in expanded), tuple(after for _, after in expanded)
 
 
 class Hypotheses(NamedTuple):
@@ -139,3 +171,25 @@ def concatenate_valid(
     steps, boundary = tf.range(tf.maximum(tf.reduce_max(lengths), 1)), first_lengths[..., None]
     sources = tf.where(steps < boundary, steps, steps - boundary + tf.shape(first)[axis])
     return tf.gather(both, tf.where(steps < lengths[..., None], sources, tf.shape(both)[axis] - 1), batch_dims=axis)
+
+
+class Frames(NamedTuple):
+    """The frames of B utterances in one matrix. Whole numbers are int64, which stays in a GPU's memory."""
+
+    values: tf.Tensor
+    """[B * (T + 1), J] with a frame of zeros after each utterance's, so that even an empty batch can be read"""
+    lengths: tf.Tensor
+    """[B]"""
+    starts: tf.Tensor
+    """[B, 1] the row of each utterance's first frame"""
+
+    @classmethod
+    def of(cls, values: tf.Tensor, lengths: tf.Tensor) -> "Frames":
+        """Takes [B, T, J] frames and their [B] lengths."""
+        starts = tf.range(values.shape[0] or tf.shape(values)[0])[:, None] * (tf.shape(values)[1] + 1)
+        flat = tf.reshape(tf.pad(values, [[0, 0], [0, 1], [0, 0]]), [-1, values.shape[2]])
+        return cls(flat, tf.cast(lengths, tf.int64), tf.cast(starts, tf.int64))
+
+    def at(self, places: tf.Tensor) -> tf.Tensor:
+        """Returns the [B, K, J] frames at the [B, K] `places`. Past an utterance's end they are padding."""
+        return tf.gather(self.values, self.starts + tf.minimum(places, self.lengths[:, None]))

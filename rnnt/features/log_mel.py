@@ -9,13 +9,35 @@ import tensorflow as tf
 from rnnt.config.ranges import Positive, Range, Share, Size
 from rnnt.errors import UserError
 from rnnt.features.base import Frontend
-from rnnt.features.mel_filters import htk_filters, slaney_filters
-from rnnt.ops.placement import op_by_op_on_gpu
+from rnnt.ops.devices import op_by_op_on_gpu
 from rnnt.structs import Padded, State
 
-_MEL_SCALES = {"htk": htk_filters, "slaney": slaney_filters}
 WINDOW_POWERS = {"hann": 1.0, "povey": 0.85}
 """Each window is a Hann window to this power."""
+
+
+def htk_filters(frequencies: np.ndarray, bins: int, low_hz: float, high_hz: float) -> np.ndarray:
+    """Triangles of height 1, evenly spaced on HTK's mel scale."""
+    corners = 700 * np.expm1(np.linspace(np.log1p(low_hz / 700), np.log1p(high_hz / 700), bins + 2))
+    return _triangles(frequencies, corners).astype(np.float32)
+
+
+def slaney_filters(frequencies: np.ndarray, bins: int, low_hz: float, high_hz: float) -> np.ndarray:
+    """Triangles of area 1, evenly spaced on the mel scale of Slaney's Auditory Toolbox."""
+    mels = np.linspace(_slaney_mels(low_hz), _slaney_mels(high_hz), bins + 2)
+    corners = _KNEE_HZ * np.where(mels < _KNEE_MELS, mels / _KNEE_MELS, np.exp(_LOG_STEP * (mels - _KNEE_MELS)))
+    return (_triangles(frequencies, corners) * 2 / (corners[2:] - corners[:-2])).astype(np.float32)
+
+
+def _slaney_mels(hz: float) -> float:
+    return _KNEE_MELS * hz / _KNEE_HZ if hz < _KNEE_HZ else _KNEE_MELS + np.log(hz / _KNEE_HZ) / _LOG_STEP
+
+
+def _triangles(frequencies: np.ndarray, corners: np.ndarray) -> np.ndarray:
+    return np.stack([np.interp(frequencies, corners[i : i + 3], [0, 1, 0]) for i in range(len(corners) - 2)], axis=1)
+
+
+_MEL_SCALES = {"htk": htk_filters, "slaney": slaney_filters}
 
 
 class _Overlap(NamedTuple):
@@ -175,3 +197,7 @@ def sparse_product(x: tf.Tensor, filters: np.ndarray) -> tf.Tensor:
     """`x @ filters`, as a weighted sum of the few inputs under each filter."""
     taps = np.argsort(-filters.T, axis=1, kind="stable")[:, : np.count_nonzero(filters, axis=0).max()]
     return tf.reduce_sum(tf.gather(x, taps.astype(np.int32), axis=2) * np.take_along_axis(filters.T, taps, 1), axis=3)
+
+
+_KNEE_HZ, _KNEE_MELS = 1000.0, 15.0  # Slaney's scale is linear up to here.
+_LOG_STEP = np.log(6.4) / 27

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from rnnt.config.ranges import BelowOne, Natural, Share
 from rnnt.module import Module
-from rnnt.ops.randomness import keyed_uniform
+from rnnt.ops.random import keyed_uniform
 from rnnt.structs import Padded
 
 

@@ -1,7 +1,7 @@
 """Which weights a run takes from another model, and which of them it trains."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal
 
 import gin
@@ -10,11 +10,10 @@ import numpy as np
 
 from rnnt.config.ranges import Natural
 from rnnt.errors import UserError
-from rnnt.fine_tuning import adapters, freezing
-from rnnt.fine_tuning.loading import LoadingPlan, Transfer
-from rnnt.fine_tuning.parts import by_part, select, within
-from rnnt.models.layers.basic import Linear
-from rnnt.module import named_weights
+from rnnt.fine_tuning import lora
+from rnnt.fine_tuning.transfer import LoadingPlan, Transfer
+from rnnt.models.layers import Linear
+from rnnt.module import by_part, freeze_weight, is_frozen, layers_within, named_weights, select, within
 
 _ADAPTED = ("encoder", "joiner")
 # The backward pass through the first is slow, and the second holds a table of positions that no speaker changes.
@@ -112,10 +111,10 @@ class FineTuning:
         frozen = named | (inherited if self.adapter_rank else set())
         if self.frozen_statistics:
             frozen |= {name for name in inherited if not weights[name].trainable}
-        layers = adapters.linear_layers(objective)
+        layers = lora.linear_layers(objective)
         for name in self._adapted(layers):
             if f"{name}/kernel" in inherited:
-                adapters.add_adapter(layers[name], self.adapter_rank)
+                lora.add_adapter(layers[name], self.adapter_rank)
         for name, layer in layers.items():
             kernel = f"{name}/kernel"
             # Such a kernel is only ever used rounded, and its source keeps the whole of it.
@@ -124,7 +123,7 @@ class FineTuning:
                 layer.store_kernel_as("bfloat16")
         weights = by_part(named_weights(objective))
         frozen.update(select("frozen", self.frozen, weights, "this model"))  # With the adapters in those parts.
-        freezing.freeze(objective, (weights[name] for name in frozen))
+        freeze(objective, (weights[name] for name in frozen))
         if not objective.trainable_weights:
             raise UserError("FineTuning.frozen leaves nothing to train. Name fewer parts.")
 
@@ -135,3 +134,12 @@ class FineTuning:
             return select("adapted", self.adapted, layers, "this model that has linear layers")
         wanted = (name for name in layers if any(within(part, name) for part in _ADAPTED))
         return [name for name in wanted if not any(within(part, name) for part in _NOT_ADAPTED)]
+
+
+def freeze(objective: keras.layers.Layer, weights: Iterable[keras.Variable]) -> None:
+    """Freezes some of an objective's weights, and every layer that has no others."""
+    for weight in weights:
+        freeze_weight(weight)
+    for layer in layers_within(objective):
+        if layer.weights and all(map(is_frozen, layer.weights)):
+            layer.trainable = False  # Which is what Keras's batch normalisation looks at.

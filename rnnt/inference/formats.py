@@ -1,19 +1,139 @@
-"""A transcript as text, JSON, SRT, WebVTT, CTM or Praat's TextGrid."""
+"""Cuts timed words into the cues and lines of subtitles."""
 
 import dataclasses
+import functools
 import html
 import itertools
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import budoux
 from praatio.utilities import textgrid_io
 
-from rnnt.decoding.transcript import Transcript, Word
+from rnnt.data.text import HAN, KANA, THAI, has_unspaced
+from rnnt.decoding.transcript import Transcript, Word, join_words
 from rnnt.errors import UserError
-from rnnt.inference.subtitles import Cue, cues
+
+_CUE_LINES = 2
+_CUE_SECONDS, _PAUSE_SECONDS, _LINGER_SECONDS = 6.0, 1.0, 0.7
+_SENTENCE_END = re.compile(r"[.!?…。！？؟।։።။។]\W*$")
+_ABBREVIATION = re.compile(r"\W*(?:(?:[^\W\d_]\.){2,}|[A-HJ-Z]\.|(?:Mrs?|Ms|Messrs|Dr|Prof|Sra?|St|Mme|vs)\.)")
+# Small kana, marks of length or repetition, and the vowels of Thai and Lao that go after or before a consonant.
+_STARTS_NO_LINE = tuple("ぁぃぅぇぉっゃゅょゎァィゥェォッャュョヮヵヶーゝゞヽヾ々ะาำๅๆฯະາຳໆ")
+_ENDS_NO_LINE = tuple("เแโใไເແໂໃໄ\u17d2\u1039")  # And the signs that stack Khmer's and Myanmar's consonants.
+
+
+class Cue(NamedTuple):
+    """What is on the screen from `start` to `end`, in seconds."""
+
+    start: float
+    end: float
+    text: str
+
+
+class _Convention(NamedTuple):
+    """How wide a line may be, where a Chinese character has two columns, and the language that phrases are found in."""
+
+    columns: int
+    language: str | None = None
+
+
+_SPACED = _Convention(42)
+_CONVENTIONS = {
+    KANA: _Convention(26, "japanese"),
+    HAN: _Convention(32, "simplified_chinese"),
+    THAI: _Convention(35, "thai"),
+}
+
+
+def cues(words: Sequence[Word]) -> Iterator[Cue]:
+    """A cue stays a little after its last word's emission, which may come early in that word, but not into the next."""
+    groups: list[list[Word]] = []
+    for phrase in _phrases(words):
+        if groups and _fits(groups[-1], phrase):
+            groups[-1].append(phrase)
+        else:
+            groups.append([phrase])
+    for group, following in zip(groups, [*groups[1:], None], strict=False):
+        end = group[-1].end + _LINGER_SECONDS
+        yield Cue(group[0].start, min(end, following[0].start) if following else end, "\n".join(_lines(group)))
+
+
+def _phrases(words: Sequence[Word]) -> Iterator[Word]:
+    """The words, with the characters of a script without spaces merged into phrases that no line break may split."""
+    starts = [i for i, word in enumerate(words) if not i or word.separator or _pauses(words[i - 1], word)]
+    for start, stop in itertools.pairwise([*starts, len(words)]):
+        yield from _phrases_of_run(words[start:stop]) if stop - start > 1 else [words[start]]
+
+
+def _phrases_of_run(run: Sequence[Word]) -> Iterator[Word]:
+    columns, language = _convention(text := join_words(run))
+    if language == "simplified_chinese" and len(text.encode("big5", "ignore")) > len(text.encode("gb2312", "ignore")):
+        language = "traditional_chinese"
+    offsets = list(itertools.accumulate((len(word.word) for word in run), initial=0))
+    breaks = set(itertools.accumulate(map(len, _parser(language).parse(text))) if language else offsets)
+    phrase = run[0]
+    for word, offset in zip(run[1:], offsets[1:], strict=False):
+        allowed = not word.word.startswith(_STARTS_NO_LINE) and not phrase.word.endswith(_ENDS_NO_LINE)
+        wanted = offset in breaks or _SENTENCE_END.search(phrase.word) or word.end - phrase.start > _CUE_SECONDS
+        if (allowed and wanted) or _width(phrase.word + word.word) > columns:
+            yield phrase
+            phrase = word
+        else:
+            phrase = type(phrase)(phrase.word + word.word, phrase.start, word.end, phrase.confidence * word.confidence)
+    yield phrase
+
+
+@functools.cache
+def _parser(language: str) -> budoux.Parser:
+    return getattr(budoux, f"load_default_{language}_parser")()
+
+
+def _convention(text: str) -> _Convention:
+    """Chinese characters beside kana are Japanese."""
+    if not has_unspaced(text):
+        return _SPACED
+    return next((each for script, each in _CONVENTIONS.items() if re.search(f"[{script}]", text)), _SPACED)
+
+
+def _pauses(before: Word, word: Word) -> bool:
+    return word.start - before.end >= _PAUSE_SECONDS
+
+
+def _fits(cue: list[Word], word: Word) -> bool:
+    if word.start <= cue[0].start:  # Or the cue would be shown for no time.
+        return True
+    in_time = not _pauses(cue[-1], word) and word.end - cue[0].start <= _CUE_SECONDS
+    return in_time and not _starts_sentence(cue[-1].word, word.word) and len(_lines([*cue, word])) <= _CUE_LINES
+
+
+def _starts_sentence(before: str, word: str) -> bool:
+    """A full stop ends no sentence after a title or an initial, nor between a capital and a word in lower case."""
+    if not _SENTENCE_END.search(before) or _ABBREVIATION.fullmatch(before):
+        return False
+    return not (before[0].isupper() and word[0].islower())
+
+
+def _lines(words: list[Word]) -> list[str]:
+    columns, lines = _convention(join_words(words)).columns, [words[0].word]
+    for word in words[1:]:
+        if _width(longer := lines[-1] + word.separator + word.word) <= columns:
+            lines[-1] = longer
+        else:
+            lines.append(word.word)
+    return lines
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    spacing = (character for character in text if unicodedata.category(character) not in ("Mn", "Me", "Cf"))
+    return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in spacing)
+
 
 _SHORTEST_INTERVAL = 0.001
 _SRT_MARKUP = re.compile(r"(?<=[<{&\\])|(?<=--)(?=>)")

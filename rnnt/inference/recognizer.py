@@ -6,19 +6,17 @@ from typing import Any
 
 from rnnt.data.text import is_pretrained
 from rnnt.decoding import SearchOptions
-from rnnt.decoding.fusion.hotword_lists import Hotwords
-from rnnt.decoding.fusion.hotwords import HotwordTables
-from rnnt.decoding.recording import Audio, Recording, check_segment_seconds
+from rnnt.decoding.backend import Engine
+from rnnt.decoding.hotwords import Hotwords, HotwordTables
 from rnnt.decoding.transcript import Transcript
 from rnnt.errors import UserError
-from rnnt.inference import aligning
-from rnnt.inference.engine import Engine
-from rnnt.inference.exports.engine import ExportEngine
-from rnnt.inference.exports.folder import ExportFolder
-from rnnt.inference.exports.sherpa.engine import SherpaEngine
-from rnnt.inference.run_engine import RunEngine
-from rnnt.inference.streaming.stream import ENDPOINT_SECONDS, Block, Stream, feed_together
-from rnnt.inference.transcribing import Recognition, recognize
+from rnnt.exports.export_backend import ExportEngine, SherpaEngine
+from rnnt.exports.folder import ExportFolder
+from rnnt.inference import alignment
+from rnnt.inference.model_backend import RunEngine
+from rnnt.inference.recording import Audio, Recording, check_segment_seconds
+from rnnt.inference.stream import ENDPOINT_SECONDS, Block, Stream, feed_together
+from rnnt.inference.transcription import Recognition, recognize
 from rnnt.system.parallel import prefetch
 
 
@@ -193,7 +191,7 @@ class Recognizer:
         """
         if not isinstance(self._engine, RunEngine):
             raise UserError("An export cannot align. Give the run folder that it was made from.")
-        return aligning.align(self._engine, self._open(audio, sample_rate), text)
+        return alignment.align(self._engine, self._open(audio, sample_rate), text)
 
     def _recognize(
         self,

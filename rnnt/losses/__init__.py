@@ -2,8 +2,7 @@
 
 from rnnt.losses.base import Loss
 from rnnt.losses.ctc import CtcLoss
-from rnnt.losses.exact import ExactLoss
-from rnnt.losses.from_logits import rnnt_loss
+from rnnt.losses.exact import ExactLoss, rnnt_loss
 from rnnt.losses.fused import joint_scores
 from rnnt.losses.lattice import LatticeScores, lattice_scores
 from rnnt.losses.objective import TransducerObjective

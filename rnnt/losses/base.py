@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from rnnt.config.supplying import build_with
+from rnnt.config.registry import build_with
 from rnnt.models.base import Joiner
 from rnnt.module import Module
 from rnnt.structs import Context, Padded

@@ -8,8 +8,8 @@ import tensorflow as tf
 from rnnt.losses.base import Loss, Terms
 from rnnt.losses.lattice import IMPOSSIBLE, sum_paths
 from rnnt.models.base import Joiner
-from rnnt.models.layers.basic import TokenLogits
-from rnnt.ops.gradients import custom_gradient
+from rnnt.models.layers import TokenLogits
+from rnnt.ops.graph import custom_gradient
 from rnnt.structs import BLANK, Context, Padded
 
 

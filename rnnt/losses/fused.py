@@ -18,8 +18,8 @@ import tensorflow as tf
 from rnnt.errors import UserError
 from rnnt.losses.lattice import IMPOSSIBLE
 from rnnt.models.base import Joiner
-from rnnt.ops.gradients import custom_gradient
-from rnnt.ops.placement import device_type, op_by_op_on_gpu, under_xla
+from rnnt.ops.devices import device_type, op_by_op_on_gpu, under_xla
+from rnnt.ops.graph import custom_gradient
 from rnnt.structs import Context, Padded
 
 _RESOLUTION = 2.0**-23

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from rnnt.ops.gradients import custom_gradient
-from rnnt.ops.placement import device_type
+from rnnt.ops.devices import device_type
+from rnnt.ops.graph import custom_gradient
 
 Moves = Sequence[tuple[int, int]]
 """The (frames, labels) that each of the K kinds of arc advances."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import gin
 
 from rnnt.config.ranges import NonNegative
-from rnnt.config.supplying import build_with
+from rnnt.config.registry import build_with
 from rnnt.losses.base import Loss, build_loss
 from rnnt.losses.ctc import CtcLoss
 from rnnt.losses.exact import ExactLoss

@@ -11,8 +11,8 @@ from rnnt.losses.base import Loss, Terms
 from rnnt.losses.fused import joint_scores
 from rnnt.losses.regularizers import Regularizer, regularized_scores
 from rnnt.models.base import Joiner
-from rnnt.models.layers.basic import Linear, TokenLogits
-from rnnt.ops.placement import op_by_op_on_gpu
+from rnnt.models.layers import Linear, TokenLogits
+from rnnt.ops.devices import op_by_op_on_gpu
 from rnnt.structs import BLANK, Context, Padded
 
 

@@ -11,7 +11,7 @@ from rnnt.models.encoders import (
 )
 from rnnt.models.encoders.subsampling import stack_frames
 from rnnt.models.joiners import AdditiveJoiner, HatJoiner, TdtJoiner
-from rnnt.models.layers.basic import LayerNorm, Linear, dropout
+from rnnt.models.layers import LayerNorm, Linear, dropout
 from rnnt.models.predictors import LstmPredictor, StatelessPredictor
 from rnnt.models.transducer import Transducer
 

@@ -8,8 +8,8 @@ import tensorflow as tf
 from rnnt.config.ranges import BelowOne, Size
 from rnnt.errors import UserError
 from rnnt.models.base import Joiner
-from rnnt.models.layers.basic import Linear, TokenLogits, check_rate
-from rnnt.ops.randomness import keyed_uniform
+from rnnt.models.layers import Linear, TokenLogits, check_rate
+from rnnt.ops.random import keyed_uniform
 
 _ACTIVATIONS = {"tanh": tf.tanh, "relu": tf.nn.relu}
 

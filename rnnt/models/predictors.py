@@ -6,8 +6,8 @@ import tensorflow as tf
 from rnnt.config.ranges import BelowOne, Natural, Size
 from rnnt.errors import UserError
 from rnnt.models.base import Predictor
-from rnnt.models.layers.basic import Embedding, Linear, check_rate, dropout
-from rnnt.models.layers.lstm import Lstm
+from rnnt.models.layers import Embedding, Linear, check_rate, dropout
+from rnnt.models.lstm import Lstm
 from rnnt.structs import BLANK, Context, State
 
 

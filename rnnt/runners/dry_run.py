@@ -1,18 +1,25 @@
-"""Tries a config without writing anything."""
+"""Tries a config without writing anything, and reports its memory and its speed."""
 
 import logging
+import math
+import resource
+import sys
 import time
+from typing import NamedTuple
 
 import numpy as np
+import tensorflow as tf
 from tqdm import tqdm
 
 from rnnt.data.plan import Draws
-from rnnt.runners.assembly import Parts, count_parameters, describe_parameters
-from rnnt.runners.faults.memory import describe_batch
-from rnnt.runners.memory_report import describe_memory, footprint
-from rnnt.runners.stepper import Stepper
+from rnnt.fine_tuning.lora import is_adapter
+from rnnt.module import is_frozen_parameter, named_weights
+from rnnt.runners.build import Parts, count_parameters, describe_parameters
+from rnnt.runners.faults import describe_batch
+from rnnt.runners.training_data import Stepper
 
 _log = logging.getLogger(__name__)
+
 
 _TIMED_UPDATES = 3
 
@@ -57,3 +64,49 @@ def _try(stepper: Stepper, draws: Draws) -> tuple[str, float]:
     began = time.monotonic()
     stepper.update(batches)
     return describe_batch(batches[0], sample_rate), time.monotonic() - began
+
+
+_GRADIENT_COPIES = 3  # A micro-batch's gradients, the same laid end to end, and their sum over micro-batches.
+
+
+class Footprint(NamedTuple):
+    """The bytes that do not depend on the batch."""
+
+    weights: int
+    training: int
+    """Of gradients, the optimizer's slots and the moving average"""
+
+    def __str__(self) -> str:
+        return f"{_size(self.weights)} of weights and {_size(self.training)} of gradients and optimizer state"
+
+
+def footprint(parts: Parts, everything: bool = False) -> Footprint:
+    """Counts the run's memory, or with `everything` what it would be with no adapters and no frozen parameter."""
+    recipe, weights, trained = parts.recipe, 0, 0
+    for name, weight in named_weights(parts.objective).items():
+        if everything and is_adapter(name):
+            continue
+        count = math.prod(weight.shape)
+        weights += count * (4 if everything else tf.as_dtype(weight.dtype).size)
+        trained += count * (weight.trainable or (everything and is_frozen_parameter(weight)))
+    slots = getattr(recipe.optimizer, "default", recipe.optimizer).slots
+    return Footprint(weights, 4 * trained * (_GRADIENT_COPIES + len(slots) + bool(recipe.average_decay)))
+
+
+def describe_memory(parts: Parts) -> list[str]:
+    """Reports the count beside the peak so far. Call it after the costliest update."""
+    own, full = footprint(parts), footprint(parts, everything=True)
+    devices = [tf.DeviceSpec.from_string(name) for name in parts.hosts.strategy.extended.worker_devices]
+    if devices[0].device_type == "GPU":
+        peak, place = tf.config.experimental.get_memory_info(f"GPU:{devices[0].device_index}")["peak"], "on one GPU"
+    else:
+        unit = 1 if sys.platform == "darwin" else 1024
+        peak, place = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit, "of this process"
+    lines = [f"Memory: {own} on each replica; the peak {place}, with activations, was {_size(peak)}"]
+    if full.training > own.training:
+        lines.append(f"Training every weight: {full}, so a peak of about {_size(peak + sum(full) - sum(own))}")
+    return lines
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"

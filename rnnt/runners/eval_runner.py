@@ -1,5 +1,6 @@
 """The compiled, distributed decode and loss steps of evaluation."""
 
+import dataclasses
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,13 +8,17 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from rnnt.data.audio import read_utterance
+from rnnt.data.corpus import Utterance
 from rnnt.decoding import GreedySearch, Search
 from rnnt.decoding.decoder import Decoder, Hypothesis, unbatch
 from rnnt.decoding.search import SearchLike
+from rnnt.losses import joint_scores, lattice_scores
 from rnnt.losses.base import Loss
 from rnnt.models.transducer import Transducer
-from rnnt.ops.compiling import compile_step
-from rnnt.runners.distribute import replicas
+from rnnt.ops.graph import compile_step
+from rnnt.recipe import ModelRecipe
+from rnnt.runners.strategy import local_replica_count, run_on_replicas
 from rnnt.structs import Batch, Context, Padded
 
 _WARM_UP_SAMPLES = 4000
@@ -63,7 +68,7 @@ class EvalRunner:
         ranks = isinstance(search, Search) and not isinstance(search, GreedySearch)
         self._decoder, self._loss = Decoder(model, search, chunk, nbest and ranks), loss
         self._strategy = strategy or tf.distribute.get_strategy()
-        spec, count = Batch.spec(), replicas.local_count(self._strategy)
+        spec, count = Batch.spec(), local_replica_count(self._strategy)
         encoded = Padded(tf.TensorSpec([None, None, model.encoder.width], model.encoder.compute_dtype), spec.keys)
         self._compiled = compile_step(self._decode, (spec.audio,) * count)
         self._compiled_loss = compile_step(self._score, ((encoded, spec.labels),) * count)
@@ -95,15 +100,56 @@ class EvalRunner:
 
     def _decode(self, shards: tuple[Padded, ...]) -> tuple:
         self.traces += 1
-        return replicas.run(self._strategy, lambda audio: self._decoder.decode(audio), each=shards)
+        return run_on_replicas(self._strategy, lambda audio: self._decoder.decode(audio), each=shards)
 
     def _score(self, shards: tuple[tuple[Padded, Padded], ...]) -> tuple:
         def on_replica(shard: tuple[Padded, Padded]) -> tf.Tensor:
             (encoded, labels), model, context = shard, self._decoder.model, Context(chunk=self._decoder.chunk)
             return self._loss(encoded, model.predict(labels, context), labels, model.joiner, context)[0]
 
-        return replicas.run(self._strategy, on_replica, each=shards)
+        return run_on_replicas(self._strategy, on_replica, each=shards)
 
     def _decoded(self, loss: float, ranked: list[Hypothesis]) -> Decoded:
         nbest = [(each.tokens, each.score) for each in ranked] if self._decoder.nbest else []
         return Decoded(loss, ranked[0].tokens, nbest)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Lattice:
+    """One utterance under a model. `rnnt.plots.alignment` draws it.
+
+    Attributes:
+        features: [frames, bins] the encoder's input.
+        tokens: The U pieces of the transcript.
+        occupancy: [T, U+1] the probability that the alignment is on frame t with u tokens emitted.
+    """
+
+    utterance: Utterance
+    samples: np.ndarray
+    sample_rate: int
+    features: np.ndarray
+    tokens: list[str]
+    occupancy: np.ndarray
+    frame_seconds: float
+
+
+class Inspector:
+    def __init__(self, recipe: ModelRecipe, model: Transducer) -> None:
+        self._recipe, self._model = recipe, model
+        self._compiled = compile_step(self._inspect, tf.TensorSpec([None]), tf.TensorSpec([None], tf.int32))
+
+    def lattice(self, utterance: Utterance) -> Lattice:
+        model, labels = self._model, self._recipe.encode(utterance.text)
+        samples = read_utterance(utterance, model.frontend.sample_rate)
+        features, occupancy = (x.numpy() for x in self._compiled(samples, np.array(labels, np.int32)))
+        tokens = [self._recipe.tokenizer.pieces[label] for label in labels]
+        return Lattice(utterance, samples, model.frontend.sample_rate, features, tokens, occupancy, model.frame_seconds)
+
+    def _inspect(self, samples: tf.Tensor, tokens: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        model, context = self._model, Context()
+        audio, labels = (Padded(x[None], tf.shape(x)) for x in (samples, tokens))
+        features = model.frontend(audio)
+        encoded = model.encoder(features, context)
+        arcs = joint_scores(model.joiner, encoded, model.predict(labels, context), labels, context)
+        occupancy = lattice_scores(arcs, encoded.lengths, labels.lengths, model.joiner.moves).occupancy
+        return features.values[0], tf.reduce_sum(occupancy[0], axis=-1)

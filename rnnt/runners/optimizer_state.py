@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from rnnt.errors import UserError
 from rnnt.optimizers import Optimizer, Rule, Weight
-from rnnt.runners.distribute.packing import Packed, Packing, assign_locally, zero_variable
+from rnnt.runners.gradients import Packed, Packing, assign_locally, zero_variable
 
 Arrays = dict[str, np.ndarray]
 

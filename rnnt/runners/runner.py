@@ -6,20 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rnnt.errors import Interrupted
-from rnnt.runners import assembly
-from rnnt.runners.checkpointing import Checkpointing
-from rnnt.runners.evaluation.inspection import Lattice
-from rnnt.runners.evaluation.validation import ScheduledEvaluation
-from rnnt.runners.faults.divergence import DivergenceCheck
-from rnnt.runners.faults.rate_jump import RateJumpWarning
-from rnnt.runners.faults.signals import stop_signals
-from rnnt.runners.hooks import Hook, as_hook
-from rnnt.runners.reporting.examples import Examples
-from rnnt.runners.reporting.profiler import Profiler
-from rnnt.runners.reporting.progress import MetricsLog
-from rnnt.runners.reporting.training_log import TrainingLog, custom_row
+from rnnt.runners import build
+from rnnt.runners.eval_runner import Lattice
+from rnnt.runners.faults import stop_signals
+from rnnt.runners.hooks.base import Hook, as_hook
+from rnnt.runners.hooks.checkpoint import Checkpointing
+from rnnt.runners.hooks.logs import Profiler, RateJumpWarning, TrainingLog, custom_row
+from rnnt.runners.hooks.stopping import DivergenceCheck
+from rnnt.runners.hooks.validation import ScheduledEvaluation
+from rnnt.runners.tensorboard import Examples, MetricsLog
 from rnnt.runners.time_budget import Deadline
-from rnnt.runs import resuming
+from rnnt.runs import resume
 from rnnt.structs import Batch
 
 _log = logging.getLogger(__name__)
@@ -41,7 +38,7 @@ class Runner:
         is_chief: Whether this is the host that writes files.
     """
 
-    def __init__(self, parts: assembly.Parts, hooks: Sequence[Hook | Callable] = ()) -> None:
+    def __init__(self, parts: build.Parts, hooks: Sequence[Hook | Callable] = ()) -> None:
         run = parts.run
         self.recipe, self.model, self.objective = parts.recipe, parts.model, parts.objective
         self._config, self._hosts, self._stepper = parts.config, parts.hosts, parts.stepper
@@ -106,8 +103,8 @@ class Runner:
             UserError: If the config or a corpus is faulty, or the folder holds a run with other settings.
         """
         given = {name: x for name, x in {"train_data": train_data, "eval_data": eval_data}.items() if x is not None}
-        config, folder = resuming.locate(gin_files, overrides, model_dir, search_path)
-        parts = assembly.assemble(config, folder, devices, audio_root, skip_bad, given, allow_changes)
+        config, folder = resume.locate(gin_files, overrides, model_dir, search_path)
+        parts = build.assemble(config, folder, devices, audio_root, skip_bad, given, allow_changes)
         runner = cls(parts, hooks)
         runner._checkpointing.resume()
         return runner

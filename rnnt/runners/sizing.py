@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnt.config.bindings import Config
+from rnnt.config.config import Config
 from rnnt.config.syntax import Reference
 from rnnt.data.corpus import Corpus
-from rnnt.data.scripts import has_unspaced
+from rnnt.data.text import has_unspaced
 
 MACROS = (
     *("TOKENIZER", "VOCAB_SIZE", "NGRAM_ORDER", "LOSS", "NORMALIZATION"),

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from rnnt.runners.distribute.hosts import Hosts
-from rnnt.runners.evaluation.validation import Validation
-from rnnt.runners.hooks import Hook
-from rnnt.runners.stepper import Stepper
+from rnnt.runners.hooks.base import Hook
+from rnnt.runners.hooks.validation import Validation
+from rnnt.runners.strategy import Hosts
 from rnnt.runners.train_runner import Update
+from rnnt.runners.training_data import Stepper
 
 if TYPE_CHECKING:
     from rnnt.runners.runner import Runner

@@ -12,20 +12,18 @@ import numpy as np
 import tensorflow as tf
 
 from rnnt.module import is_frozen, layers_within, named_weights
-from rnnt.ops import sharing
-from rnnt.ops.compiling import compile_step
-from rnnt.ops.pages import assign_large
-from rnnt.ops.placement import device_type
+from rnnt.ops import devices
+from rnnt.ops.devices import assign_large, device_type
+from rnnt.ops.graph import compile_step
 from rnnt.optimizers import Optimizer, check_optimizer
-from rnnt.runners.distribute import replicas
-from rnnt.runners.distribute.buckets import Buckets
-from rnnt.runners.distribute.packing import Packed, Packing, assign_locally, zero_variable
-from rnnt.runners.faults.signals import uninterrupted
-from rnnt.runners.loss_scale import LossScale
+from rnnt.runners.faults import uninterrupted
+from rnnt.runners.gradients import Buckets, LossScale, Packed, Packing, assign_locally, zero_variable
 from rnnt.runners.optimizer_state import OptimizerState
+from rnnt.runners.strategy import local_replica_count, run_on_replicas
 from rnnt.structs import Context, LossOutput
 
 _log = logging.getLogger(__name__)
+
 
 Tensors = Mapping[str, tf.Tensor]
 
@@ -125,7 +123,7 @@ class TrainRunner:
         self._objective, self._optimizer = objective, check_optimizer(optimizer)
         self._seed, self._jit_compile = seed, jit_compile
         self._strategy = strategy or tf.distribute.get_strategy()
-        self._shard_specs = (batch_spec,) * replicas.local_count(self._strategy)
+        self._shard_specs = (batch_spec,) * local_replica_count(self._strategy)
 
         self._weights = named_weights(model)
         self.trainable_weights, statistics, self._keras_seeds = _sort_variables(model, self._weights)
@@ -378,12 +376,12 @@ class TrainRunner:
             return totals
 
         self.traces += 1
-        return replicas.run(self._strategy, on_replica, step, index, each=shards)
+        return run_on_replicas(self._strategy, on_replica, step, index, each=shards)
 
     def _pass(self, batch: Any, step: tf.Tensor, shard: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """A micro-batch's packed gradient, and its totals: weight, loss, terms, and the changes of the statistics."""
         context = Context(training=True, step=step, seed=self._seed, shard=shard)
-        with sharing.shared_pass() if self._shares else contextlib.nullcontext():
+        with devices.shared_pass() if self._shares else contextlib.nullcontext():
             output, gradients, statistics = self.compute_gradients(
                 batch, context if self._keys_by_layer else context._counting_keys()
             )
@@ -401,7 +399,7 @@ class TrainRunner:
             sizes = [3 + len(self._term_names), self._statistics.size]
             totals = tf.reshape(tf.concat([tf.reshape(stop, [1]), totals], 0), [sum(sizes)])
             several = self._strategy.num_replicas_in_sync > 1
-            sums, changes = tf.split(sharing.replica_sum(totals) if several else totals, sizes)
+            sums, changes = tf.split(devices.replica_sum(totals) if several else totals, sizes)
             reduced = own = self._gradient_sum.read_value()
             if not self._overlaps:
                 reduced = self._packing.pack(self.reduce_gradients(Packed(self._packing, own)))
@@ -410,14 +408,14 @@ class TrainRunner:
             norm = tf.sqrt(2 * tf.nn.l2_loss(reduced)) / sums[1]
             return sums, changes / sums[1], norm, tf.reduce_all(tf.math.is_finite(changes))
 
-        return replicas.run(self._strategy, on_replica, stop, each=totals)[0]
+        return run_on_replicas(self._strategy, on_replica, stop, each=totals)[0]
 
     def _apply_step(self, factor: tf.Tensor, changes: tf.Tensor, count: tf.Tensor, rates: tf.Tensor) -> None:
         def on_replica(factor: tf.Tensor, changes: tf.Tensor, count: tf.Tensor, rates: tf.Tensor) -> None:
             self.apply_gradients(Packed(self._packing, self._gradient_sum.read_value(), factor), count, rates)
             self._statistics.write(self._statistics.read() + changes)
 
-        replicas.run(self._strategy, on_replica, factor, changes, count, rates)
+        run_on_replicas(self._strategy, on_replica, factor, changes, count, rates)
 
 
 def _sort_variables(

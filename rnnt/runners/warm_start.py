@@ -4,21 +4,17 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from rnnt.config.bindings import Config, differences
+from rnnt.config.config import Config, differences
 from rnnt.config.registry import build
 from rnnt.data.tokenizers import Tokenizer
 from rnnt.errors import UserError
 from rnnt.fine_tuning import FineTuning
-from rnnt.fine_tuning.loading import LOADING_THREADS, LoadingPlan
-from rnnt.fine_tuning.meanings import Settings, changed_meanings
-from rnnt.fine_tuning.parts import by_part, whole_parts
-from rnnt.fine_tuning.vocabulary import TokenMap
-from rnnt.module import Module, initialize, named_weights
-from rnnt.ops.pages import assign_large
-from rnnt.pretrained.opening import open_model
-from rnnt.pretrained.tuned_run import TunedRun
+from rnnt.fine_tuning.transfer import LOADING_THREADS, LoadingPlan, Settings, TokenMap, changed_meanings
+from rnnt.module import Module, by_part, initialize, named_weights, whole_parts
+from rnnt.ops.devices import assign_large
+from rnnt.pretrained.open import TunedRun, open_model
 from rnnt.recipe import ModelRecipe
-from rnnt.runs.resuming import RunDefinition
+from rnnt.runs.resume import RunDefinition
 from rnnt.system import files
 from rnnt.system.parallel import thread_map
 

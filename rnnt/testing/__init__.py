@@ -5,10 +5,6 @@ or a `functools.partial` of it. Keep it small: it is built and compiled several 
 `AssertionError` that says what was broken.
 """
 
-from rnnt.testing.encoders import check_encoder
-from rnnt.testing.frontends import check_frontend
-from rnnt.testing.losses import check_loss
-from rnnt.testing.predictors import check_predictor
-from rnnt.testing.searches import check_search
+from rnnt.testing.components import check_encoder, check_frontend, check_loss, check_predictor, check_search
 
 __all__ = ["check_encoder", "check_frontend", "check_loss", "check_predictor", "check_search"]

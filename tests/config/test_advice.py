@@ -8,12 +8,12 @@ import shlex
 import pytest
 
 from rnnt.config import registry
-from rnnt.config.bindings import Config, shipped_configs
+from rnnt.config.config import Config, shipped_configs
 from rnnt.data.tokenizers import Tokenizer
 from rnnt.errors import UserError
 from rnnt.recipe import Recipe
 from rnnt.runs.folder import RunFolder
-from rnnt.runs.resuming import RunDefinition
+from rnnt.runs.resume import RunDefinition
 from tests import public_surface, support
 
 OVERRIDE = re.compile(r"--gin\.(\w[\w.]*=[^\s…]*[^\s….,])(?=[.,]?(?:\s|$))")

@@ -4,22 +4,22 @@ import re
 import pytest
 from absl import flags as absl_flags
 
-from rnnt.config import cli
+from rnnt.cli import command
 from rnnt.errors import UserError
 
 
-def run(*words, command=lambda flags: None):
-    flags = cli.parser("try", "Tries.")
+def run(*words, action=lambda flags: None):
+    flags = command.parser("try", "Tries.")
     flags.add_argument("files", nargs="*")
     flags.add_argument("--text")
-    cli.add_override_flags(flags)
-    cli.add_devices_flag(flags)
-    return cli.run(flags, command, words)
+    command.add_override_flags(flags)
+    command.add_devices_flag(flags)
+    return command.run(flags, action, words)
 
 
 def parse(*words):
     seen = []
-    assert run(*words, command=seen.append) == 0
+    assert run(*words, action=seen.append) == 0
     return seen[0]
 
 
@@ -90,13 +90,13 @@ def speak(flags):
     ("verbosity", "shown"), [(0, ["info", "warning", "error"]), (-1, ["warning", "error"]), (-2, ["error"]), (-9, [])]
 )
 def test_verbosity_chooses_the_messages_but_never_hides_a_failure(capsys, verbosity, shown):
-    assert run("--verbosity", str(verbosity), command=speak) == 2
+    assert run("--verbosity", str(verbosity), action=speak) == 2
     assert capsys.readouterr().err.splitlines() == [*shown, "rnnt try: Wrong."]
 
 
 def test_debugging_adds_the_place_and_the_traceback_for_that_call_alone(capsys):
-    run("--verbosity=1", "--gin.A=1", command=speak)
+    run("--verbosity=1", "--gin.A=1", action=speak)
     assert re.match(r"I\d{4} .* test_cli.py:\d+\] debug\n(?s:.*)Traceback(?s:.*)in speak", capsys.readouterr().err)
-    run(command=speak)
+    run(action=speak)
     assert capsys.readouterr().err == "info\nwarning\nerror\nrnnt try: Wrong.\n"
     assert parse().gin_param == [] and not absl_flags.FLAGS["verbosity"].present

@@ -3,7 +3,7 @@ import dataclasses
 import gin
 import pytest
 
-from rnnt.config.bindings import Config, differences
+from rnnt.config.config import Config, differences
 
 
 @gin.register

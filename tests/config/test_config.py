@@ -1,11 +1,11 @@
 import pytest
 
-from rnnt.config.bindings import Config, shipped_configs
+from rnnt.config.config import Config, shipped_configs
 from rnnt.config.registry import build
 from rnnt.errors import UserError
 from rnnt.module import uninitialized
 from rnnt.recipe import ModelRecipe, Recipe
-from rnnt.runners.assembly import count_parameters
+from rnnt.runners.build import count_parameters
 
 # These have no model, or no sizes. The tests of fine-tuning, sizing and the export for sherpa-onnx complete them.
 PARTIAL = ("base.gin", "finetune.gin", "sherpa_onnx.gin", "sherpa_onnx_streaming.gin")

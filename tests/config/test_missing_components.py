@@ -3,7 +3,7 @@
 import gin
 import pytest
 
-from rnnt.config.bindings import Config, differences
+from rnnt.config.config import Config, differences
 from rnnt.config.registry import build
 from rnnt.errors import UserError
 from rnnt.recipe import ModelRecipe, Recipe

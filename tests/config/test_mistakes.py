@@ -11,8 +11,8 @@ import pytest
 from hypothesis import strategies as st
 
 from rnnt import Runner, train
-from rnnt.config import annotations, registry
-from rnnt.config.bindings import Config, shipped_configs
+from rnnt.config import registry, validation
+from rnnt.config.config import Config, shipped_configs
 from rnnt.errors import UserError
 from rnnt.models import ConformerEncoder
 from rnnt.recipe import Recipe
@@ -89,7 +89,7 @@ def test_a_wrong_value_is_refused_before_other_choices_are_made_from_it(macro, t
 
 @pytest.mark.parametrize("macro", WRONG)
 def test_a_wrong_value_of_a_macro_gives_one_message_that_names_it(macro, tiny, mine, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("rnnt.config.cli._log_to_stderr", lambda verbosity: None)
+    monkeypatch.setattr("rnnt.cli.command._log_to_stderr", lambda verbosity: None)
     if macro == "ADAPTER_RANK":  # Only finetune.gin reads it.
         tiny = mine("ADAPTER_RANK = 0", "FineTuning.adapter_rank = %ADAPTER_RANK", base=tiny).rename(tmp_path / "b.gin")
     for value in WRONG[macro]:
@@ -178,12 +178,12 @@ def test_a_users_own_components_are_not_held_to_annotations():
 
 
 def test_every_default_fits_its_own_annotation():
-    ours = [name for name in registry.registered_names() if annotations.is_ours(registry.component(name))]
+    ours = [name for name in registry.registered_names() if validation.is_ours(registry.component(name))]
     for name in ours:
         for setting, parameter in registry.signature(name).items():
-            assert parameter.annotation is not parameter.empty and annotations.describe(parameter.annotation)
+            assert parameter.annotation is not parameter.empty and validation.describe(parameter.annotation)
             if isinstance(parameter.default, int | float | str | tuple | None):
-                assert annotations.fits(Config([]).value(f"{name}.{setting}"), parameter.annotation), (name, setting)
+                assert validation.fits(Config([]).value(f"{name}.{setting}"), parameter.annotation), (name, setting)
 
 
 PIECES = ["SEED", "Recipe.hooks", "=", " ", "\n", "%SEED", "@AdamW", "(", ")", "[", "]", "{", "}", ":", ",", "-", "'a'"]

@@ -1,7 +1,7 @@
 import gin
 import pytest
 
-from rnnt.config.bindings import Config
+from rnnt.config.config import Config
 from rnnt.config.registry import build
 from rnnt.errors import UserError
 

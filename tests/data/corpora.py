@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import soundfile
 
-from rnnt.data.sources.loading import scan_corpus
+from rnnt.data.sources.load import scan_corpus
 
 RATE = 16000
 

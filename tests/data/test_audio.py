@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 from rnnt.data.audio import read_audio, read_utterance
-from rnnt.data.audio.reading import read_header
+from rnnt.data.audio.read import read_header
 from rnnt.data.audio.samples import convert_samples
 from rnnt.data.corpus import Utterance
 from rnnt.errors import UserError

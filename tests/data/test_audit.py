@@ -1,7 +1,7 @@
 import pytest
 
 from rnnt.data.corpus import Corpus, Utterance
-from rnnt.data.reports.audit import audit_training_data
+from rnnt.data.report import audit_training_data
 from rnnt.data.text import TextNormalizer
 from rnnt.data.tokenizers import CharacterTokenizer, SentencePieceTokenizer
 

@@ -7,11 +7,11 @@ import tensorflow as tf
 
 from rnnt import prepare
 from rnnt.data.corpus import Corpus
-from rnnt.data.extras import encode_extras
+from rnnt.data.loader import encode_extras
 from rnnt.data.plan import BatchPlan, Draws
 from rnnt.data.sources import load_corpus
+from rnnt.data.sources.manifest import write_manifest
 from rnnt.data.splicing import Splicing
-from rnnt.data.writer import write_manifest
 from rnnt.errors import UserError
 from rnnt.runners.training_data import TrainingData
 from tests.data import corpora

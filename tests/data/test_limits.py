@@ -4,7 +4,7 @@ import os
 import numpy as np
 import pytest
 
-from rnnt.data import limits
+from rnnt.data import problems
 from rnnt.data.audio import read_audio
 from rnnt.data.sources import load_corpus
 from rnnt.errors import UserError
@@ -13,7 +13,7 @@ from tests.data.corpora import write_audio, write_jsonl, write_lines
 
 def test_line_length(tmp_path):
     with pytest.raises(UserError, match="line 1: the line is longer than the limit"):
-        load_corpus(write_lines(tmp_path / "m.jsonl", ["{" * (limits.MAX_LINE_CHARACTERS + 1)]))
+        load_corpus(write_lines(tmp_path / "m.jsonl", ["{" * (problems.MAX_LINE_CHARACTERS + 1)]))
 
 
 @pytest.mark.parametrize("start", ["", '{"text": '])

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 from rnnt import prepare
 from rnnt.data.audio import read_audio, read_utterance
-from rnnt.data.audio.reading import read_blocks, read_header
+from rnnt.data.audio.pipe import Pipe
+from rnnt.data.audio.read import read_blocks, read_header
 from rnnt.data.audio.samples import BlockConverter, convert_samples
 from rnnt.data.corpus import Utterance
 from rnnt.data.sources import load_corpus
 from rnnt.errors import UserError
-from rnnt.inference.pipe import Pipe
 from tests.data import media
 from tests.data.corpora import noise, write_audio, write_jsonl
 from tests.data.test_audio import chirp, encode, rms

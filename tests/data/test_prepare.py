@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from rnnt.data.audio import reading as audio
+from rnnt.data.audio import read as audio
 from rnnt.data.sources import load_corpus
 from rnnt.prepare import main
 from tests.data.corpora import noise, write_audio, write_jsonl

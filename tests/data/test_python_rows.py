@@ -9,15 +9,14 @@ import pytest
 import soundfile
 
 from rnnt.data.audio import read_utterance
-from rnnt.data.audio.cache import AudioCache
-from rnnt.data.loader import Loader
+from rnnt.data.loader import AudioCache, Loader
 from rnnt.data.plan import Draws
-from rnnt.data.reports.audit import audit_training_data
+from rnnt.data.report import audit_training_data
 from rnnt.data.shards import write_shards
 from rnnt.data.sources import load_corpus
+from rnnt.data.sources.manifest import write_manifest
 from rnnt.data.splicing import Splicing
 from rnnt.data.tokenizers import CharacterTokenizer
-from rnnt.data.writer import write_manifest
 from rnnt.errors import UserError
 from tests.data.corpora import RATE, faults, noise, write_audio
 

@@ -8,8 +8,7 @@ import soundfile
 
 from rnnt.data.audio import read_audio, read_utterance
 from rnnt.data.sources import load_corpus
-from rnnt.data.sources.formats import read_rows
-from rnnt.data.sources.loading import scan_corpus
+from rnnt.data.sources.load import read_rows, scan_corpus
 from tools import prepare_an4
 
 

@@ -4,7 +4,7 @@ import uuid
 import numpy as np
 import pytest
 
-from rnnt.data.audio import reading as audio
+from rnnt.data.audio import read as audio
 from rnnt.data.sources import load_corpus
 from rnnt.errors import UserError
 from rnnt.system import files

@@ -3,11 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
+from rnnt.data import splicing
 from rnnt.data.audio import read_utterance
 from rnnt.data.sources import load_corpus
-from rnnt.data.splicing import Splicing, splicer
-from rnnt.data.splicing.splicer import Cut, Donors, join
-from rnnt.data.splicing.word_hmm import align_words
+from rnnt.data.splicing import Cut, Donors, Splicing, align_words, join
 
 
 @pytest.mark.parametrize("letters_a_word", [1, 4], ids=["common words", "rare words"])
@@ -62,7 +61,7 @@ def test_new_utterances_follow_from_the_seed_and_take_their_share(sample_rate):
 
 def test_words_are_aligned_again_only_if_the_audio_or_the_text_changed(monkeypatch, private_cache):
     corpus, calls = load_corpus("rnnt://demo/train.jsonl")[:3], []
-    monkeypatch.setattr(splicer, "align_words", lambda *arguments: calls.append(1) or align_words(*arguments))
+    monkeypatch.setattr(splicing, "align_words", lambda *arguments: calls.append(1) or align_words(*arguments))
 
     def splice(normalize=str.lower, read=read_utterance):
         return Splicing(0.6, 9).extend(corpus, normalize, 16000, 0, read=read).corpus.fingerprint()

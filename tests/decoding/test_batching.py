@@ -2,7 +2,7 @@ import hypothesis
 import numpy as np
 from hypothesis import strategies
 
-from rnnt.decoding.batching import batches_by_length
+from rnnt.data.plan import batches_by_length
 
 
 @hypothesis.given(strategies.lists(strategies.floats(0.1, 70), max_size=80).map(np.array))

@@ -5,13 +5,12 @@ import pytest
 import tensorflow as tf
 
 from rnnt.decoding import BeamSearch, GreedySearch, HotwordScorer, NgramScorer
+from rnnt.decoding.arpa import arpa_lines, estimate
+from rnnt.decoding.backend import batch_spec
 from rnnt.decoding.decoder import Hypothesis, unbatch
-from rnnt.decoding.fusion.arpa import arpa_lines
-from rnnt.decoding.fusion.kneser_ney import estimate
 from rnnt.decoding.search import search_offline
-from rnnt.inference.streaming.chunker import batch_spec
 from rnnt.models import AdditiveJoiner, HatJoiner, LstmPredictor, StatelessPredictor
-from rnnt.ops.compiling import compile_step
+from rnnt.ops.graph import compile_step
 from rnnt.structs import Padded
 from tests.decoding import search_oracles as oracles
 

@@ -8,7 +8,7 @@ from rnnt.decoding import BeamSearch, HotwordScorer
 from rnnt.decoding.decoder import unbatch
 from rnnt.decoding.search import search_offline
 from rnnt.models import LstmPredictor, TdtJoiner
-from rnnt.ops.compiling import compile_step
+from rnnt.ops.graph import compile_step
 from tests.decoding import search_oracles as oracles
 from tests.decoding.test_beam import FRAMES, assert_same_ranking
 

@@ -6,12 +6,11 @@ import pytest
 import tensorflow as tf
 
 from rnnt.decoding import BeamSearch, GreedySearch, HotwordScorer, NgramScorer
+from rnnt.decoding.arpa import arpa_lines, estimate
 from rnnt.decoding.decoder import unbatch
-from rnnt.decoding.fusion.arpa import arpa_lines
-from rnnt.decoding.fusion.kneser_ney import estimate
 from rnnt.decoding.search import search_offline
 from rnnt.models import HatJoiner, LstmPredictor, StatelessPredictor, TdtJoiner
-from rnnt.ops.compiling import compile_step
+from rnnt.ops.graph import compile_step
 from tests.decoding import search_oracles as oracles
 from tests.decoding.test_beam import FRAMES
 from tools.gpu_counts import kernels

@@ -3,8 +3,8 @@ import math
 
 import pytest
 
-from rnnt.config import cli
-from rnnt.config.bindings import Config
+from rnnt.cli import command
+from rnnt.config.config import Config
 from rnnt.config.registry import build
 from rnnt.decoding import BeamSearch, GreedySearch, SearchOptions
 from rnnt.errors import UserError
@@ -17,7 +17,7 @@ GREEDY, BEAM = GreedySearch(max_symbols=3), BeamSearch(6, max_symbols=2)
 
 def search_for(words, default=GREEDY):
     flags = argparse.ArgumentParser()
-    cli.add_search_flags(flags)
+    command.add_search_flags(flags)
     options = SearchOptions.from_flags(flags.parse_args(words.split()))
     return options.build(default, oracles.characters("ab"), str, AdditiveJoiner(4, 4, 5))
 

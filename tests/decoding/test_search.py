@@ -9,14 +9,13 @@ import tensorflow as tf
 from rnnt import decoding
 from rnnt.data.loader import pad
 from rnnt.decoding import BeamSearch, GreedySearch, HotwordScorer, Hypotheses, Search, SearchResults
-from rnnt.decoding.callables import as_search
-from rnnt.decoding.decoder import unbatch
+from rnnt.decoding.decoder import as_search, unbatch
 from rnnt.decoding.search import search_offline
 from rnnt.losses import ExactLoss
 from rnnt.models import AdditiveJoiner, TdtJoiner
 from rnnt.runners import EvalRunner
 from rnnt.structs import Batch, Padded
-from rnnt.testing.searches import check_search
+from rnnt.testing.components import check_search
 from tests.decoding import search_oracles as oracles
 
 

@@ -5,7 +5,7 @@ import sentencepiece
 
 from rnnt.data.tokenizers import SentencePieceTokenizer
 from rnnt.decoding.decoder import Hypothesis
-from rnnt.decoding.words import Timeline, WordSpan, assemble_words, split_unspaced, word_spans
+from rnnt.decoding.transcript import Timeline, WordSpan, assemble_words, split_unspaced, word_spans
 from rnnt.inference import Transcript, Word
 from tests.decoding.search_oracles import characters
 

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from rnnt.config.bindings import Config, shipped_configs
+from rnnt.config.config import Config, shipped_configs
 from rnnt.errors import UserError
 from rnnt.features import Frontend, LogMel
 from rnnt.models import stack_frames
 from rnnt.module import Module
 from rnnt.structs import Context, Padded
-from rnnt.testing.frontends import check_frontend
+from rnnt.testing.components import check_frontend
 from tests.models.test_components import small_model
 
 NEMO = {"mel_scale": "slaney", "centered": True}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from rnnt.fine_tuning import FineTuning, adapters
+from rnnt.fine_tuning import FineTuning, lora
 from rnnt.models import ConformerEncoder, Linear, LstmEncoder
 from rnnt.module import Module, building, initialize, named_weights, uninitialized
 from rnnt.optimizers import Adam, Sgd
@@ -47,7 +47,7 @@ def arrays(layer):
 def perturb(objective):
     rng = np.random.default_rng(1)
     for name, weight in named_weights(objective).items():
-        if adapters.is_adapter(name):
+        if lora.is_adapter(name):
             weight.assign(rng.normal(0, 0.2, weight.shape).astype("f"))
 
 
@@ -73,15 +73,15 @@ def test_adapters_start_as_nothing_and_merge_into_the_same_outputs(kind, dtype):
     assert np.abs(loss_of(adapted) - loss_of(plain)).max() > 0.3
     stored = arrays(adapted)
     for name, weight in named_weights(plain).items():
-        weight.assign(adapters.merged(name, stored[name], stored))
+        weight.assign(lora.merged(name, stored[name], stored))
     np.testing.assert_allclose(loss_of(adapted), loss_of(plain), atol=1e-4)
 
 
 def test_the_mean_of_adapters_is_the_mean_of_their_products():
     rng = np.random.default_rng(0)
     downs, ups = rng.normal(size=(3, 5, 2)), rng.normal(size=(3, 2, 4))
-    mean = {name: adapters.mean_factor(name, x) for name, x in {"a/adapter_down": downs, "a/adapter_up": ups}.items()}
-    np.testing.assert_allclose(adapters.merged("a/kernel", np.ones((5, 4)), mean), 1 + 2 * (downs @ ups).mean(0))
+    mean = {name: lora.mean_factor(name, x) for name, x in {"a/adapter_down": downs, "a/adapter_up": ups}.items()}
+    np.testing.assert_allclose(lora.merged("a/kernel", np.ones((5, 4)), mean), 1 + 2 * (downs @ ups).mean(0))
 
 
 def test_frozen_weights_get_no_state_and_no_backward_pass_reaches_below_the_trained_ones():

@@ -15,9 +15,9 @@ from rnnt import Runner, convert, evaluate, train
 from rnnt.data.corpus import Corpus, Utterance
 from rnnt.errors import UserError
 from rnnt.module import named_weights
-from rnnt.pretrained.opening import open_model
-from rnnt.runners import completing, sizing
-from rnnt.runs import resuming
+from rnnt.pretrained.open import open_model
+from rnnt.runners import resolve, sizing
+from rnnt.runs import resume
 from rnnt.structs import Context
 from tests import support
 from tests.pretrained.models import FIXTURES, batch, clips, copy_of
@@ -128,8 +128,8 @@ def test_a_tuned_run_is_a_source_and_a_new_vocabulary_starts_from_the_old(tuned,
 
 def test_the_model_comes_from_the_source_but_the_users_bindings_win(trained, tmp_path):
     (tmp_path / "mine.gin").write_text("include 'finetune.gin'\nGreedySearch.max_symbols = 7\n")
-    config, folder = resuming.locate([tmp_path / "mine.gin"], [f"INIT_FROM={trained.model_dir}"], tmp_path / "run", ())
-    config = completing.with_source_model(config, folder)
+    config, folder = resume.locate([tmp_path / "mine.gin"], [f"INIT_FROM={trained.model_dir}"], tmp_path / "run", ())
+    config = resolve.with_source_model(config, folder)
     keys = "ConformerEncoder.width", "AdditiveJoiner.width", "GreedySearch.max_symbols", "ConformerEncoder.dropout"
     assert [config.value(key) for key in keys] == [16, 8, 7, 0]
     assert config.value("TRAIN_DATA") is None and config.value("TransducerObjective.ctc_weight") == 0
@@ -140,7 +140,7 @@ def test_the_model_comes_from_the_source_but_the_users_bindings_win(trained, tmp
 @pytest.mark.parametrize(("hours", "epochs"), [(0.5, 2.9), (10, 1.6), (100, 1.0), (200, 1.0)])
 def test_the_length_of_training_follows_the_corpus(hours, epochs, tmp_path):
     corpus = Corpus(Utterance(str(i), "a.wav", 30.0, "a") for i in range(int(120 * hours)))
-    config, _ = resuming.locate(["finetune.gin"], [], tmp_path, ())
+    config, _ = resume.locate(["finetune.gin"], [], tmp_path, ())
     sizes = sizing.choose(config, corpus, sizing.Machine(1, False, 2)).values
     assert sizes["BATCH_SECONDS"] == 34  # The longest clip fits at the slowest speed.
     assert sizes["TRAIN_STEPS"] * 0.9 * 34 / 3600 / hours == pytest.approx(epochs, abs=0.2)

@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 
-from rnnt.data.corpus import Corpus, Utterance
-from rnnt.data.holding_out import hold_out
+from rnnt.data.corpus import Corpus, Utterance, hold_out
+from rnnt.data.text import SentenceStyle
 from rnnt.data.tokenizers import CharacterTokenizer, HuggingFaceTokenizer, SentencePieceTokenizer
 from rnnt.errors import UserError
-from rnnt.fine_tuning.text_style import SentenceStyle
-from rnnt.fine_tuning.vocabulary import TokenMap
+from rnnt.fine_tuning.transfer import TokenMap
 from tests.pretrained.models import FIXTURES
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import soundfile
 import tensorflow as tf
 
-from rnnt.config.bindings import Config
+from rnnt.config.config import Config
 from rnnt.config.registry import build
 from rnnt.data.loader import pad
 from rnnt.module import named_weights

@@ -10,9 +10,9 @@ from rnnt import Recognizer
 from rnnt.data.text import TextNormalizer
 from rnnt.decoding.alignment import best_path
 from rnnt.decoding.decoder import Hypothesis
-from rnnt.decoding.recording import Recording
 from rnnt.errors import UserError
-from rnnt.inference import aligning
+from rnnt.inference import alignment
+from rnnt.inference.recording import Recording
 from rnnt.losses import lattice_scores
 from rnnt.structs import Context, Padded
 from tests.inference import test_long_form as tones
@@ -106,7 +106,7 @@ def test_the_words_of_a_long_recording_find_their_segments_despite_errors():
     recording = Recording(np.concatenate(parts), tones.RATE, tones.RATE, segment_seconds=5)
     clip_starts = np.array([clip.start / tones.RATE for clip in recording.clips()])
     homes = clip_starts[np.searchsorted(clip_starts, starts, "right") - 1]
-    words = aligning.align(Mishearing(), recording, " ".join(letters)).words
+    words = alignment.align(Mishearing(), recording, " ".join(letters)).words
     at_home = np.isclose([word.start for word in words], homes)
     unheard = np.array(letters) == "e"  # At a segment's edge, nothing says on which side such a word belongs.
     assert at_home[~unheard].mean() > 0.99 and at_home[unheard].mean() > 0.5

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import strategies
 
 from rnnt import Recognizer, transcribe
+from rnnt.decoding.backend import Chunker, ChunkLabels
 from rnnt.decoding.decoder import Hypothesis
 from rnnt.errors import UserError
-from rnnt.inference.streaming.chunker import Chunker, ChunkLabels
 from tests.inference.test_long_form import FRAME, LETTERS, RATE, ToneEngine
 
 WORD, GAP = 0.3, 0.1

@@ -14,11 +14,11 @@ from ai_edge_litert.tools import flatbuffer_utils
 from rnnt import Recognizer, evaluate
 from rnnt import export as export_command
 from rnnt.errors import Failure, UserError
+from rnnt.exports import runtimes, verify
+from rnnt.exports.functions import traced
 from rnnt.features import LogMel
 from rnnt.inference import export
-from rnnt.inference.exports import backends, check, onnx_large
-from rnnt.inference.exports.functions import traced
-from rnnt.models.layers.basic import Linear
+from rnnt.models.layers import Linear
 from tests import support
 from tests.inference.runs import CLIP, RATE, SPEECH, assert_same
 from tests.inference.test_stream import SLIDING
@@ -83,7 +83,7 @@ def types_of_large_matrices(graph):
 @pytest.mark.parametrize("format", ["tflite", "onnx"])
 def test_int8_stores_matrices_in_bytes_and_spares_the_front_end(export_of, format):
     folders = export_of("conformer", format), export_of("conformer", format, quantize=True)
-    exact, rounded = (backends.backend(format).load(str(x))("encoder")(audio=SPEECH)["encoded"] for x in folders)
+    exact, rounded = (runtimes.backend(format).load(str(x))("encoder")(audio=SPEECH)["encoded"] for x in folders)
     assert 1e-4 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.1
     full, small = ((folder / f"transcribe.{format}").stat().st_size for folder in folders)
     assert small < full
@@ -102,7 +102,7 @@ def test_only_standard_ops_are_used_and_loading_warns_of_nothing(export_of, capf
 
 @pytest.mark.parametrize(("script", "name"), SCRIPTS, ids=[name for _, name in SCRIPTS])
 def test_the_manual_s_scripts_need_only_their_runtime(export_of, recognizer_of, script, name):
-    format = next(format for format in backends.FORMATS if name.endswith(format))
+    format = next(format for format in runtimes.FORMATS if name.endswith(format))
     absent = ["rnnt", "sentencepiece"] + ["tensorflow"] * (format != "saved_model")
     code = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n{script}"
     printed = subprocess.check_output([sys.executable, "-c", code, export_of("streaming", format), CLIP], text=True)
@@ -129,10 +129,10 @@ def test_an_export_that_differs_is_not_written(run_of, tmp_path, monkeypatch):
 )
 def test_the_check_sees_each_kind_of_difference(change, quantized, message):
     outputs = {"tokens": np.arange(1, 9), "frames": np.arange(8), "log_probs": -np.ones(8), "encoded": np.ones([2, 2])}
-    probes = [check.Probe("stream", {}, outputs)]
-    assert check.compare(lambda name: lambda: outputs, probes, quantized) == 0
+    probes = [verify.Probe("stream", {}, outputs)]
+    assert verify.compare(lambda name: lambda: outputs, probes, quantized) == 0
     with pytest.raises(Failure, match=message):
-        check.compare(lambda name: lambda: outputs | change, probes, quantized)
+        verify.compare(lambda name: lambda: outputs | change, probes, quantized)
 
 
 def test_a_new_export_replaces_an_old_one_and_nothing_else(call, export_of, run_of, tmp_path):
@@ -156,7 +156,7 @@ def test_what_an_export_cannot_do_is_refused(export_of, run_of, tmp_path, monkey
         "no int8 form": lambda: export(run_of("conformer"), tmp_path, quantize=True),
         "onnx extra": lambda: export(run_of("conformer"), tmp_path, "onnx"),
     }
-    monkeypatch.delitem(sys.modules, "rnnt.inference.exports.onnx", raising=False)
+    monkeypatch.delitem(sys.modules, "rnnt.exports.onnx", raising=False)
     monkeypatch.setitem(sys.modules, "tf2onnx", None)
     for message, attempt in refusals.items():
         with pytest.raises(UserError, match=message):
@@ -181,15 +181,15 @@ def test_a_newer_or_damaged_export_says_so(export_of, tmp_path, format, name, co
 
 
 def test_a_model_too_large_for_tflite_is_refused_before_it_is_converted(run_of, tmp_path, monkeypatch):
-    monkeypatch.setattr("rnnt.inference.exports.exporter._FILE_LIMIT", 1000)
+    monkeypatch.setattr("rnnt.exports.exporter._FILE_LIMIT", 1000)
     with pytest.raises(UserError, match=r"at most 2 GB\. Pass --format=onnx"):
         export(run_of("conformer"), tmp_path / "export", "tflite")
     assert not (tmp_path / "export").exists()
 
 
 def test_a_large_encoder_s_matrices_go_round_the_converter_into_one_shared_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("rnnt.inference.exports.exporter._LARGE_BYTES", 0)
-    monkeypatch.setattr(onnx_large, "_INLINE_BYTES", 0)
+    monkeypatch.setattr("rnnt.exports.exporter._LARGE_BYTES", 0)
+    monkeypatch.setattr("rnnt.exports.onnx._INLINE_BYTES", 0)
     export(model := models.FIXTURES / "tdt", tmp_path / "first", "onnx")
     folder = (tmp_path / "first").rename(tmp_path / "moved")
     graphs = [onnx.load(folder / f"{name}.onnx", load_external_data=False).graph for name in ("transcribe", "encoder")]
@@ -204,8 +204,8 @@ def test_a_large_int8_product_survives_a_loud_channel_and_a_loud_row(tmp_path):
     layer.kernel.assign(kernel := rng.standard_normal([192, 40], np.float32) / loudness[:, None])
     rows = rng.standard_normal([9, 192], np.float32) * loudness * np.float32([[1000], [0], *[[1]] * 7])
     function = traced(lambda x: {"y": layer(x)}, x=tf.TensorSpec([None, 192]))
-    backends.backend("onnx").write({"product": function}, str(tmp_path), True, [layer.kernel])
-    product, exact = backends.backend("onnx").load(str(tmp_path))("product")(x=rows)["y"], rows @ kernel
+    runtimes.backend("onnx").write({"product": function}, str(tmp_path), True, [layer.kernel])
+    product, exact = runtimes.backend("onnx").load(str(tmp_path))("product")(x=rows)["y"], rows @ kernel
     assert (tmp_path / "product.onnx").stat().st_size < kernel.nbytes and not product[1].any()
     assert 0 < np.linalg.norm(product[2:] - exact[2:]) < 0.04 * np.linalg.norm(exact[2:])
 

@@ -8,10 +8,10 @@ import regex
 from hypothesis import strategies
 from praatio import textgrid
 
-from rnnt.decoding.words import Timeline
+from rnnt.cli.transcript_io import Output
+from rnnt.decoding.transcript import Timeline
 from rnnt.errors import UserError
 from rnnt.inference import Transcript, Word, render
-from rnnt.inference.output import Output
 from tests.decoding.test_words import words_of
 
 SPOKEN = Transcript.of([Word("a<b>", 0.5, 0.9, 0.5), Word("&é", 1.0, 1.2, 1.0), Word("-->", 3725.0, 3725.04, 0.25)])

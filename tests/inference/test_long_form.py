@@ -8,11 +8,10 @@ import soundfile
 
 from rnnt import Recognizer
 from rnnt.data.audio import read_audio
-from rnnt.data.audio.reading import read_blocks
+from rnnt.data.audio.read import read_blocks
 from rnnt.data.tokenizers import CharacterTokenizer
 from rnnt.decoding import GreedySearch, SearchOptions
-from rnnt.decoding.call_hotwords import CallHotwords
-from rnnt.decoding.decoder import Hypothesis
+from rnnt.decoding.decoder import CallHotwords, Hypothesis
 from rnnt.errors import UserError
 from tests.inference.runs import SPEECH
 

@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 from rnnt import Recognizer, evaluate
-from rnnt.decoding.recording import Recording
+from rnnt.inference.recording import Recording
 from tests import support
 from tests.inference import test_long_form as tones
 from tests.inference.runs import RATE, SPEECH, assert_same

@@ -16,13 +16,12 @@ import tensorflow as tf
 
 from rnnt import Recognizer
 from rnnt import export as export_command
-from rnnt.config.bindings import Config
+from rnnt.config.config import Config
 from rnnt.config.registry import build
 from rnnt.errors import UserError
+from rnnt.exports.sherpa import SherpaFeatures, token_table
 from rnnt.features import LogMel
 from rnnt.inference import export
-from rnnt.inference.exports.sherpa.features import SherpaFeatures
-from rnnt.inference.exports.sherpa.writing import token_table
 from rnnt.structs import Padded
 from tests import support
 from tests.inference import runs
@@ -104,8 +103,8 @@ def test_a_streaming_export_serves_two_streams_in_a_batch(call, matching_run, tm
 @pytest.mark.parametrize(("kind", "stream"), [("tdt", False), ("streaming", True)])
 def test_a_pretrained_model_gets_its_own_frames_from_converted_features(tmp_path, monkeypatch, caplog, kind, stream):
     """Its frames lie 80 samples before sherpa-onnx's, so it is given the audio that much later."""
-    monkeypatch.setattr("rnnt.inference.exports.exporter._LARGE_BYTES", 0)
-    monkeypatch.setattr("rnnt.inference.exports.onnx_large._INLINE_BYTES", 0)
+    monkeypatch.setattr("rnnt.exports.exporter._LARGE_BYTES", 0)
+    monkeypatch.setattr("rnnt.exports.onnx._INLINE_BYTES", 0)
     monkeypatch.setattr(logging.getLogger("rnnt"), "propagate", True)
     audio = AUDIO[400:-400]
     export(models.FIXTURES / kind, tmp_path / "out", "sherpa_onnx", stream=stream)

@@ -5,13 +5,11 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from rnnt.models import LayerNorm, dropout
-from rnnt.models.layers import attention
-from rnnt.models.layers.attention import SelfAttention
-from rnnt.models.layers.basic import MaskedBatchNorm
-from rnnt.models.layers.depthwise import DepthwiseConv
-from rnnt.models.layers.lstm import Lstm
-from rnnt.models.layers.slow_waves import fewer_waves
+from rnnt.models import LayerNorm, attention, dropout
+from rnnt.models.attention import SelfAttention, fewer_waves
+from rnnt.models.depthwise import DepthwiseConv
+from rnnt.models.layers import MaskedBatchNorm
+from rnnt.models.lstm import Lstm
 from rnnt.structs import Context
 from tools.gpu_counts.counting import simulated_gpu
 

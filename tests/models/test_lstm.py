@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from rnnt.models.layers.lstm import Lstm
+from rnnt.models.lstm import Lstm
 from rnnt.module import building
-from rnnt.ops import placement
+from rnnt.ops import devices
 from tools.gpu_counts import cudnn, kernels
 from tools.gpu_counts.counting import count, simulated_gpu
 
@@ -107,7 +107,7 @@ def test_the_real_ops_accept_the_call_and_have_gpu_kernels_but_xla_and_exports_g
         return [op.node_def for op in graph.get_operations() if op.type.startswith("Cudnn")]
 
     layer = randomized()
-    with mock.patch.object(placement, "_type_of", return_value="GPU"):
+    with mock.patch.object(devices, "_type_of", return_value="GPU"):
         real, compiled = cudnn_ops(), cudnn_ops(jit_compile=True)
         layer.prepare_for_export()
         exported = cudnn_ops()

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from rnnt.fine_tuning import adapters, freezing
+from rnnt.fine_tuning import lora, settings
 from rnnt.models import ConformerEncoder, dropout
-from rnnt.models.layers.stacking import run_stack
+from rnnt.models.encoders.conformer import run_stack
 from rnnt.module import Module, building
 from rnnt.structs import Context, Padded
 
@@ -23,9 +23,9 @@ def test_outputs_and_gradients_are_those_of_the_plain_blocks_however_they_differ
     with building("float32", 0):
         encoder = ConformerEncoder(8, width=8, blocks=4, heads=2, kernel_size=3, dropout=0.0)
     odd = encoder.blocks[2]
-    adapters.add_adapter(odd.first.expand, 2)
+    lora.add_adapter(odd.first.expand, 2)
     odd.first.expand.adapter_up.assign(RNG.normal(size=(2, 32)))
-    freezing.freeze(encoder, [odd.first.expand.kernel])
+    settings.freeze(encoder, [odd.first.expand.kernel])
     odd.recompute = True
     features = Padded(tf.constant(RNG.normal(size=(2, 20, 8)), tf.float32), tf.constant([20, 9]))
     upstream = tf.constant(RNG.normal(size=(2, 5, 8)), tf.float32)

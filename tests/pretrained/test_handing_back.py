@@ -3,8 +3,8 @@ import pytest
 import safetensors.numpy
 
 from rnnt import Runner, convert, export
-from rnnt.pretrained.handing_back import _tokenizer
-from rnnt.pretrained.opening import open_model
+from rnnt.exports.transformers import _tokenizer
+from rnnt.pretrained.open import open_model
 from tests.inference import runs
 from tests.pretrained.models import FIXTURES, copy_of
 

@@ -9,8 +9,8 @@ from huggingface_hub import constants, file_download, hf_api
 from huggingface_hub.utils import _http
 
 from rnnt.errors import Failure, UserError
-from rnnt.pretrained.converting import convert
-from rnnt.pretrained.opening import open_model
+from rnnt.pretrained.convert import convert
+from rnnt.pretrained.open import open_model
 from tests.pretrained.models import FIXTURES
 
 COMMIT, NAME = "ab" * 20, "hf://owner/small"

@@ -9,12 +9,12 @@ import tensorflow as tf
 from rnnt import Recognizer
 from rnnt.config.registry import build
 from rnnt.losses import ExactLoss
-from rnnt.models.layers import attention
+from rnnt.models import attention
 from rnnt.module import named_weights
-from rnnt.pretrained.layout import Tensors
-from rnnt.pretrained.opening import open_model
-from rnnt.pretrained.parakeet.architecture import read_architecture
-from rnnt.pretrained.parakeet.weights import conversion_rules
+from rnnt.pretrained.hub import Tensors
+from rnnt.pretrained.open import open_model
+from rnnt.pretrained.parakeet_config import read_architecture
+from rnnt.pretrained.parakeet_weights import conversion_rules
 from rnnt.recipe import ModelRecipe
 from rnnt.structs import Context, Padded
 from rnnt.testing.harness import noise, with_nan_padding

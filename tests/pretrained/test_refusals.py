@@ -7,7 +7,7 @@ import safetensors.numpy
 
 from rnnt import Recognizer
 from rnnt.errors import UserError
-from rnnt.pretrained.opening import open_model
+from rnnt.pretrained.open import open_model
 from tests.pretrained.models import FIXTURES, copy_of
 
 

@@ -2,12 +2,11 @@ import numpy as np
 import pytest
 
 from rnnt import Runner, convert
-from rnnt.config.bindings import Config
+from rnnt.config.config import Config
 from rnnt.errors import Failure, UserError
 from rnnt.module import named_weights
-from rnnt.pretrained.opening import open_model
-from rnnt.pretrained.parakeet.architecture import read_architecture
-from rnnt.pretrained.parakeet.bindings import config_text
+from rnnt.pretrained.open import open_model
+from rnnt.pretrained.parakeet_config import config_text, read_architecture
 from rnnt.runs.checkpoints import Checkpoints
 from tests import support
 from tests.pretrained.models import FIXTURES, copy_of

@@ -6,11 +6,10 @@ from unittest import mock
 import numpy as np
 import tensorflow as tf
 
-from rnnt.models.layers.basic import Linear, MaskedBatchNorm
+from rnnt.models.layers import Linear, MaskedBatchNorm
 from rnnt.module import Module, building
 from rnnt.optimizers import Sgd
-from rnnt.runners import LossScale, TrainRunner, make_strategy
-from rnnt.runners.distribute import buckets
+from rnnt.runners import LossScale, TrainRunner, gradients, make_strategy
 from rnnt.structs import LossOutput
 
 SPEC = tf.TensorSpec([None, 3]), tf.TensorSpec([None], tf.bool)
@@ -47,7 +46,7 @@ def trainer(devices, model=Model, jit_compile=False, **attributes):
     strategy = make_strategy(devices)
     with strategy.scope(), building("float32", 0):
         built = model()
-    with mock.patch.object(buckets, "_BUCKET_NUMBERS", 9):
+    with mock.patch.object(gradients, "_BUCKET_NUMBERS", 9):
         runner = TrainRunner(built, built, Sgd(0.1), SPEC, strategy, LossScale(64.0), jit_compile=jit_compile)
     vars(runner).update(attributes)
     return runner

@@ -7,9 +7,9 @@ import pytest
 import tensorflow as tf
 
 from rnnt import Runner
-from rnnt.models.layers import attention
-from rnnt.runners import TrainRunner, assembly
-from rnnt.runners.distribute import replicas
+from rnnt.models import attention
+from rnnt.runners import TrainRunner
+from rnnt.runners.strategy import run_on_replicas
 from rnnt.structs import Batch
 from tests import support
 from tests.pretrained.models import FIXTURES
@@ -64,7 +64,7 @@ KINDS = {
 def build(kind, folder, device):
     gin_files, *groups = KINDS[kind]
     with (
-        mock.patch.object(assembly, "make_strategy", return_value=tf.distribute.OneDeviceStrategy(device)),
+        mock.patch("rnnt.runners.build.make_strategy", return_value=tf.distribute.OneDeviceStrategy(device)),
         mock.patch.object(attention, "_SHIFT_FROM_WIDTH", 1 if kind == "parakeet" else 512),  # As at its real width.
     ):
         overrides = [binding for group in (COMMON, *groups) for binding in group]
@@ -98,8 +98,8 @@ def test_the_whole_update_compiles_under_xla_as_on_a_tpu(on_gpu):
         compiled = tf.function(function, jit_compile=True, autograph=False)
         return run(strategy, lambda *inputs: compiled(*inputs), *shared, **each)
 
-    (kind, runner, batch, _), run = on_gpu, replicas.run
-    with simulated_gpu(), mock.patch.object(replicas, "run", compiling):
+    (kind, runner, batch, _), run = on_gpu, run_on_replicas
+    with simulated_gpu(), mock.patch("rnnt.runners.train_runner.run_on_replicas", compiling):
         strategy = tf.distribute.OneDeviceStrategy(GPU)
         trainer = TrainRunner(runner.objective, runner.objective, runner.recipe.optimizer, Batch.spec(), strategy)
         trainer.step = 1

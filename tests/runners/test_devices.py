@@ -6,8 +6,7 @@ import pytest
 import tensorflow as tf
 
 from rnnt.errors import UserError
-from rnnt.runners import Runner, make_strategy
-from rnnt.runners.distribute import cluster, devices
+from rnnt.runners import Runner, make_strategy, strategy
 
 GPUS = len(tf.config.list_physical_devices("GPU"))
 
@@ -46,12 +45,12 @@ class GpuConfig:
 
 @pytest.fixture
 def fake(monkeypatch):
-    monkeypatch.setattr(devices, "tf", mock.Mock(config=GpuConfig()))
-    monkeypatch.setattr(devices, "_cpus", lambda count: ["/CPU:0"])
+    monkeypatch.setattr(strategy, "tf", mock.Mock(config=GpuConfig()))
+    monkeypatch.setattr(strategy, "_cpus", lambda count: ["/CPU:0"])
     for name in ("_offered_gpus", "_several_hosts"):
-        monkeypatch.setattr(devices, name, functools.cache(getattr(devices, name).__wrapped__))
-    devices.tf.distribute.experimental = tf.distribute.experimental
-    return devices.tf
+        monkeypatch.setattr(strategy, name, functools.cache(getattr(strategy, name).__wrapped__))
+    strategy.tf.distribute.experimental = tf.distribute.experimental
+    return strategy.tf
 
 
 @pytest.mark.parametrize(
@@ -111,7 +110,7 @@ def test_parameter_servers_are_refused(fake, monkeypatch):
 
 def test_a_tpu_is_connected_and_initialised_before_its_strategy():
     # The real resolver would ask a cloud metadata server.
-    with mock.patch.object(devices, "tf") as fake, mock.patch.object(devices, "_resolvers") as resolvers:
+    with mock.patch.object(strategy, "tf") as fake, mock.patch.object(strategy, "_resolvers") as resolvers:
         make_strategy("tpu:local")
         resolver = resolvers.TPUClusterResolver.return_value
         resolvers.TPUClusterResolver.assert_called_once_with(tpu="local")
@@ -126,7 +125,7 @@ def test_slurms_variables_give_the_cluster(monkeypatch):
     variables = {"JOB_ID": "601", "PROCID": "1", "STEP_NUM_TASKS": "2", "STEP_TASKS_PER_NODE": "1(x2)"}
     for name, value in (variables | {"STEP_NODELIST": "node[07-08]"}).items():
         monkeypatch.setenv(f"SLURM_{name}", value)
-    found = cluster.cluster_of("slurm", gpus=4)
+    found = strategy.cluster_of("slurm", gpus=4)
     assert found.cluster_spec().as_dict() == {"worker": ["node07:20016", "node08:20016"]}
     assert (found.task_id, found.num_accelerators()) == (1, {"GPU": 4})
 
@@ -137,7 +136,7 @@ def test_a_slurm_task_gets_its_own_hosts_address_however_the_names_sort(monkeypa
     for name, value in (variables | {"STEP_NODELIST": "node[9-10]", "LOCALID": "0"}).items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     monkeypatch.setenv("SLURMD_NODENAME", node)
-    found = cluster.cluster_of("slurm", gpus=0)
+    found = strategy.cluster_of("slurm", gpus=0)
     assert found.cluster_spec().task_address("worker", found.task_id) == f"{node}:20000"
 
 

@@ -4,10 +4,8 @@ import pytest
 
 from rnnt.decoding import SearchOptions
 from rnnt.errors import UserError
-from rnnt.runners.evaluation.fusion_tuning import TRIALS, descend
-from rnnt.runners.outcome import describe_outcome
-from rnnt.runs.folder import RunFolder
-from rnnt.runs.outcome import ErrorRates, Fusion, Outcome
+from rnnt.runners.hooks.final_report import TRIALS, descend, describe_outcome
+from rnnt.runs.folder import ErrorRates, Fusion, Outcome, RunFolder
 
 
 def outcome(held_out, training, fused=None, step=5000):

@@ -2,15 +2,15 @@ import logging
 import math
 import types
 
-from rnnt.runners.reporting import progress
+from rnnt.runners import tensorboard
 
 
 def test_the_time_left_counts_neither_start_up_nor_tracing(monkeypatch, caplog):
     clock = iter([0, 300, 302, 402, 404])
-    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
-    monkeypatch.setattr(progress, "_log", logging.getLogger(__name__))
+    monkeypatch.setattr(tensorboard, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(tensorboard, "_log", logging.getLogger(__name__))
     caplog.set_level(logging.INFO)
-    shown = progress.Progress(start=10, until=44, shown=False)
+    shown = tensorboard.Progress(start=10, until=44, shown=False)
     for step, traced in enumerate([False, False, True, False], start=11):
         shown.advance(traced)
         shown.report({"step": step, "loss": 1.0, "audio_per_second": 9, "data_wait": 0, "skipped": 0})
@@ -20,4 +20,4 @@ def test_the_time_left_counts_neither_start_up_nor_tracing(monkeypatch, caplog):
 
 def test_a_set_of_cut_utterances_has_no_loss():
     scores = {"wer": 0.5, "cer": 0.25, "loss": math.nan, "utterances": 1, "words": 2}
-    assert progress.describe_scores(scores) == "WER 50.00%, CER 25.00%, loss undefined (1 utterances, 2 words)"
+    assert tensorboard.describe_scores(scores) == "WER 50.00%, CER 25.00%, loss undefined (1 utterances, 2 words)"

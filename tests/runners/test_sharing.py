@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from rnnt.ops.normalizing import batch_norm
-from rnnt.ops.sharing import replica_sum
-from rnnt.runners.distribute import buckets
+from rnnt.ops.devices import replica_sum
+from rnnt.ops.normalization import batch_norm
+from rnnt.runners import gradients
 from tests.runners import shared_norm
 from tests.runners.shared_norm import VALID, X, train, trainer
 
@@ -85,7 +85,7 @@ def test_the_last_layers_bucket_is_reduced_first_and_needs_no_gradient_of_the_fi
         return any("gradient_tape" in op.name and "block_0" in op.name for op in found)
 
     reduced = []
-    monkeypatch.setattr(buckets, "replica_sum", recording)
+    monkeypatch.setattr(gradients, "replica_sum", recording)
     trainer("cpu:2", overlap_reduction=True).update([(X, VALID)] * 2)
     waits_for_the_first_block = [needs(vector) for vector in reduced if vector.device.endswith("CPU:0")]
     assert waits_for_the_first_block == sorted(waits_for_the_first_block) and len(reduced) >= 8

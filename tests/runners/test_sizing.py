@@ -2,13 +2,13 @@ import random
 
 import pytest
 
-from rnnt.config.bindings import Config
+from rnnt.config.config import Config
 from rnnt.config.registry import build
 from rnnt.data.corpus import Corpus, Utterance
 from rnnt.module import uninitialized
 from rnnt.recipe import ModelRecipe, Recipe
 from rnnt.runners import sizing
-from rnnt.runners.assembly import count_parameters
+from rnnt.runners.build import count_parameters
 
 LAPTOP, NODE = sizing.Machine(1, False, 2), sizing.Machine(8, True, 64)
 LATIN, HAN = "abcdefghijklmnopqrstuvwxyz     ", [chr(0x4E00 + i) for i in range(3000)]

@@ -2,13 +2,13 @@ import threading
 
 import tensorflow as tf
 
-from rnnt.runners.faults import watchdog
+from rnnt.runners import faults
 
 
 def test_a_debugger_may_take_its_time(monkeypatch):
-    aborted, impatient = threading.Event(), watchdog.Watchdog(seconds=0)
-    monkeypatch.setattr(watchdog, "_TICK", 0.01)
-    monkeypatch.setattr(watchdog, "_abort", lambda watch: aborted.set())
+    aborted, impatient = threading.Event(), faults.Watchdog(seconds=0)
+    monkeypatch.setattr(faults, "_TICK", 0.01)
+    monkeypatch.setattr(faults, "_abort", lambda watch: aborted.set())
     tf.config.run_functions_eagerly(True)
     try:
         with impatient.watching("computing"):

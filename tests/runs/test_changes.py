@@ -13,7 +13,6 @@ from rnnt import Recognizer, Runner
 from rnnt.data.tokenizers import SentencePieceTokenizer
 from rnnt.errors import Failure, UserError
 from rnnt.runners import Hook
-from rnnt.runs import checkpoint_writer
 from rnnt.runs.checkpoints import Checkpoints
 from tests import support
 
@@ -110,8 +109,8 @@ def test_training_until_step_0_does_nothing(tiny, tmp_path):
 
 
 def test_training_goes_on_while_a_large_checkpoint_is_written(tiny, trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint_writer, "_SMALL_BYTES", 0)
-    monkeypatch.setattr("rnnt.runs.bundle._SHARD_BYTES", 20_000)
+    monkeypatch.setattr("rnnt.runs.checkpoints._SMALL_BYTES", 0)
+    monkeypatch.setattr("rnnt.runs.checkpoints._SHARD_BYTES", 20_000)
     two_updates_later, save = threading.Event(), Checkpoints.save
 
     def slow_save(checkpoints, step, arrays):

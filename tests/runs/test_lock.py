@@ -6,42 +6,42 @@ from unittest import mock
 import pytest
 
 from rnnt.errors import UserError
-from rnnt.runs import lock
+from rnnt.runs import resume
 from rnnt.system import files
 
 
 def test_on_remote_storage_a_live_lease_refuses_and_a_dead_one_does_not(monkeypatch):
-    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.3)
-    with lock.exclusive("ram://leased"):
-        with pytest.raises(UserError, match="Another trainer"), lock.exclusive("ram://leased"):
+    monkeypatch.setattr(resume, "HEARTBEAT_SECONDS", 0.3)
+    with resume.exclusive("ram://leased"):
+        with pytest.raises(UserError, match="Another trainer"), resume.exclusive("ram://leased"):
             pass
         left_by_a_kill = files.read_text("ram://leased/lock")
     assert not files.exists("ram://leased/lock")
     files.write("ram://leased/lock", left_by_a_kill)
-    with lock.exclusive("ram://leased"):
+    with resume.exclusive("ram://leased"):
         assert files.read_text("ram://leased/lock") != left_by_a_kill
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
 def test_a_file_system_without_locks_gets_the_lease_and_a_first_start_does_not_wait(monkeypatch, tmp_path, code):
-    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.1)
-    monkeypatch.setattr(lock.fcntl, "flock", mock.Mock(side_effect=OSError(code, os.strerror(code))))
+    monkeypatch.setattr(resume, "HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr(resume.fcntl, "flock", mock.Mock(side_effect=OSError(code, os.strerror(code))))
 
     def until_renewed(seconds):
         before = (tmp_path / "lock").read_text()
         while (tmp_path / "lock").read_text() == before:
             time.sleep(0.02)
 
-    monkeypatch.setattr(lock, "time", mock.Mock())
-    with lock.exclusive(str(tmp_path)):
-        lock.time.sleep.assert_not_called()
-        lock.time.sleep = until_renewed
-        with pytest.raises(UserError, match=f"Another trainer .process {os.getpid()}"), lock.exclusive(str(tmp_path)):
+    monkeypatch.setattr(resume, "time", mock.Mock())
+    with resume.exclusive(str(tmp_path)):
+        resume.time.sleep.assert_not_called()
+        resume.time.sleep = until_renewed
+        with pytest.raises(UserError, match=f"Another trainer .process {os.getpid()}"), resume.exclusive(str(tmp_path)):
             pass
     assert not list(tmp_path.iterdir())
 
 
 def test_another_error_of_the_lock_is_not_taken_for_a_lack_of_locks(monkeypatch, tmp_path):
-    monkeypatch.setattr(lock.fcntl, "flock", mock.Mock(side_effect=OSError(errno.EIO, "broken")))
-    with pytest.raises(OSError, match="broken"), lock.exclusive(str(tmp_path)):
+    monkeypatch.setattr(resume.fcntl, "flock", mock.Mock(side_effect=OSError(errno.EIO, "broken")))
+    with pytest.raises(OSError, match="broken"), resume.exclusive(str(tmp_path)):
         pass

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from rnnt import compare
-from rnnt.scoring.error_rates import Scored
-from rnnt.scoring.result_files import utterance_row
+from rnnt.scoring.comparison import utterance_row
+from rnnt.scoring.wer import Scored
 from tests import support
 
 SAID = "a b c d"
@@ -28,7 +28,7 @@ def rows(errors, speakers=(), normalization="model"):
 @pytest.fixture
 def run(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("rnnt.config.cli._log_to_stderr", lambda verbosity: None)
+    monkeypatch.setattr("rnnt.cli.command._log_to_stderr", lambda verbosity: None)
 
     def run(a, b, *flags, code=0):
         for name, content in (("a.jsonl", a), ("b.jsonl", b)):

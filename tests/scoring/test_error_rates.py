@@ -2,8 +2,8 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
-from rnnt.data.scripts import split_words
-from rnnt.scoring.error_rates import Scored, summarize
+from rnnt.data.text import split_words
+from rnnt.scoring.wer import Scored, summarize
 
 
 def test_errors_are_pooled_over_words_not_averaged_over_utterances():

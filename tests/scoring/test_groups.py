@@ -2,9 +2,8 @@ import pytest
 
 from rnnt.data.sources import load_corpus
 from rnnt.errors import UserError
-from rnnt.scoring.error_rates import Scored
-from rnnt.scoring.groups import groups_of
-from rnnt.scoring.report import describe_details, make_report
+from rnnt.scoring.report import describe_details, groups_of, make_report
+from rnnt.scoring.wer import Scored
 from tests import support
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from rnnt.data.text import TextNormalizer
 from rnnt.errors import UserError
-from rnnt.scoring.normalization import default_normalization, scoring_normalizer
+from rnnt.scoring.wer import default_normalization, scoring_normalizer
 from tests.decoding.search_oracles import characters
 
 CASED = TextNormalizer(case="keep", punctuation="keep")

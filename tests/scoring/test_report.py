@@ -4,9 +4,9 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
-from rnnt.scoring.error_rates import Alternative, Scored
+from rnnt.scoring.comparison import utterance_row
 from rnnt.scoring.report import bootstrap_interval, describe_details, make_report
-from rnnt.scoring.result_files import utterance_row
+from rnnt.scoring.wer import Alternative, Scored
 
 RESULTS = [
     Scored("1", "ann", "the cat sat down", "the hat sat", 0.0, (Alternative("the cat sat", -2.0),)),

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from rnnt import prepare
-from rnnt.system import cpus, environment
+from rnnt.system import parallel, process
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def job(monkeypatch, tmp_path):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(12)), raising=False)
     monkeypatch.setattr(os, "environ", {"MALLOC_ARENA_MAX": "1"})
-    monkeypatch.setattr(cpus, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(parallel, "_CGROUPS", tmp_path)
     (tmp_path / "cpu").mkdir()
     return tmp_path
 
@@ -32,8 +32,8 @@ def test_threads_follow_the_tightest_limit_on_the_job(job, quota, slurm, expecte
     for name, text in quota.items():
         (job / name).write_text(text)
     os.environ["SLURM_CPUS_PER_TASK"] = slurm
-    environment.set_defaults()
-    assert cpus.usable_cpus() == expected
+    process.set_defaults()
+    assert parallel.usable_cpus() == expected
     assert os.environ.get("TF_NUM_INTRAOP_THREADS") == (None if expected == 12 else str(expected))
 
 

@@ -16,10 +16,9 @@ from rnnt.data.audio import read_utterance
 from rnnt.data.shards import write_shards
 from rnnt.data.sources import load_corpus
 from rnnt.errors import UserError
-from rnnt.runners.reporting import board
-from rnnt.runs import bundle
+from rnnt.runners import tensorboard
 from rnnt.runs.checkpoints import Checkpoints, DamagedCheckpoint
-from rnnt.system import files, stores
+from rnnt.system import files
 from tests import buckets, support
 
 NOISE = np.random.default_rng(0).bytes(3_000_000)
@@ -103,7 +102,7 @@ def test_a_record_costs_one_request_for_its_own_bytes(root, bucket, tiny):
 
 
 def test_a_checkpoint_goes_up_once_and_only_the_wanted_arrays_come_down(root, bucket, tmp_path, monkeypatch):
-    monkeypatch.setattr(bundle, "_SHARD_BYTES", 30_000)
+    monkeypatch.setattr("rnnt.runs.checkpoints._SHARD_BYTES", 30_000)
     rng = np.random.default_rng(0)
     arrays = {f"{kind}/{n}": rng.random((n, 20), "f") for kind in ("weights", "mean", "square") for n in range(30)}
     arrays |= {"step": np.array(7), "scale": np.ones(2), "digest": np.arange(9, dtype=np.uint8)}
@@ -149,8 +148,8 @@ def test_damage_gives_the_checkpoint_before_but_a_refused_request_does_not(root,
 
 
 def test_events_go_into_files_of_bounded_size_and_none_is_lost(bucket, tmp_path, monkeypatch):
-    monkeypatch.setattr(board, "_REMOTE_FILE_BYTES", 300)
-    events = board.Board("gs://b/run")
+    monkeypatch.setattr(tensorboard, "_REMOTE_FILE_BYTES", 300)
+    events = tensorboard.TensorBoardWriter("gs://b/run")
     for step in range(12):
         events.scalars({"split": "train", "step": step, "loss": 1.0})
     assert max(request.size for request in bucket.log) < 400
@@ -163,7 +162,7 @@ def test_events_go_into_files_of_bounded_size_and_none_is_lost(bucket, tmp_path,
 def test_a_missing_client_is_named(bucket, monkeypatch):
     monkeypatch.setattr(fsspec, "filesystem", mock.Mock(side_effect=ImportError))
     with pytest.raises(UserError, match="pip install s3fs"):
-        stores.ObjectStore("s3")
+        files.ObjectStore("s3")
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import os
 import pytest
 import tensorflow as tf
 
-from rnnt.ops.placement import device_type, under_xla
+from rnnt.ops.devices import device_type, under_xla
 from tools.gpu_counts import XLA_OPTION, kernels
 from tools.gpu_counts.counting import count, simulated_gpu
 

@@ -1,4 +1,4 @@
-from rnnt.scoring.error_rates import Scored
+from rnnt.scoring.wer import Scored
 from tools.hotword_recall import count
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from rnnt.config.bindings import Config
+from rnnt.config.config import Config
 from rnnt.data.corpus import Corpus, Utterance
 from rnnt.data.loader import SLACK_SECONDS, Loader
 from rnnt.data.plan import BatchPlan

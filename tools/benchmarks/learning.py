@@ -13,7 +13,7 @@ import numpy as np
 from rnnt.data.audio import read_utterance
 from rnnt.data.sources import load_corpus
 from rnnt.data.text import TextNormalizer
-from rnnt.scoring.error_rates import Scored, summarize
+from rnnt.scoring.wer import Scored, summarize
 from tools.benchmarks.workloads import SAMPLE_RATE
 
 FRACTIONS = 0.2, 0.4, 1.0

@@ -8,13 +8,13 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from rnnt.config.bindings import Config
+from rnnt.config.config import Config
 from rnnt.config.registry import build
 from rnnt.losses import ExactLoss, PrunedLoss
 from rnnt.models import AdditiveJoiner
 from rnnt.recipe import ModelRecipe, Recipe
 from rnnt.runners import TrainRunner, make_strategy
-from rnnt.runners.assembly import count_parameters
+from rnnt.runners.build import count_parameters
 from rnnt.structs import Batch, Context, Padded
 from tools.benchmarks import workloads
 from tools.benchmarks.occupancy import count_cells

@@ -10,7 +10,7 @@ import tempfile
 
 from rnnt.data.audio import read_utterance
 from rnnt.data.sources import load_corpus
-from rnnt.system import environment
+from rnnt.system import process
 from tools.gpu_counts import XLA_OPTION
 
 _RATE = 16000
@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument("--explain", type=int, default=0, metavar="N", help="Lists the N largest sources of each.")
     flags = parser.parse_args()
 
-    environment.set_defaults()
+    process.set_defaults()
     os.environ.update(XLA_FLAGS=XLA_OPTION, CUDA_VISIBLE_DEVICES="", TF_ENABLE_ONEDNN_OPTS="0")
     import tensorflow as tf
 

@@ -10,7 +10,7 @@ from unittest import mock
 
 import tensorflow as tf
 
-from rnnt.ops import placement
+from rnnt.ops import devices
 from tools.gpu_counts import XLA_OPTION, cudnn, kernels
 from tools.gpu_counts.graphs import Graph, Output, Runs
 from tools.gpu_counts.recording import record
@@ -55,7 +55,7 @@ def simulated_gpu() -> Iterator[None]:
     remapping = tf.config.optimizer.get_experimental_options().get("remapping", True)
     tf.config.optimizer.set_experimental_options({"remapping": False})  # It fuses ops into kernels of the CPU's.
     try:
-        with tf.device(GPU), mock.patch.object(placement, "_type_of", type_of), cudnn.standing_in():
+        with tf.device(GPU), mock.patch.object(devices, "_type_of", type_of), cudnn.standing_in():
             yield
     finally:
         tf.config.optimizer.set_experimental_options({"remapping": remapping})

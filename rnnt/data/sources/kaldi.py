@@ -1,13 +1,15 @@
 """A Kaldi data folder: wav.scp and text, with optional segments, utt2spk, utt2dur and reco2file_and_channel."""
 
 import os
-from collections.abc import Generator
+import re
+import shlex
+from collections.abc import Callable, Generator
+from typing import NamedTuple
 
 from rnnt.data import lines
 from rnnt.data.problems import BadRow, Problem
-from rnnt.data.sources import rows
-from rnnt.data.sources.rows import Row, Rows
-from rnnt.data.sources.wav_scp import parse_entry
+from rnnt.data.sources import fields
+from rnnt.data.sources.fields import Row, Rows
 from rnnt.errors import UserError
 
 _Table = dict[str, tuple[str, str]]  # The origin and the value of each key.
@@ -61,7 +63,7 @@ def _row(tables: dict[str, _Table], row: Row) -> Row:
     if "segments" in tables:
         recording_id, row = _segment(row, *_required(tables, "segments", key))
     else:
-        row = row._replace(duration=rows.seconds(optional("utt2dur", key) or optional("reco2dur", key), "duration"))
+        row = row._replace(duration=fields.seconds(optional("utt2dur", key) or optional("reco2dur", key), "duration"))
     origin, entry = _required(tables, "wav.scp", recording_id)
     try:
         path, channel = parse_entry(entry)
@@ -86,9 +88,9 @@ def _segment(row: Row, origin: str, entry: str) -> tuple[str, Row]:
         if len(entry.split()) != 3:
             raise BadRow("malformed row", "a segment must be `UTTERANCE RECORDING START END`.")
         recording_id, start, end = entry.split()
-        offset = rows.seconds(start, "start") or 0.0
-        to_the_end = rows.is_number(end) and float(end.replace(",", ".")) == -1
-        duration = None if to_the_end else rows.length(offset, rows.seconds(end, "end") or 0.0)
+        offset = fields.seconds(start, "start") or 0.0
+        to_the_end = fields.is_number(end) and float(end.replace(",", ".")) == -1
+        duration = None if to_the_end else fields.length(offset, fields.seconds(end, "end") or 0.0)
     except BadRow as bad:
         raise BadRow(bad.problem.kind, bad.problem.message, origin) from bad
     return recording_id, row._replace(origin=origin, offset=offset, duration=duration)
@@ -96,5 +98,80 @@ def _segment(row: Row, origin: str, entry: str) -> tuple[str, Row]:
 
 def _side(side: str) -> int:
     if side.upper() not in _SIDES:
-        raise rows.malformed("channel in reco2file_and_channel", side, "A, B, 1 or 2")
+        raise fields.malformed("channel in reco2file_and_channel", side, "A, B, 1 or 2")
     return _SIDES[side.upper()]
+
+
+class Recording(NamedTuple):
+    path: str
+    channel: int | None = None
+
+
+def parse_entry(entry: str) -> Recording:
+    if re.search(r"\.ark:\d+$", entry):
+        raise BadRow("unsupported audio", f"{entry:.200} lies in a Kaldi archive. Extract it with wav-copy.")
+    if not entry.endswith("|"):
+        return Recording(entry)
+    try:
+        program, *words = _words(entry.removesuffix("|"))
+        return _PROGRAMS[os.path.basename(program)](words)
+    except (KeyError, ValueError) as error:
+        raise BadRow(
+            "unsupported audio",
+            f"the command {' '.join(entry.split())!r:.200} is never run, and is not a plain conversion of one file by "
+            "sph2pipe, sox or flac. Write its output to a file, and name that in wav.scp.",
+        ) from error
+
+
+def _words(command: str) -> list[str]:
+    lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    words = list(lexer)
+    if "$" in command or "`" in command or any(set(word) <= set(lexer.punctuation_chars) for word in words):
+        raise ValueError("needs a shell")
+    return words
+
+
+def _options(words: list[str], switches: str, valued: str) -> tuple[dict[str, str], list[str]]:
+    """Splits words into options and operands. `switches` and `valued` list the options that are allowed."""
+    options, operands, rest = {}, [], iter(words)
+    for word in rest:
+        if word == "-" or not word.startswith("-"):
+            operands.append(word)
+        elif word in valued.split():
+            options[word] = next(rest, "")
+        elif word[:2] in valued.split():
+            options[word[:2]] = word[2:]
+        elif word not in switches.split() and not all(f"-{letter}" in switches.split() for letter in word[1:]):
+            raise ValueError(word)
+    return options, operands
+
+
+def _channel(number: str) -> int:
+    if int(number) < 1:
+        raise ValueError(number)
+    return int(number) - 1
+
+
+def _sph2pipe(words: list[str]) -> Recording:
+    options, (path,) = _options(words, switches="-p -u -a", valued="-f -c")
+    return Recording(path, _channel(options["-c"]) if "-c" in options else None)
+
+
+def _flac(words: list[str]) -> Recording:
+    _, (path,) = _options(words, switches="-c -d -s -f --stdout --decode --silent --totally-silent", valued="")
+    return Recording(path)
+
+
+def _sox(words: list[str]) -> Recording:
+    """Changes of rate, depth and container are dropped, since decoding makes them anyway. `remix N` is a channel."""
+    valued = "-t -r -c -b -e --type --rate --channels --bits --encoding"
+    _, (path, output, *effects) = _options(words, switches="-q -R -D -G -V0 -V1", valued=valued)
+    overrides, _ = _options(words[: words.index(path)], switches="-q -R -D -G -V0 -V1", valued=valued)
+    match = re.fullmatch(r"(?:remix (?:(\d+)|-) ?|(?:rate \d+k?|channels 1|dither) ?)*", " ".join(effects))
+    if output != "-" or path == "-" or match is None or overrides.keys() - {"-t", "--type"}:
+        raise ValueError("changes the audio")  # Before the input, -r and its like overrule the file's header.
+    return Recording(path, _channel(match[1]) if match[1] else None)
+
+
+_PROGRAMS: dict[str, Callable[[list[str]], Recording]] = {"sph2pipe": _sph2pipe, "flac": _flac, "sox": _sox}

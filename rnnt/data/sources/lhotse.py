@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from rnnt.data import limits
+from rnnt.data import problems
 from rnnt.data.problems import BadRow, Problem
-from rnnt.data.sources import listing, rows
-from rnnt.data.sources.json_rows import is_json, json_rows
-from rnnt.data.sources.overlaps import without_overlaps
-from rnnt.data.sources.rows import Row, Rows
+from rnnt.data.sources import audio_paths, fields
+from rnnt.data.sources.fields import Row, Rows
+from rnnt.data.sources.manifest import is_json, json_rows
+from rnnt.data.sources.validation import without_overlaps
 from rnnt.errors import UserError
 
 _Object = dict[str, Any]
@@ -21,7 +21,7 @@ _EXPORT = "Write the audio out with Lhotse's save_audios, and give the cuts that
 def lhotse_kind(path: str) -> str | None:
     """Which of cuts, recordings and supervisions a JSON file holds, if any."""
     first = next((entry[1] for entry in json_rows(path) if not isinstance(entry, Problem)), {})
-    if "id" not in first or "audio" in rows.find_fields(tuple(key for key in first if key != "recording")):
+    if "id" not in first or "audio" in fields.find_fields(tuple(key for key in first if key != "recording")):
         return None
     if str(first.get("type")).endswith("Cut"):
         return "cuts"
@@ -30,7 +30,9 @@ def lhotse_kind(path: str) -> str | None:
 
 def lhotse_files(folder: str, kind: str) -> list[str]:
     names = (
-        name for name in listing.visible_names(folder or ".") if name.removesuffix(".gz").endswith((".json", ".jsonl"))
+        name
+        for name in audio_paths.visible_names(folder or ".")
+        if name.removesuffix(".gz").endswith((".json", ".jsonl"))
     )
     paths = (os.path.join(folder, name) for name in names)
     return [path for path in paths if is_json(path) and lhotse_kind(path) == kind]
@@ -92,7 +94,7 @@ def _cut_rows(origin: str, cut: _Object) -> Rows:
     supervisions = _objects(cut, "supervisions")
     if not supervisions:
         raise BadRow("missing text", "the cut has no supervision.")
-    start = rows.seconds(cut.get("start"), "start") or 0.0
+    start = fields.seconds(cut.get("start"), "start") or 0.0
     found: list[Row | Problem] = []
     for supervision in supervisions:
         try:
@@ -112,7 +114,7 @@ def _channels(cut: _Object, supervision: _Object) -> list[Any]:
 
 
 def _listed(channels: object) -> list[Any]:
-    return channels[: limits.MAX_CHANNELS + 1] if isinstance(channels, list) else [channels]
+    return channels[: problems.MAX_CHANNELS + 1] if isinstance(channels, list) else [channels]
 
 
 def _row(
@@ -124,12 +126,12 @@ def _row(
     path, channel = _source(recording, _listed(channels))
     start = supervision.get("start", 0)  # Negative where a supervision began before its cut.
     if not isinstance(start, int | float) or not abs(start) < 1e9:
-        raise rows.malformed("start", start, "a number of seconds")
-    offset = rows.seconds(round(cut_start + start, 9), "start")
-    duration = rows.seconds(supervision.get("duration"), "duration")
+        raise fields.malformed("start", start, "a number of seconds")
+    offset = fields.seconds(round(cut_start + start, 9), "start")
+    duration = fields.seconds(supervision.get("duration"), "duration")
     whole = not offset and duration == recording.get("duration")
-    name, speaker = rows.label(supervision.get("id"), "id"), rows.label(supervision.get("speaker"), "speaker")
-    text = rows.transcript(supervision.get("text"), required=True)
+    name, speaker = fields.label(supervision.get("id"), "id"), fields.label(supervision.get("speaker"), "speaker")
+    text = fields.transcript(supervision.get("text"), required=True)
     own = {key: value for key, value in supervision.items() if key not in _STRUCTURE}
     columns = cut_custom | _custom(supervision) | own
     return Row(origin, path, text, name, duration, None if whole else offset, channel, speaker, columns=columns)
@@ -150,12 +152,12 @@ def _source(recording: _Object, wanted: list[Any]) -> tuple[str, int | None]:
             what = f"a source of type {source.get('type')!r}"
             raise BadRow("unsupported audio", f"the recording has {what}, which is never run or fetched. {_EXPORT}")
         if len(wanted) in (1, len(held)):
-            return rows.audio_path(source.get("source")), None if len(wanted) == len(held) else held.index(wanted[0])
+            return fields.audio_path(source.get("source")), None if len(wanted) == len(held) else held.index(wanted[0])
     raise BadRow("wrong channel", f"the channels {wanted} are not one channel of a file, nor all of them. {_EXPORT}")
 
 
 def _objects(parent: _Object, key: str) -> list[_Object]:
     values = parent.get(key, [])
     if not isinstance(values, list) or not all(isinstance(value, dict) for value in values):
-        raise rows.malformed(f"value of {key!r}", values, "a list of objects")
+        raise fields.malformed(f"value of {key!r}", values, "a list of objects")
     return values

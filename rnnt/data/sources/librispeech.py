@@ -1,10 +1,16 @@
-"""LibriSpeech: SPEAKER/CHAPTER/ID.flac beside a *.trans.txt with a line `ID TEXT` for each clip."""
+"""LibriSpeech and Multilingual LibriSpeech: folders of clips by speaker and book, with lists of transcripts."""
 
+import functools
+import itertools
 import os
+import re
 
 from rnnt.data import lines
-from rnnt.data.sources import listing
-from rnnt.data.sources.rows import Row, Rows
+from rnnt.data.problems import Problem
+from rnnt.data.sources import audio_paths
+from rnnt.data.sources.audio_paths import absolute
+from rnnt.data.sources.fields import Row, Rows
+from rnnt.system import files
 
 
 def is_chapter_transcript(name: str) -> bool:
@@ -13,7 +19,7 @@ def is_chapter_transcript(name: str) -> bool:
 
 def read_chapter(folder: str, names: list[str]) -> Rows:
     """The clips of a folder whose files are `names`."""
-    clips = listing.audio_by_stem(names)
+    clips = audio_paths.audio_by_stem(names)
     unlisted = dict(clips)
     for name in filter(is_chapter_transcript, names):
         for origin, key, text in lines.keyed_lines(os.path.join(folder, name)):
@@ -21,4 +27,39 @@ def read_chapter(folder: str, names: list[str]) -> Rows:
             path = os.path.join(folder, clips.get(key, f"{key}.flac"))
             yield Row(origin, path, text, key, speaker=key.partition("-")[0] if "-" in key else None)
     for name in sorted(unlisted.values()):
-        yield listing.untranscribed(os.path.join(folder, name), "in the .trans.txt beside it")
+        yield audio_paths.untranscribed(os.path.join(folder, name), "in the .trans.txt beside it")
+
+
+_ID = re.compile(r"([^\W_]+)_([^\W_]+)_\w+")
+
+
+def is_mls(path: str) -> bool:
+    _, line = next(lines.stripped_lines(path), (0, ""))
+    return _ID.fullmatch(line.partition("\t")[0].rstrip()) is not None
+
+
+def is_mls_folder(folder: str, path: str) -> bool:
+    """Whether a folder whose transcripts.txt is `path` is laid out as MLS, even if that file's first lines are bad."""
+    first_lines = (line for _, line in itertools.islice(lines.stripped_lines(path), 20))
+    books = (
+        os.path.join(folder, "audio", *match.groups()) for line in first_lines if (match := _ID.search(line[:200]))
+    )
+    return is_mls(path) or any(map(files.is_dir, books))
+
+
+def read_mls(path: str) -> Rows:
+    root = absolute(os.path.dirname(path))
+
+    @functools.lru_cache(maxsize=1024)
+    def clips(book_folder: str) -> dict[str, str]:
+        return audio_paths.audio_by_stem(audio_paths.visible_names(book_folder))
+
+    for origin, key, text in lines.keyed_lines(path):
+        if "\t" in text:
+            yield Problem(origin, "malformed row", "the row has a further column. Leave only ID<TAB>TEXT.")
+        elif parts := _ID.fullmatch(key):
+            folder = os.path.join(root, "audio", parts[1], parts[2])
+            name = clips(folder).get(key, f"{key}.flac")
+            yield Row(origin, os.path.join(folder, name), text, key, speaker=parts[1])
+        else:
+            yield Problem(origin, "malformed row", f"the id {key!r:.60} is not of the form SPEAKER_BOOK_NUMBER.")

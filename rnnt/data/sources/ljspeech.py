@@ -9,9 +9,9 @@ from rapidfuzz import fuzz
 
 from rnnt.data import lines
 from rnnt.data.problems import Problem
-from rnnt.data.scripts import split_words
-from rnnt.data.sources import cells, listing
-from rnnt.data.sources.rows import Row, Rows
+from rnnt.data.sources import audio_paths, table
+from rnnt.data.sources.fields import Row, Rows
+from rnnt.data.text import split_words
 from rnnt.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def read_ljspeech(path: str) -> Rows:
     """The text is the last column that has any, so numbers come spelt out where the corpus does that."""
     _refuse_speaker_column(path)
     folder = os.path.dirname(path)
-    clips = listing.clips_by_id(folder)
+    clips = audio_paths.clips_by_id(folder)
     width = None
     for number, (key, *texts) in _records(path):
         origin, width = lines.origin(path, number), width or min(len(texts), 2)
@@ -38,7 +38,7 @@ def read_ljspeech(path: str) -> Rows:
             yield Problem(origin, "malformed row", "the row has more cells than the first. Remove | from its text.")
         elif not any(texts):
             yield Problem(origin, "missing text", "the row has no text after a |.")
-        elif listing.is_audio(key):
+        elif audio_paths.is_audio(key):
             yield Row(origin, key if "/" in key else clips.get(os.path.splitext(key)[0], key), _last(texts))
         else:
             yield Row(origin, clips.get(key, f"wavs/{key}.wav"), _last(texts), key)
@@ -54,8 +54,8 @@ def _is_comment(line: str) -> bool:
 
 def _records(path: str) -> Iterator[tuple[int, list[str]]]:
     """The cells of each row. Quotes are text, as in LJSpeech itself, unless a CSV writer put them there."""
-    quoted = lines.first_character(path) == '"' or cells.uses_quoting(path, 1, "|")
-    for number, padded, raw in (cells.quoted_records if quoted else cells.plain_records)(path, 1, "|"):
+    quoted = lines.first_character(path) == '"' or table.uses_quoting(path, 1, "|")
+    for number, padded, raw in (table.quoted_records if quoted else table.plain_records)(path, 1, "|"):
         if any(values := [cell.strip() for cell in padded]) and not _is_comment(raw):
             yield number, values
 

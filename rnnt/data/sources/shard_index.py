@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from rnnt.data.problems import Problem
-from rnnt.data.sources.json_rows import json_rows
-from rnnt.data.sources.rows import FIELD_NAMES, Row, Rows
+from rnnt.data.sources.fields import FIELD_NAMES, Row, Rows
+from rnnt.data.sources.manifest import json_rows
 from rnnt.errors import UserError
 from rnnt.system import files, parallel
 

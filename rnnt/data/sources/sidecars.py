@@ -1,12 +1,77 @@
-"""The text file beside a clip: its transcript, or its segments with their times."""
+"""A plain folder: each audio file beside a .txt, .lab or .TextGrid of the same name."""
 
+import itertools
+import logging
+import os
 import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from rnnt.data import lines
+from praatio.utilities import errors, textgrid_io
+
+from rnnt.data import lines, problems
+from rnnt.data.audio import read as audio
 from rnnt.data.problems import BadRow, Problem
-from rnnt.data.sources import rows
-from rnnt.data.sources.overlaps import without_overlaps
-from rnnt.data.sources.rows import Row, Rows
+from rnnt.data.sources import audio_paths, fields
+from rnnt.data.sources.fields import Row, Rows
+from rnnt.data.sources.validation import without_overlaps
+from rnnt.data.text import without_optional_spaces
+from rnnt.errors import UserError
+from rnnt.system import files
+
+_log = logging.getLogger(__name__)
+
+
+_SPELLINGS = (".txt", ".TXT", ".lab", ".LAB", ".TextGrid", ".textgrid", ".Textgrid")
+
+
+def read_pairs(folder: str, names: list[str]) -> Rows:
+    """The clips of a folder whose files are `names`."""
+    clips = audio_paths.audio_by_stem(names)
+    ranked = sorted(filter(audio_paths.is_transcript, names), key=lambda name: not _is_textgrid(name))
+    texts = {os.path.splitext(name)[0]: name for name in ranked}
+    empty = []
+    for stem, name in sorted(clips.items()):
+        text = texts.pop(stem, None) or texts.pop(name, None)
+        for row in _pair(os.path.join(folder, name), text and os.path.join(folder, text)):
+            if isinstance(row, Row) and not row.text:
+                empty.append(text)
+            yield row
+    if empty:
+        _log.warning("%s: %d text files are empty, such as %s, and mean silence.", folder, len(empty), empty[0])
+    if clips and texts:
+        _log.warning("%s: %d text files have no audio, such as %s.", folder, len(texts), min(texts.values()))
+
+
+def read_clip(path: str) -> Rows:
+    """One audio file, as a glob names them."""
+    folder, name = os.path.split(path)
+    names = (os.path.splitext(name)[0] + extension for extension in _SPELLINGS)
+    return _pair(path, next(filter(None, (lines.find_file(folder, name) for name in names)), None))
+
+
+def read_annotated(path: str) -> Rows:
+    """The recording that lies beside a TextGrid."""
+    stem = os.path.splitext(path)[0]
+    candidates = (stem + spelling for extension in audio.EXTENSIONS for spelling in (extension, extension.upper()))
+    if (recording := next(filter(files.exists, candidates), None)) is None:
+        raise UserError(f"{path} has no recording beside it. Put that there under the same name, as {stem}.wav.")
+    return _pair(recording, path)
+
+
+def _is_textgrid(name: str) -> bool:
+    return name.lower().endswith(audio_paths.TEXTGRID)
+
+
+def _pair(audio_path: str, text_path: str | None) -> Rows:
+    if not text_path:
+        yield audio_paths.untranscribed(audio_path, "beside it, in a .txt, .lab or .TextGrid of the same name")
+        return
+    try:
+        yield from (read_textgrid if _is_textgrid(text_path) else read_sidecar)(audio_path, text_path)
+    except UserError as error:
+        yield Problem(audio_path, "malformed row", str(error))
+
 
 _SECONDS = r"\d{1,9}(?:[.,]\d+)?"
 _DECIMAL = r"\d{1,9}\.\d+"
@@ -74,8 +139,8 @@ def _segment(origin: str, audio_path: str, pattern: re.Pattern[str], line: str) 
     match = pattern.fullmatch(line)
     assert match is not None
     try:
-        start, end = rows.seconds(match[1], "start") or 0.0, rows.seconds(match[2], "end") or 0.0
-        duration, text = rows.length(start, end), (match[3] or "").strip()
+        start, end = fields.seconds(match[1], "start") or 0.0, fields.seconds(match[2], "end") or 0.0
+        duration, text = fields.length(start, end), (match[3] or "").strip()
     except BadRow as bad:
         return bad.at(origin)
     if not text:
@@ -83,3 +148,111 @@ def _segment(origin: str, audio_path: str, pattern: re.Pattern[str], line: str) 
     if "\t" in text:
         return Problem(origin, "malformed row", f"the line has a further column, which may not be speech. {_ADVICE}")
     return Row(origin, audio_path, text, duration=duration, offset=start)
+
+
+_KINDS = {
+    "utterances": r"utterances?|utts?|sentences?|phrases?|segments?|text|transcripts?|transcriptions?|ort|ortho\w*",
+    "words": r"words?|ort-mau",
+    "other": r"phones?|phonemes?|phonetic|syllables?|tones?|mau|kan|translations?|gloss(?:es)?|notes?|comments?",
+}
+_TIER_NAME = re.compile(
+    r"(?:(?P<speaker>.*?)(?: - |[ _.-]))??(?:{})".format("|".join(f"(?P<{kind}>{x})" for kind, x in _KINDS.items())),
+    re.IGNORECASE,
+)
+_SILENCE = ("", "sil", "sp", "<sil>", "<eps>", "<p:>")
+_LONGEST_SECONDS = 20.0
+_TIER_COUNT = re.compile(r"<exists>\s+(?:size *= *)?(\d{1,9})")
+_INTERVAL_COUNT = re.compile(
+    r'"IntervalTier"\s+(?:name *= *)?".*"\s+(?:xmin *= *)?(\S+)\s+(?:xmax *= *)?\S+\s+'
+    r"(?:intervals: *size *= *)?(\d{1,9})"
+)
+
+
+class _Interval(NamedTuple):
+    start: float
+    end: float
+    text: str
+    number: int
+
+
+class _Tier(NamedTuple):
+    name: str
+    kind: str
+    speaker: str | None
+    intervals: list[_Interval]
+
+
+def read_textgrid(audio_path: str, path: str) -> Rows:
+    """A row for each labelled interval of the tiers that hold utterances.
+
+    Those are the tiers named so, or else the tiers of words, whose words are joined. Without either, each tier is a
+    speaker's, as for the Montreal Forced Aligner.
+
+    Raises:
+        UserError: If the file is no TextGrid in one of Praat's text forms, or is incomplete.
+    """
+    tiers = [tier for tier in _read_tiers(path) if tier.intervals]
+    kind = next((kind for kind in ("utterances", "words", "speaker") if any(t.kind == kind for t in tiers)), None)
+    if kind is None:
+        raise UserError(f"{path} has no interval tier with utterances or words. Name such a tier `utterances`.")
+    found = [row for tier in tiers if tier.kind == kind for row in _rows(audio_path, path, tier)]
+    return without_overlaps(found.__iter__)
+
+
+def _rows(audio_path: str, path: str, tier: _Tier) -> Rows:
+    for start, end, text, number in _utterances(tier.intervals) if tier.kind == "words" else tier.intervals:
+        origin = f"{path}, tier {tier.name!r}, interval {number}"
+        try:
+            duration = fields.length(start, end)
+            yield Row(origin, audio_path, text, None, duration, fields.seconds(start, "start"), speaker=tier.speaker)
+        except BadRow as bad:
+            yield Problem(origin, bad.problem.kind, bad.problem.message)
+
+
+def _utterances(words: list[_Interval]) -> Iterator[_Interval]:
+    """Joins words into utterances of up to 20 s. A longer stretch is cut at its longest pause after 10 s."""
+    start = 0
+    while start < len(words):
+        stop, limit = start + 1, words[start].start + _LONGEST_SECONDS
+        while stop < len(words) and words[stop].end <= limit:
+            stop += 1
+        if stop < len(words):
+            late = [i for i in range(start + 1, stop) if words[i].start > limit - _LONGEST_SECONDS / 2]
+            stop = max([stop, *late], key=lambda i: words[i].start - words[i - 1].end)
+        text = without_optional_spaces(" ".join(word.text for word in words[start:stop]))
+        yield _Interval(words[start].start, words[stop - 1].end, text, words[start].number)
+        start = stop
+
+
+def _read_tiers(path: str) -> list[_Tier]:
+    content = lines.read_start(path, problems.MAX_JSON_ARRAY_CHARACTERS)
+    lines.check_decoded(path, 1, content)
+    content = (
+        "\n".join(filter(str.strip, re.split(r"[\r\n]+", content))).replace('"TextGrid"', '"TextGrid"\n', 1) + "\n"
+    )
+    advice = 'Open it in Praat, and choose "Save as text file".'
+    try:
+        parsed = textgrid_io.parseTextgridStr(content, includeEmptyIntervals=True)["tiers"]
+        tiers = [_tier(tier["name"], tier["entries"]) for tier in parsed if tier["class"] == "IntervalTier"]
+    except (errors.PraatioException, ValueError, LookupError, AttributeError, TypeError, RecursionError) as error:
+        raise UserError(f"{path} is not a TextGrid in a text form that can be read. {advice}") from error
+    # praatio stops at a damaged interval without a word, and drops the sign of a negative time.
+    headers = _INTERVAL_COUNT.findall(content)
+    sizes = [len(tier["entries"]) for tier in parsed if tier["class"] == "IntervalTier"]
+    if sizes != [int(size) for _, size in headers] or _TIER_COUNT.findall(content)[:1] != [str(len(parsed))]:
+        raise UserError(f"{path} does not hold the tiers and intervals that it announces, so it is damaged. {advice}")
+    if any(re.match(r"-[0.]*[1-9]", start) for start, _ in headers):
+        raise UserError(f"{path} starts before 0 s, where no recording does. Shift its times in Praat.")
+    return tiers
+
+
+def _tier(name: str, entries: list[tuple[str, str, str]]) -> _Tier:
+    numbered = zip(entries, itertools.count(1))
+    intervals = [_Interval(float(start), float(end), " ".join(text.split()), i) for (start, end, text), i in numbered]
+    intervals = [interval for interval in intervals if interval.text not in _SILENCE]
+    if not (match := _TIER_NAME.fullmatch(name.strip()[:200])):
+        return _Tier(name, "speaker", name or None, intervals)
+    kind = next(kind for kind in _KINDS if match[kind])
+    if kind == "words" and 2 * sum(" " in interval.text for interval in intervals) >= len(intervals):
+        kind = "utterances"
+    return _Tier(name, kind, match["speaker"], intervals)

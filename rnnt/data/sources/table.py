@@ -1,5 +1,6 @@
 """Tables with a path column and a text column: TensorFlowASR, Common Voice, Hugging Face, any spreadsheet."""
 
+import csv
 import functools
 import itertools
 import logging
@@ -8,11 +9,11 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from rnnt.data import lines
+from rnnt.data import lines, problems
+from rnnt.data.audio import read as audio
 from rnnt.data.problems import Problem
-from rnnt.data.scripts import split_words
-from rnnt.data.sources import cells, listing
-from rnnt.data.sources.rows import (
+from rnnt.data.sources import audio_paths
+from rnnt.data.sources.fields import (
     Row,
     Rows,
     find_fields,
@@ -23,10 +24,12 @@ from rnnt.data.sources.rows import (
     row_from_fields,
     simplify,
 )
+from rnnt.data.text import split_words
 from rnnt.errors import UserError
 from rnnt.system import files
 
 _log = logging.getLogger(__name__)
+
 
 _TITLE_LINES = 50
 _INTEGER = re.compile(r"[+-]?\d{1,100}")
@@ -45,15 +48,15 @@ def find_layout(path: str, require_text: bool) -> Layout | None:
     """Looks for the header below any title, or for a first row that needs none. None if this is no such table."""
     half_header = None
     for index, (number, line) in enumerate(itertools.islice(lines.stripped_lines(path), _TITLE_LINES)):
-        for delimiter in cells.DELIMITERS:
-            names = cells.split_line(line, delimiter)
+        for delimiter in DELIMITERS:
+            names = split_line(line, delimiter)
             found = {"audio", "text"} & set(find_fields(tuple(names)))
             if len(found) == 2:
                 return _checked(path, Layout(number + 1, delimiter, names, line))
             if found and (len(names) > 1 or not require_text) and (index == 0 or delimiter != ","):
                 layout = Layout(number + 1, delimiter, names, line)
                 half_header = half_header or (layout, "text" if "audio" in found else "audio")
-        if (match := cells.AUDIO_CELL.search(line)) and not line.startswith("#"):
+        if (match := AUDIO_CELL.search(line)) and not line.startswith("#"):
             if half_header and half_header[1] == "text" and not require_text:
                 return _checked(path, half_header[0])
             if half_header:
@@ -132,8 +135,8 @@ def _without_header(path: str, number: int, line: str, delimiter: str, titled: b
     """Only path and text, or path, duration and text, can do without names. Bars are left to the LJSpeech reader."""
     if delimiter == "|" and not titled:
         return None
-    values = cells.split_line(line, delimiter) if delimiter in ("\t", ",", ";") else []
-    if values and cells.AUDIO_CELL.search(values[0]) and not titled:
+    values = split_line(line, delimiter) if delimiter in ("\t", ",", ";") else []
+    if values and AUDIO_CELL.search(values[0]) and not titled:
         if len(values) == 3 and is_number(values[1]):
             return Layout(number, delimiter, ["path", "duration", "text"], "")
         if len(values) == 2 and not is_number(values[1]):
@@ -151,15 +154,15 @@ def _is_common_voice(layout: Layout) -> bool:
 def _is_quoted(path: str, layout: Layout) -> bool:
     if layout.delimiter in ",;" or '"' in layout.header:
         return True
-    return not _is_common_voice(layout) and cells.uses_quoting(path, layout.first_line, layout.delimiter)
+    return not _is_common_voice(layout) and uses_quoting(path, layout.first_line, layout.delimiter)
 
 
 def _records(path: str, layout: Layout) -> Iterator[tuple[int, list[str]]]:
     """The cells of each row. Blank rows, comments and repeats of the header are not rows."""
-    split = cells.quoted_records if _is_quoted(path, layout) else cells.plain_records
+    split = quoted_records if _is_quoted(path, layout) else plain_records
     for number, padded, raw in split(path, layout.first_line, layout.delimiter):
         values = [cell.strip() for cell in padded]
-        comment = raw.startswith("#") and not any(values[1:]) and not cells.AUDIO_CELL.search(raw)
+        comment = raw.startswith("#") and not any(values[1:]) and not AUDIO_CELL.search(raw)
         if any(values) and not comment and raw.strip() != layout.header:
             yield number, values
 
@@ -213,12 +216,12 @@ class _Clips:
         self._folder = os.path.dirname(path)
         self._common_voice = _is_common_voice(layout)
         self._prefix: str | None = None
-        self._by_id = functools.cache(lambda: listing.clips_by_id(self._folder))
+        self._by_id = functools.cache(lambda: audio_paths.clips_by_id(self._folder))
 
     def complete(self, row: Row) -> Row:
         if "/" in row.audio or "\\" in row.audio:
             return row
-        if not self._common_voice and not listing.is_audio(row.audio) and row.audio in self._by_id():
+        if not self._common_voice and not audio_paths.is_audio(row.audio) and row.audio in self._by_id():
             return row._replace(audio=self._by_id()[row.audio])
         name = f"{row.audio}.mp3" if self._common_voice and "." not in row.audio else row.audio
         if self._prefix is None:
@@ -231,3 +234,80 @@ class _Clips:
         if self._common_voice or files.is_dir(os.path.join(self._folder, "clips")):
             return "clips/"
         return "wavs/" if files.exists(os.path.join(self._folder, "wavs", name)) else ""
+
+
+DELIMITERS = "\t,;|"
+AUDIO_CELL = re.compile(
+    rf"""(?:{"|".join(map(re.escape, audio.EXTENSIONS))})"? *(?P<delimiter>[{DELIMITERS}]|\r?$)""",
+    re.IGNORECASE | re.MULTILINE,
+)
+"""The end of a cell that names an audio file, which marks a line as a row rather than a title or running text."""
+
+_QUOTING_RULE = 'Put the whole cell in quotes, and write each " inside it as "".'
+
+
+class Record(NamedTuple):
+    number: int
+    cells: list[str]
+    raw: str
+
+
+def split_line(line: str, delimiter: str) -> list[str]:
+    """A lenient reading of one line, for recognising a header or a layout."""
+    return [cell.strip() for cell in next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))]
+
+
+def plain_records(path: str, first_line: int, delimiter: str) -> Iterator[Record]:
+    for number, line in itertools.islice(lines.raw_lines(path), first_line - 1, None):
+        yield Record(number, line.split(delimiter), line)
+
+
+def quoted_records(path: str, first_line: int, delimiter: str) -> Iterator[Record]:
+    """Raises `_QuotingError` at a quote that is out of place, since the rows after it cannot be told apart."""
+    csv.field_size_limit(max(csv.field_size_limit(), problems.MAX_LINE_CHARACTERS))
+    consumed: list[str] = []
+
+    def feed() -> Iterator[str]:
+        for _, line in itertools.islice(lines.raw_lines(path), first_line - 1, None):
+            consumed.append(line)
+            yield line
+
+    number = first_line
+    try:
+        for cells in csv.reader(feed(), delimiter=delimiter, strict=True, skipinitialspace=True):
+            if len(consumed) > 1 and any(_holds_a_row(cell, delimiter) for cell in cells):
+                raise csv.Error("it runs over the next row")
+            yield Record(number, cells, "".join(consumed))
+            number += len(consumed)
+            consumed.clear()
+    except csv.Error as error:
+        where = lines.origin(path, number)
+        raise _QuotingError(f"{where}: a quote is out of place or not closed ({error}). {_QUOTING_RULE}") from error
+
+
+class _QuotingError(UserError):
+    """A table breaks the rules of CSV quoting."""
+
+
+def uses_quoting(path: str, first_line: int, delimiter: str) -> bool:
+    """Whether a table of tabs or bars came from a CSV writer, rather than having quotes that belong to its text.
+
+    It did if every quote in it follows the rules, none joins what could be two rows, and some cell is quoted for
+    a reason that only a writer has.
+    """
+    evidence = False
+    try:
+        for _, cells, raw in quoted_records(path, first_line, delimiter):
+            for cell in cells if '"' in raw else ():
+                quoted = '"' + cell.replace('"', '""') + '"' in raw
+                spans_rows = delimiter in cell and not set(cell).isdisjoint("\r\n")
+                if spans_rows or ('"' in cell and not quoted):
+                    return False
+                evidence |= quoted and bool(set(cell) & set(f'"\r\n{delimiter}') or AUDIO_CELL.search(cell))
+    except _QuotingError:
+        return False
+    return evidence
+
+
+def _holds_a_row(cell: str, delimiter: str) -> bool:
+    return "\n" in cell.replace("\r", "\n") and delimiter in cell and AUDIO_CELL.search(cell) is not None

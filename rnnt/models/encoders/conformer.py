@@ -1,21 +1,149 @@
-"""The Conformer encoder (Gulati et al. 2020), offline and streaming."""
+"""One block of the Conformer.
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+A batch is one [B * T, D] matrix here: most layers treat each frame alone, and need no reshaping then.
+"""
+
+import dataclasses
+import inspect
+import zlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import gin
+import keras
 import tensorflow as tf
 
 from rnnt.config.ranges import BelowOne, Size
 from rnnt.errors import UserError
+from rnnt.models.attention import Memory, SelfAttention, View
 from rnnt.models.base import Encoder, StreamingEncoder
-from rnnt.models.encoders.conformer_block import BlockSizes, BlockState, ConformerBlock, Layout
+from rnnt.models.depthwise import DepthwiseConv, Tiling
 from rnnt.models.encoders.subsampling import ConvSubsampling, DepthwiseSubsampling
-from rnnt.models.layers.basic import check_rate, dropout, latest
-from rnnt.models.layers.stacking import run_stack
-from rnnt.module import Module
-from rnnt.ops.randomness import keyed_uniform
+from rnnt.models.layers import LayerNorm, Linear, MaskedBatchNorm, check_rate, dropout, latest, swish
+from rnnt.module import Module, is_frozen, layers_within
+from rnnt.ops.devices import device_type, under_xla
+from rnnt.ops.graph import differentiable_subroutine, subroutine
+from rnnt.ops.random import keyed_uniform
 from rnnt.structs import Context, Padded
+
+_NORMS = ("layer", "batch")
+
+
+class BlockSizes(NamedTuple):
+    width: int
+    heads: int
+    kernel_size: int
+    expansion: int
+    positions: str
+    convolution_norm: str
+    dropout: float
+    causal: bool
+    biases: bool = True
+    depthwise_bias: bool = False
+
+
+class Layout(NamedTuple):
+    """What all blocks of one pass share."""
+
+    valid: tf.Tensor
+    """[B * T] true on valid frames"""
+    attention: View
+    convolution: Tiling
+
+
+class BlockState(NamedTuple):
+    attention: Memory
+    convolution: tf.Tensor
+    """[B, kernel size - 1, D]"""
+
+
+class ConformerBlock(Module):
+    """Its four branches start with outputs of standard deviation `gain`."""
+
+    def __init__(self, name: str, sizes: BlockSizes, gain: float) -> None:
+        super().__init__(name)
+        self.rate = sizes.dropout
+        self.first = _FeedForward("first", sizes, gain)
+        # Untrained attention adds the utterance's mean to every frame, which hides the differences that an alignment
+        # is learnt from. So it starts small.
+        self.attention = SelfAttention("attention", sizes.width, sizes.heads, sizes.positions, 0.1 * gain, sizes.biases)
+        self.convolution = _Convolution(sizes, gain)
+        self.last = _FeedForward("last", sizes, gain)
+        self.attention_norm = LayerNorm("attention_norm", sizes.width)
+        self.norm = LayerNorm("norm", sizes.width)
+
+    def call(self, x: tf.Tensor, layout: Layout, context: Context) -> tf.Tensor:
+        x = _add(x, dropout(self.first(x, context), self.rate, context, gain=0.5))
+        x = _add(x, dropout(self.attention(self.attention_norm(x), layout.attention), self.rate, context))
+        x = _add(x, dropout(self.convolution(x, layout, context), self.rate, context))
+        x = _add(x, dropout(self.last(x, context), self.rate, context, gain=0.5))
+        return self.norm(x)
+
+    def initial_state(self, batch_size: tf.Tensor | int, history: int) -> BlockState:
+        width, size = self.convolution.depthwise.kernel.shape
+        keys, values, past = (
+            tf.zeros([batch_size, n, width], self.compute_dtype) for n in (history, history, size - 1)
+        )
+        return BlockState(Memory(keys, values), past)
+
+    def step(self, x: tf.Tensor, view: View, state: BlockState) -> tuple[tf.Tensor, BlockState]:
+        """A causal block on one chunk, outside training."""
+        x += 0.5 * self.first(x, Context())
+        attended, memory = self.attention.step(self.attention_norm(x), view, state.attention)
+        x += attended
+        filtered, past = self.convolution.step(x, state.convolution)
+        x += filtered
+        return self.norm(x + 0.5 * self.last(x, Context())), BlockState(memory, past)
+
+
+def _add(x: tf.Tensor, branch: tf.Tensor) -> tf.Tensor:
+    return tf.add_n([x, branch])  # Unlike `+` it cannot broadcast, so its gradient adds nothing to the graph.
+
+
+class _FeedForward(Module):
+    def __init__(self, name: str, sizes: BlockSizes, gain: float) -> None:
+        super().__init__(name)
+        self.rate = sizes.dropout
+        self.norm = LayerNorm("norm", sizes.width)
+        self.expand = Linear("expand", sizes.width, sizes.expansion * sizes.width, sizes.biases)
+        self.contract = Linear("contract", sizes.expansion * sizes.width, sizes.width, sizes.biases, gain)
+
+    def call(self, x: tf.Tensor, context: Context) -> tf.Tensor:
+        return self.contract(dropout(swish(self.expand(self.norm(x))), self.rate, context))
+
+
+class _Convolution(Module):
+    def __init__(self, sizes: BlockSizes, gain: float) -> None:
+        super().__init__("convolution")
+        width, norm = sizes.width, sizes.convolution_norm
+        if norm not in _NORMS:
+            raise UserError(f"The Conformer's convolution_norm is {norm!r}; choose one of {_NORMS}.")
+        self.norm = LayerNorm("norm", width)
+        self.signal = Linear("signal", width, width, sizes.biases)
+        self.gate = Linear("gate", width, width, sizes.biases)
+        before = sizes.kernel_size - 1 if sizes.causal else None
+        self.depthwise = DepthwiseConv("depthwise", width, sizes.kernel_size, before)
+        self.depthwise_bias = self.parameter("depthwise_bias", [width], "zeros") if sizes.depthwise_bias else None
+        self.inner_norm = (LayerNorm if norm == "layer" else MaskedBatchNorm)("inner_norm", width)
+        self.mix = Linear("mix", width, width, sizes.biases, gain)
+
+    def call(self, x: tf.Tensor, layout: Layout, context: Context) -> tf.Tensor:
+        return self._mixed(self.depthwise(self._gated(x), layout.convolution, context.training), layout.valid, context)
+
+    def step(self, x: tf.Tensor, past: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        filtered, past = self.depthwise.step(self._gated(x), past)
+        return self._mixed(filtered, None, Context()), past
+
+    def _gated(self, x: tf.Tensor) -> tf.Tensor:
+        x = self.norm(x)
+        return self.signal(x) * tf.sigmoid(self.gate(x))
+
+    def _mixed(self, x: tf.Tensor, valid: tf.Tensor | None, context: Context) -> tf.Tensor:
+        if self.depthwise_bias is not None:
+            x = tf.nn.bias_add(x, self.cast(self.depthwise_bias))
+        batch_norm = isinstance(self.inner_norm, MaskedBatchNorm)
+        return self.mix(swish(self.inner_norm(x, valid, context) if batch_norm else self.inner_norm(x)))
+
 
 _OFFLINE = 2**24  # A chunk longer than any utterance.
 
@@ -197,3 +325,65 @@ class StreamingConformerEncoder(_Conformer, StreamingEncoder):
         else:
             frames = self.subsampling(extended)
         return Padded(frames.values[:, 1:], frames.lengths - 1), latest(joined, self.stride)
+
+
+_FEWEST_LAYERS = 3  # Making a function costs about as much as tracing a layer.
+
+
+def run_stack(layers: Sequence[Module], x: tf.Tensor, shared: Any, context: Context) -> tf.Tensor:
+    """Passes `x` through each `layer(x, shared, context)` in turn.
+
+    Args:
+        layers: Each keeps the shape and type of `x`.
+        x: The first layer's input.
+        shared: A nest of tensors that need no gradient.
+        context: The caller's. Each layer draws other random keys from it.
+    """
+    plain = tf.executing_eagerly() or under_xla() or device_type() != "CPU" or not context._scope.by_layer
+    functions: dict[Hashable, Callable] = {}
+    step, shard = (tf.cast(each, tf.int32) for each in (context.step, context.shard))
+    for layer in layers:
+        if plain or len(layers) < _FEWEST_LAYERS or (context.training and _has_moving_statistics(layer)):
+            x = layer(x, shared, context)
+            continue
+        with tf.name_scope(layer.name):
+            own_shard = tf.bitwise.bitwise_xor(shard, zlib.crc32(layer.name.encode()) >> 1)
+            inputs = [x, *map(tf.convert_to_tensor, layer.variables), step, own_shard, *tf.nest.flatten(shared)]
+            if (kind := _kind(layer)) not in functions:
+                functions[kind] = _as_subroutine(layer, shared, context, inputs)
+            x = functions[kind](*inputs)
+    return x
+
+
+def _as_subroutine(layer: Module, shared: Any, context: Context, examples: Sequence[tf.Tensor]) -> Callable:
+    variables = layer.variables
+
+    def call(x: tf.Tensor, *others: tf.Tensor) -> tf.Tensor:
+        step, shard, *leaves = others[len(variables) :]
+        own = dataclasses.replace(context, step=step, shard=shard)
+        own._scope = dataclasses.replace(context._scope, calls={})
+        with keras.StatelessScope(list(zip(variables, others, strict=False)), initialize_variables=False):
+            return tf.ensure_shape(layer(x, tf.nest.pack_sequence_as(shared, leaves), own), x.shape)
+
+    if not context.training:
+        return subroutine(call)
+    return differentiable_subroutine(
+        call, examples, [0, *(1 + i for i, each in enumerate(variables) if each.trainable)]
+    )
+
+
+def _has_moving_statistics(layer: Module) -> bool:
+    return not all(variable.trainable or is_frozen(variable) for variable in layer.variables)
+
+
+def _kind(layer: Module) -> Hashable:
+    """Equal for layers with the same classes, settings and forms of weights. A function counts as a setting."""
+    of_keras = vars(keras.layers.Layer(name="empty")).keys()
+
+    def settings(part: keras.layers.Layer) -> tuple:
+        own = ((name, value) for name, value in vars(part).items() if name not in of_keras)
+        plain = (item for item in own if isinstance(item[1], int | float | str) or inspect.isroutine(item[1]))
+        return type(part), part.compute_dtype, part.trainable, *plain
+
+    forms = ((tuple(each.shape), each.dtype, each.trainable, is_frozen(each)) for each in layer.variables)
+    return *map(settings, layers_within(layer)), *forms

@@ -9,8 +9,8 @@ import tensorflow as tf
 from rnnt.config.ranges import BelowOne, Positive, Size
 from rnnt.errors import UserError
 from rnnt.models.base import Encoder
-from rnnt.models.layers.basic import Linear, MaskedBatchNorm, check_rate, dropout, swish
-from rnnt.models.layers.depthwise import DepthwiseConv, Tiling
+from rnnt.models.depthwise import DepthwiseConv, Tiling
+from rnnt.models.layers import Linear, MaskedBatchNorm, check_rate, dropout, swish
 from rnnt.module import Module
 from rnnt.structs import Context, Padded
 

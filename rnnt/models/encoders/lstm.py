@@ -7,8 +7,8 @@ from rnnt.config.ranges import BelowOne, Natural, Size
 from rnnt.errors import UserError
 from rnnt.models.base import StreamingEncoder
 from rnnt.models.encoders.subsampling import stack_frames
-from rnnt.models.layers.basic import check_rate, dropout
-from rnnt.models.layers.lstm import Lstm
+from rnnt.models.layers import check_rate, dropout
+from rnnt.models.lstm import Lstm
 from rnnt.structs import Context, Padded, State
 
 

@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from rnnt.config.ranges import Natural, Size
 from rnnt.errors import UserError
-from rnnt.models.layers.basic import Linear, scaled_uniform
+from rnnt.models.layers import Linear, scaled_uniform
 from rnnt.module import Module
-from rnnt.ops.gradients import custom_gradient
-from rnnt.ops.placement import device_type
+from rnnt.ops.devices import device_type
+from rnnt.ops.graph import custom_gradient
 from rnnt.structs import Padded
 
 _PIECE_FRAMES = 16

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rnnt import prepare
 from rnnt.data.audio import read_utterance
 from rnnt.data.sources import load_corpus
-from rnnt.data.sources.formats import read_rows
+from rnnt.data.sources.load import read_rows
 from rnnt.errors import UserError
 from tests.data import corpora
 from tests.data.corpora import FORMATS, faults, make_clips, write_audio, write_jsonl, write_lines

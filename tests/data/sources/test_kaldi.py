@@ -4,7 +4,7 @@ import pytest
 from rnnt.data.audio import read_utterance
 from rnnt.data.problems import BadRow
 from rnnt.data.sources import load_corpus
-from rnnt.data.sources.wav_scp import parse_entry
+from rnnt.data.sources.kaldi import parse_entry
 from tests.data.corpora import faults, noise, write_audio, write_lines
 
 

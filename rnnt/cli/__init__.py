@@ -1,0 +1,1 @@
+"""What the commands share, and the work of those that have no other home."""

@@ -1,0 +1,229 @@
+"""What `rnnt transcribe` and `rnnt align` read, and where they write their results."""
+
+import dataclasses
+import itertools
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+from rnnt.data.audio.read import read_header
+from rnnt.data.corpus import Corpus, Utterance
+from rnnt.data.problems import origin_files
+from rnnt.data.sources import audio_paths
+from rnnt.data.sources.manifest import manifest_line
+from rnnt.decoding.transcript import Transcript, Word, join_words
+from rnnt.errors import UserError
+from rnnt.inference.formats import json_line, render, safe_name
+from rnnt.inference.transcription import Recognition, Segment
+from rnnt.system import files
+from rnnt.system.outputs import STANDARD_OUTPUT, Outputs
+
+STANDARD_INPUT = "-"
+_MORE_EXTENSIONS = (".3gp", ".avi", ".m4b", ".m4v", ".mka", ".mkv", ".mov", ".weba")
+
+
+class Input(NamedTuple):
+    """One recording.
+
+    Attributes:
+        name: What CTM, a manifest and an output file call it.
+        audio: A path, `STANDARD_INPUT`, or a corpus's utterance.
+    """
+
+    name: str
+    audio: str | Utterance
+
+    def fields(self) -> dict[str, str]:
+        """Returns what its JSON object starts with."""
+        return {"file": self.audio} if isinstance(self.audio, str) else {"id": self.audio.id}
+
+    def utterance(self) -> Utterance:
+        """Returns it as a row of a corpus. A file's duration is left at 0."""
+        return Utterance(self.name, files.resolve(self.audio), 0.0, "") if isinstance(self.audio, str) else self.audio
+
+
+def from_paths(paths: Sequence[str]) -> list[Input]:
+    """Lists the given files, and the audio files anywhere below the given folders in sorted order.
+
+    Each is named by its stem, or by its path if two stems are alike.
+
+    Raises:
+        UserError: If a folder holds no audio file.
+    """
+    paths = [each for path in paths for each in _expand(path)]
+    stems = ["stdin" if path == STANDARD_INPUT else PurePath(path).stem for path in paths]
+    return list(map(Input, stems if len(set(stems)) == len(set(paths)) else paths, paths))
+
+
+def from_corpus(corpus: Corpus) -> Iterator[Input]:
+    """Yields each utterance, named by its id."""
+    return (Input(utterance.id, utterance) for utterance in corpus)
+
+
+def files_of(inputs: Iterable[Input]) -> Iterator[str]:
+    """Yields the audio files of the inputs, and the files that their rows were read from."""
+    for each in inputs:
+        utterance = each.utterance()
+        yield from (utterance.audio_filepath, *origin_files([utterance.origin]))
+
+
+def _is_recording(name: str) -> bool:
+    return audio_paths.is_audio(name) or name.lower().endswith(_MORE_EXTENSIONS)
+
+
+def _expand(path: str) -> list[str]:
+    if path == STANDARD_INPUT or not files.is_dir(files.resolve(path)):
+        return [path]
+    tree = audio_paths.walk(files.resolve(path))
+    if found := [os.path.join(folder, name) for folder, names in tree for name in names if _is_recording(name)]:
+        return found
+    raise UserError(f"{path} holds no audio file. If it is a corpus that lists audio elsewhere, pass --data={path}.")
+
+
+_SUFFIXES = {"text": "txt", "textgrid": "TextGrid"}
+
+
+@dataclasses.dataclass
+class _Live:
+    """What has been printed of a stream that is under way."""
+
+    shown: Transcript = dataclasses.field(default_factory=lambda: Transcript("", ()))
+    """Of its current utterance."""
+    words: int = 0
+    """Of those before."""
+    characters: int = 0
+
+
+class Output:
+    """Writes `count` results in one format: to standard output, or through `outputs` into `folder` if there is one."""
+
+    def __init__(self, format: str, folder: str | None, count: int, outputs: Outputs | None = None) -> None:
+        self._format = format
+        self._folder = None if folder is None or folder == STANDARD_OUTPUT else files.resolve(folder)
+        if self._format in ("srt", "vtt", "textgrid") and count > 1 and self._folder is None:
+            raise UserError(
+                f"One {self._format} file holds one recording, and there are {count:,}. Pass --output_dir=DIR."
+            )
+        if self._folder is not None and files.exists(self._folder) and not files.is_dir(self._folder):
+            raise UserError(f"--output_dir is {self._folder}, which is no folder. Give a folder, or leave it out.")
+        self._outputs = outputs or Outputs("transcribe")
+        self._live = _Live()
+        if self._folder is not None:
+            files.make_dirs(self._folder)
+
+    def checked(self, inputs: Iterable[Input]) -> Iterable[Input]:
+        """Refuses the files that may not be replaced, and returns the inputs in the order to work in.
+
+        A file without a receipt may be an earlier result, which only the new one can show. Its recording comes first,
+        so that a refusal comes early. A text beside its recording is taken for that recording's transcript.
+        """
+        return inputs if self._folder is None else sorted(inputs, key=self._check)
+
+    def _check(self, each: Input) -> bool:
+        path, audio = self._path(each.name), each.utterance().audio_filepath
+        is_sidecar = files.real_path(path) == files.real_path(os.path.splitext(audio)[0] + ".txt")
+        return self._outputs.check(path, may_be_same=lambda start: not is_sidecar)
+
+    def _path(self, name: str) -> str:
+        assert self._folder is not None
+        return os.path.join(self._folder, f"{safe_name(name)}.{_SUFFIXES.get(self._format, self._format)}")
+
+    def write(
+        self, name: str, fields: Mapping[str, Any], transcript: Transcript, audio: Utterance | None = None
+    ) -> None:
+        """A final result. `name` serves CTM and the file, `fields` start JSON, and a TextGrid spans `audio`."""
+        seconds = _seconds(audio) if audio and self._format == "textgrid" else 0.0
+        content = render(transcript, self._format, name, fields, seconds)
+        if self._folder is not None:
+            self._outputs.write(self._path(name), content)
+        else:
+            self.print(content[self._live.characters :] if self._format == "text" else content)
+        self._live = _Live()
+
+    def write_partial(self, fields: Mapping[str, Any], transcript: Transcript) -> None:
+        """What is new in a stream's utterance: more text on the same line, or an object with the changed words."""
+        live = self._live
+        # The replacement character stands for the first bytes of one that the next token completes.
+        if self._folder is not None or transcript.text == live.shown.text or transcript.text.endswith("\ufffd"):
+            return
+        if self._format == "text":
+            self._extend_line(transcript)
+        elif self._format == "json":
+            pairs = itertools.zip_longest(live.shown.words, transcript.words)
+            first = next(place for place, (old, new) in enumerate(pairs) if old != new)
+            self._print_words({**fields, "partial": True}, live.words + first, transcript.words[first:])
+        live.shown = transcript
+
+    def write_utterance(self, fields: Mapping[str, Any], utterance: Transcript) -> None:
+        """The end of a stream's utterance. Later calls of `write_partial` are about the next."""
+        if self._folder is None and self._format == "text":
+            self._extend_line(utterance)
+        elif self._folder is None and self._format == "json":
+            self._print_words({**fields, "partial": True, "endpoint": True}, self._live.words, utterance.words)
+        self._live = _Live(words=self._live.words + len(utterance.words), characters=self._live.characters)
+
+    def _extend_line(self, utterance: Transcript) -> None:
+        live = self._live
+        separator = utterance.words[0].separator if live.words and not live.shown.text else ""
+        self.print(new := separator + utterance.text.removeprefix(live.shown.text))
+        live.characters += len(new)
+
+    def _print_words(self, fields: Mapping[str, Any], first: int, words: Sequence[Word]) -> None:
+        listed = [dataclasses.asdict(word) for word in words]
+        self.print(json_line({**fields, "first_word": first, "text": join_words(words), "words": listed}))
+
+    def write_failure(self, fields: Mapping[str, Any], error: UserError) -> None:
+        """Keeps the lines of text and JSON in step with the inputs."""
+        if self._folder is None and self._format in ("text", "json"):
+            self.print("\n" if self._format == "text" else json_line({**fields, "error": str(error)}))
+        self._live = _Live()
+
+    @staticmethod
+    def print(content: str) -> None:
+        """Writes to standard output at once."""
+        sys.stdout.write(content)
+        sys.stdout.flush()
+
+
+def _seconds(audio: Utterance) -> float:
+    """The length of an utterance or a file. It is 0 for a file without samples, and for a pipe, which is gone."""
+    if audio.duration or not (files.is_remote(audio.audio_filepath) or os.path.isfile(audio.audio_filepath)):
+        return audio.duration
+    try:
+        return read_header(audio.audio_filepath).seconds
+    except UserError:
+        return 0.0
+
+
+def manifest_lines(source: Utterance, recognition: Recognition, model: str) -> Iterator[str]:
+    """Yields a JSON line for a short recording, or one for each segment of a long one that has words.
+
+    Args:
+        source: Where the audio is. Its id, offset, channel, speaker and extras are kept; its text is replaced.
+        recognition: Of that audio.
+        model: The name of the model that recognised it.
+    """
+    path = source.audio_filepath
+    source = source._replace(audio_filepath=path if files.is_remote(path) else os.path.abspath(path))
+    if recognition.is_long:
+        for number, segment in enumerate(segment for segment in recognition.segments if segment.words):
+            offset, duration = round((source.offset or 0) + segment.start, 3), round(segment.end - segment.start, 3)
+            yield _line(
+                source._replace(id=f"{source.id}-{number:04}", offset=offset, duration=duration), [segment], model
+            )
+    elif recognition.seconds:
+        yield _line(
+            source._replace(duration=source.duration or round(recognition.seconds, 4)), recognition.segments, model
+        )
+
+
+def _line(row: Utterance, segments: list[Segment], model: str) -> str:
+    words = [word for segment in segments for word in segment.words]
+    confidences = [word.confidence for word in words]
+    mean = math.prod(confidence ** (1 / len(words)) for confidence in confidences) if words else 0.0
+    labels = {"confidence": round(mean, 4), "word_confidences": confidences, "labelled_by": "model", "model": model}
+    text = join_words(words)
+    return manifest_line(row._replace(text=text, extras={**row.extras, **labels})).decode()

@@ -1,0 +1,410 @@
+"""`Config`: gin bindings held apart from gin's global state, and the one way in to gin for the rest of the package.
+
+Gin has no public way to set its state aside, only to clear it. So this module rebinds gin's private globals.
+"""
+
+import contextlib
+import copy
+import importlib
+import logging
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import gin
+
+from rnnt.config import registry, syntax, validation
+from rnnt.config.parser import Statements, is_in_base, read_config
+from rnnt.config.parser import shipped_configs as shipped_configs
+from rnnt.errors import UserError
+
+_log = logging.getLogger(__name__)
+
+
+class GinState:
+    """One set of gin's bindings, imports, singletons and operative config. It starts empty and unlocked."""
+
+    def __init__(self) -> None:
+        self._globals: dict[str, Any] = {
+            "_CONFIG": {},
+            "_IMPORTS": set(),
+            "_OPERATIVE_CONFIG": {},
+            "_SINGLETONS": {},
+            "_CONFIG_IS_LOCKED": False,
+        }
+
+    @property
+    def is_entered(self) -> bool:
+        """Whether an `installed` block of this state is open, even if another is open within it."""
+        return self in _stack
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Within the block gin reads and writes this state, starting outside any gin scope."""
+        with _changing_the_stack():
+            _stack.append(self)
+        try:
+            with gin.config_scope(None):
+                yield
+        finally:
+            with _changing_the_stack():  # Blocks in different threads need not end in the order of a stack.
+                del _stack[max(index for index, state in enumerate(_stack) if state is self)]
+
+
+_stack = [GinState()]
+"""Gin holds the last. The first is the program's own."""
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def _changing_the_stack() -> Iterator[None]:
+    with _lock:
+        current = _stack[-1]._globals
+        current.update({name: getattr(gin.config, name) for name in current})
+        yield
+        vars(gin.config).update(_stack[-1]._globals)
+
+
+class Config:
+    """Gin bindings, held apart from gin's global state so that several configs can live in one process.
+
+    Making one only reads and parses. Modules are imported, and names checked, on entering `active()`.
+
+    Args:
+        gin_files: Read in order. Each is looked for from the working folder, on `search_path`, then among the
+            shipped configs; an include is looked for beside its file first.
+        overrides: `NAME=VALUE`, applied after the files. A word or a path may go unquoted.
+        search_path: More folders of configs.
+
+    Raises:
+        UserError: If a file is missing or is not gin's syntax, an override is malformed, or a macro is misspelt.
+    """
+
+    def __init__(self, gin_files: Iterable[str], overrides: Iterable[str] = (), search_path: Sequence[str] = ()):
+        self._statements = read_config(gin_files, overrides, search_path)
+        self._bindings = self._statements.bindings
+        self._inference_only = False
+        self._state = GinState()
+        self._warned: set[str] = set()
+
+    def for_inference(self) -> "Config":
+        """Returns the same config, but with an `active()` that needs only what `ModelRecipe` leads to.
+
+        Hooks, objectives and optimizers may then be unregistered, and their modules missing. Building a component
+        that is bound to one of those raises `UserError`.
+        """
+        config = copy.copy(self)
+        config._inference_only, config._state = True, GinState()
+        return config
+
+    def inheriting(self, source: "Config", roots: Iterable[str]) -> "Config":
+        """Returns the same config, with what `roots` lead to in `source` in the place of `base.gin`'s bindings.
+
+        Args:
+            source: Its imports come along, if they can be imported.
+            roots: Keys, such as "ModelRecipe.model".
+        """
+        failures = import_modules(source._statements)
+        imports = {text: each for text, each in source._statements.imports.items() if text not in failures}
+        own = {key: each for key, each in self._bindings.items() if not is_in_base(each.origin)}
+        inherited = {key: source._bindings[key] for key in reachable(roots, source._bindings)}
+        return self._with(imports | self._statements.imports, self._bindings | inherited | own)
+
+    def with_values(self, values: Mapping[str, Any], origin: str) -> "Config":
+        """Returns the same config, with plain values bound to some keys. Messages say that they come from `origin`."""
+        bound = {key: syntax.Binding(value, origin) for key, value in values.items()}
+        return self._with(self._statements.imports, self._bindings | bound)
+
+    def rebind(self, macros: Mapping[str, Any], origin: str) -> None:
+        """Changes macros of this config, within `active()`, for the components that are built from now on."""
+        self._bindings = self._bindings | {name: syntax.Binding(value, origin) for name, value in macros.items()}
+        self._statements = self._statements._replace(bindings=self._bindings)
+        gin.parse_config([f"{name} = {value!r}" for name, value in macros.items()])
+
+    def _with(self, imports: dict[str, syntax.Import], bindings: dict[str, syntax.Binding]) -> "Config":
+        config = copy.copy(self)
+        config._statements = self._statements._replace(imports=imports, bindings=bindings)
+        config._bindings, config._state = bindings, GinState()
+        return config
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Within the block gin holds these bindings and no others; after it, gin holds what it did before.
+
+        Blocks nest, also within a component's constructor. Entering a config that is already entered parses nothing,
+        and adds to the same record of used bindings.
+
+        Raises:
+            UserError: If a module, component, setting or macro does not exist, if a value fails `check_values`, or
+                if a component that is built in the block lacks a binding that it needs.
+        """
+        is_first = not self._state.is_entered
+        if is_first:
+            self._state = GinState()
+            self.check_values()
+        try:
+            with self._state.installed():
+                if is_first and self._inference_only:
+                    load_for("ModelRecipe", self._statements)
+                elif is_first:
+                    load_all(self._statements)
+                if is_first:
+                    whole = validation.whole_numbers(self._needed(), self._bindings)
+                    gin.parse_config([f"{key} = {number}" for key, number in whole.items()])
+                yield
+        except UserError as error:
+            if (plain := _without_gins_notes(error)) is error:
+                raise
+            raise plain from plain.__cause__
+        except TypeError as error:
+            if "Gin had values bound for" not in str(error):
+                raise
+            raise UserError(f"The config lacks a binding: {error}\nStart it with: include 'base.gin'") from error
+
+    def check_values(self, allow_none: bool = False) -> None:
+        """Checks each value that would reach one of this package's components against the setting's annotation.
+
+        What a run folder stores gets only a warning, so that a run which an earlier release let pass still opens.
+
+        Args:
+            allow_none: Lets None pass everywhere, for a config whose blanks are yet to be filled in.
+
+        Raises:
+            UserError: If a value has the wrong type or is out of range.
+        """
+        import_modules(self._statements)
+        validation.check_values(self._needed(), self._bindings, allow_none, self._warned)
+
+    def _needed(self) -> set[str]:
+        """The keys that the recipes lead to. `base.gin` also wires up components that are not chosen."""
+        roots = ("ModelRecipe.",) if self._inference_only else ("ModelRecipe.", "Recipe.")
+        return reachable([key for key in self._bindings if key.startswith(roots)], self._bindings)
+
+    def refuse_unused(self) -> str:
+        """Checks that each override had an effect. Call it within `active()`, once everything is built.
+
+        Returns:
+            The operative config: gin text of every setting that was used, with defaults.
+
+        Raises:
+            UserError: If nothing that was built used an override.
+        """
+        operative = gin.operative_config_str()
+        validation.check_used(self._statements.overridden, {} if self._inference_only else self._bindings, operative)
+        return operative
+
+    def uses(self, key: str, roots: Iterable[str] | None = None) -> bool:
+        """Whether a macro or setting reaches what the keys `roots` lead to; by default, anything that is built."""
+        return key in (self._needed() if roots is None else reachable(roots, self._bindings))
+
+    def is_overridden(self, key: str) -> bool:
+        """Whether an override set a key, rather than a file."""
+        return key in self._statements.overridden
+
+    def text(self) -> str:
+        """Returns the config as one gin file without includes, with the overrides applied."""
+        keys = sorted(self._bindings, key=lambda key: ("." in key, key))
+        return (
+            "\n".join([*self._statements.imports, *(f"{key} = {self._bindings[key].value!r}" for key in keys)]) + "\n"
+        )
+
+    def values(self) -> dict[str, Any]:
+        """Returns each binding's value as written, by key, except for those that only pass a macro on."""
+        return {
+            key: value for key, (value, *_) in sorted(self._bindings.items()) if not isinstance(value, syntax.Macro)
+        }
+
+    def value(self, key: str) -> Any:
+        """Looks up one value, without building anything.
+
+        Args:
+            key: A macro, such as "SEED", or a setting, such as "Recipe.eval_data".
+
+        Returns:
+            The bound value with its macros replaced; else the setting's default, of a class its name; else None.
+
+        Raises:
+            UserError: If the key is not bound and its component is not registered.
+        """
+        if binding := self._bindings.get(key) or self._bindings.get(syntax.without_scope(key)):
+            return syntax.expand(binding.value, self._bindings)
+        name, _, setting = key.rpartition(".")
+        default = registry.defaults(name).get(setting) if name else None
+        return default.__name__ if isinstance(default, type) else syntax.expand(default, self._bindings)
+
+    def settings(self, roots: Iterable[str] | None = None, ignoring: Sequence[str] = ()) -> dict[str, str]:
+        """Lists what the config would build, for `differences` to compare. Its components need not be registered.
+
+        Args:
+            roots: Keys, such as "ModelRecipe.model". By default, every bound setting.
+            ignoring: Macros to leave as names, so that their values do not count.
+
+        Returns:
+            By key, the text of the value of each root and of each setting of the components that the roots lead to,
+            with defaults filled in and macros replaced.
+        """
+        import_modules(self._statements)
+        roots = [key for key in self._bindings if "." in key] if roots is None else roots
+        return effective_settings(self._bindings, roots, ignoring)
+
+
+def _without_gins_notes(error: BaseException) -> BaseException:
+    """Gin raises a constructor's error anew for each component that was being built, with a line on that added."""
+    while "In call to configurable" in str(error) and isinstance(error.__context__, UserError):
+        error = error.__context__
+    return error
+
+
+def import_modules(config: Statements) -> dict[str, Exception]:
+    """Imports a config's modules, which registers their components.
+
+    Returns:
+        The error of each import statement that failed, by the statement's text.
+    """
+    gin.enter_interactive_mode()  # For good: a notebook's cell may register its class again.
+    failures = {}
+    with GinState().installed():  # Gin registers nothing while the program's own config is locked.
+        for statement, (module, _) in config.imports.items():
+            try:
+                importlib.import_module(module)
+            except Exception as error:  # Importing runs the user's code, which may raise anything.
+                failures[statement] = error
+    registry.prefer_users_components()
+    return failures
+
+
+def load_all(config: Statements) -> None:
+    """Binds the whole config in gin's current state.
+
+    Raises:
+        UserError: If a module is missing, or a binding fails `checks.check_binding`.
+    """
+    for statement, error in import_modules(config).items():
+        if not isinstance(error, ImportError):
+            raise error
+        raise UserError(_describe_import(config, statement, error)) from error
+    gin.parse_config([*config.imports])  # For the operative config to list them.
+    for key in config.bindings:
+        _bind(key, config.bindings)
+
+
+def load_for(root: str, config: Statements) -> None:
+    """Binds a config of which only one component will be built. Whatever that does not need may be missing.
+
+    Args:
+        root: The name of that component.
+        config: The config. Its overrides count as needed.
+
+    Raises:
+        UserError: If a needed binding fails `checks.check_binding`. The message names the imports that failed.
+    """
+    failures = import_modules(config)
+    notes = [_describe_import(config, statement, error) for statement, error in failures.items()]
+    for note in notes:
+        _log.debug("Going on without an import: %s", note)
+    gin.parse_config([statement for statement in config.imports if statement not in failures])
+    needed = reachable([*_bound_keys(root, config.bindings), *config.overridden], config.bindings)
+    for key in config.bindings:
+        try:
+            _bind(key, config.bindings)
+        except UserError as error:
+            unavailable = _Unavailable("\n".join([str(error), *notes]))
+            if key in needed:
+                raise UserError(unavailable.message) from error
+            name, _, setting = key.rpartition(".")
+            if not name or (registry.is_registered(name) and setting in registry.defaults(name)):
+                gin.bind_parameter(key if name else f"%{key}", unavailable)
+
+
+class _Unavailable:
+    """Stands for a value that names a missing component, so that its setting never falls back on a default."""
+
+    def __init__(self, message: str) -> None:
+        self.message = message
+
+    def __deepcopy__(self, memo: Any) -> NoReturn:  # Gin copies each value that it passes to a component.
+        raise UserError(self.message)
+
+
+def _bind(key: str, bindings: syntax.Bindings) -> None:
+    validation.check_binding(key, bindings)
+    gin.parse_config(f"{key} = {bindings[key].value!r}")
+
+
+def _describe_import(config: Statements, statement: str, error: Exception) -> str:
+    origin, cause = config.imports[statement].origin, str(error).partition("\n")[0]
+    if isinstance(error, ImportError):
+        return f"{origin}: {cause}. Install the module, or put it on PYTHONPATH."
+    return f"{origin}: `{statement}` raised {type(error).__name__}: {cause}"
+
+
+def _bound_keys(component: str, keys: Collection[str]) -> list[str]:
+    """Those of `keys` that set `scope/Name` or `Name`."""
+    return [key for key in keys if key.rpartition(".")[0] in (component, syntax.without_scope(component))]
+
+
+def reachable(keys: Iterable[str], bindings: syntax.Bindings) -> set[str]:
+    """`keys`, and the keys of the macros and components that their values name, and so on."""
+    found, pending = set(), list(keys)
+    while pending:
+        if (key := pending.pop()) in bindings and key not in found:
+            found.add(key)
+            pending += syntax.macros_in(bindings[key].value)
+            for component in syntax.components_in(bindings[key].value):
+                pending += _bound_keys(component, bindings)
+    return found
+
+
+def effective_settings(bindings: syntax.Bindings, roots: Iterable[str], ignoring: Sequence[str]) -> dict[str, str]:
+    """Returns the text of each setting that `roots` lead to, by key. `Config.settings` describes the arguments."""
+    found: dict[str, str] = {}
+    of_defaults: dict[str, str] = {}
+    pending = list(roots)
+    while pending:
+        if (key := pending.pop()) in found:
+            continue
+        binding = bindings.get(key) or bindings.get(syntax.without_scope(key))
+        value = syntax.expand(binding.value if binding else _default(key), bindings, ignoring)
+        found[key] = repr(value)
+        for name in syntax.components_in(value):
+            keys = _keys_of(name, bindings)
+            if binding:
+                pending += keys
+            else:  # Python builds a default, so gin's bindings do not reach it.
+                of_defaults |= effective_settings({}, keys, ())
+    return of_defaults | found
+
+
+def differences(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+    """Lists what changed between two results of `Config.settings`.
+
+    Args:
+        before: The settings of the earlier config.
+        after: The settings of the later one.
+
+    Returns:
+        A line `KEY: OLD -> NEW` for each key that both have with different values. So a replaced component gives
+        one line, and not another for each of its settings.
+    """
+    keys = sorted(key for key in before.keys() & after.keys() if before[key] != after[key])
+    return [f"{key}: {before[key]} -> {after[key]}" for key in keys]
+
+
+def _keys_of(name: str, bindings: syntax.Bindings) -> list[str]:
+    """The keys of a component's settings. Of one that is not registered, only the bound ones are known."""
+    if registry.is_registered(name):
+        return [f"{name}.{setting}" for setting in registry.defaults(name)]
+    owners = (name, syntax.without_scope(name))
+    return [f"{name}.{key.rpartition('.')[2]}" for key in bindings if key.rpartition(".")[0] in owners]
+
+
+def _default(key: str) -> Any:
+    """A setting's default as a config would write it, so that binding a setting to its default changes nothing."""
+    name, _, setting = key.rpartition(".")
+    if not registry.is_registered(name):
+        return None
+    factory = registry.default_factory(name, setting)
+    default = factory or registry.defaults(name).get(setting)
+    if registered := registry.name_of(default):
+        return syntax.Reference(registered, call=factory is not None)
+    return factory() if factory in (list, tuple, dict) else default

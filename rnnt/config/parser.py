@@ -1,0 +1,146 @@
+"""Finds gin files, and reads them, their includes and command-line overrides into one table of bindings."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from gin import config_parser
+
+from rnnt.config import syntax, validation
+from rnnt.config.syntax import Binding, Import
+from rnnt.errors import UserError, did_you_mean
+from rnnt.system import files
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_SHIPPED = next(  # In a wheel, or beside the package in a checkout.
+    folder for parent in (_PACKAGE, os.path.dirname(_PACKAGE)) if os.path.isdir(folder := f"{parent}/configs")
+)
+
+
+def find_config(name: str, folders: Sequence[str], origin: str) -> str:
+    """Returns the path of the first config file with a name.
+
+    Args:
+        name: An absolute or remote path, or one relative to a folder.
+        folders: Where to look, in order, before the shipped configs. "" is the working folder.
+        origin: The flag or line that asked for the file, for the error message.
+
+    Raises:
+        UserError: If no folder has the file.
+    """
+    for folder in (*folders, _SHIPPED, os.path.dirname(_SHIPPED)):
+        path = files.resolve(name if files.is_remote(name) else os.path.join(folder, name))
+        if files.exists(path) and not files.is_dir(path):
+            return path
+    raise UserError(
+        f"{origin}: there is no config {name}.{did_you_mean(name, shipped_configs())} "
+        "Correct the name, or add its folder with --gin_search_path."
+    )
+
+
+def is_shipped(path: str) -> bool:
+    """Says whether a config file is one of those that ship with the package."""
+    return os.path.realpath(path).startswith(os.path.realpath(_SHIPPED) + os.sep)
+
+
+def shipped_configs() -> list[str]:
+    """Returns the names of the configs that ship with the package, such as "demo.gin" and "losses/pruned.gin"."""
+    return [os.path.relpath(path, _SHIPPED) for path in files.glob(f"{_SHIPPED}/**/*.gin")]
+
+
+def is_in_base(origin: str) -> bool:
+    """Says whether a binding's origin is a line of the shipped `base.gin`."""
+    return os.path.realpath(origin.rpartition(", line ")[0]) == os.path.realpath(os.path.join(_SHIPPED, "base.gin"))
+
+
+def shipped_summary(name: str) -> str:
+    """Returns the comment on the first line of `name`, which is one of `shipped_configs()`."""
+    return files.read_text(os.path.join(_SHIPPED, name)).splitlines()[0].removeprefix("# ")
+
+
+_KEY = re.compile(r"[A-Za-z_][\w./]*")
+
+
+class Statements(NamedTuple):
+    """All that a config says.
+
+    Attributes:
+        imports: By the text of the import statement.
+        bindings: By key. Of several with one key, the last.
+        overridden: The keys that overrides set.
+    """
+
+    imports: dict[str, Import]
+    bindings: dict[str, Binding]
+    overridden: list[str]
+
+
+def read_config(gin_files: Iterable[str], overrides: Iterable[str], search_path: Sequence[str]) -> Statements:
+    """Reads the files in order, and then applies the overrides. `Config` describes the arguments and errors."""
+    config = Statements({}, {}, [])
+    written: list[tuple[str, Binding]] = []
+    for name in gin_files:
+        path = find_config(os.fspath(name), ["", *search_path], "--gin_file")
+        for statement, origin, kind in _read_file(path, search_path, ()):
+            if isinstance(statement, config_parser.ImportStatement):
+                config.imports[statement.format()] = Import(statement.module, origin)
+            elif isinstance(statement, config_parser.BindingStatement):
+                written.append((syntax.key_of(statement), Binding(statement.value, origin, kind)))
+    config.bindings.update(written)
+    given = [_parse_override(text) for text in overrides]
+    validation.check_macros_read(config.bindings, [*written, *given])
+    for key, binding in given:
+        _check_override(key, binding, config.bindings)
+        config.bindings[key] = binding
+        config.overridden.append(key)
+    return config
+
+
+def _read_file(path: str, search_path: Sequence[str], including: tuple[str, ...]) -> Iterator[tuple[Any, str, Any]]:
+    """Yields each statement with its file and line and its `Binding.kind`; and for an include, that file's."""
+    if os.path.normpath(path) in including:
+        raise UserError(f"{path} includes itself. Give it a name that differs from the file that it includes.")
+    try:
+        text = files.read_text(path)
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    kind = _kind(path)
+    for statement in syntax.parse(text, path):
+        origin = f"{path}, line {statement.location.line_num}"
+        if isinstance(statement, config_parser.IncludeStatement):
+            included = find_config(statement.filename, [os.path.dirname(path), "", *search_path], origin)
+            yield from _read_file(included, search_path, (*including, os.path.normpath(path)))
+        else:
+            yield statement, origin, kind
+
+
+def _kind(path: str) -> str:
+    folder, name = os.path.split(path)
+    if name == "config.gin" and files.exists(os.path.join(folder, "run.json")):
+        return "stored"
+    return "other" if is_shipped(path) else "own"
+
+
+def _parse_override(text: str) -> tuple[str, Binding]:
+    origin = f"The override {text}"
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or not _KEY.fullmatch(name):
+        raise UserError(f"{origin} is not of the form NAME=VALUE.")
+    try:
+        statement, *others = syntax.parse(text.strip(), origin)
+    except UserError:
+        if value.startswith(tuple("[({'\"@%")):
+            raise
+        statement, *others = syntax.parse(f"{name} = {value!r}", origin)  # A word or a path without its quotes.
+    if others:
+        raise UserError(f"{origin} holds several bindings. Give each its own flag.")
+    return syntax.key_of(statement), Binding(statement.value, origin)
+
+
+def _check_override(key: str, override: Binding, bindings: syntax.Bindings) -> None:
+    if key in bindings:
+        validation.check_not_a_word(override.origin, key, override.value, syntax.expand(bindings[key].value, bindings))
+    elif "." not in key and not any(key in syntax.macros_in(binding.value) for binding in bindings.values()):
+        macros = [name for name in bindings if "." not in name]
+        raise UserError(f"{override.origin}: the config has no macro {key}.{did_you_mean(key, macros)}")

@@ -1,1 +1,0 @@
-"""What `rnnt prepare` and the start of training check in a corpus, and print about it."""

@@ -1,0 +1,194 @@
+"""Finds a corpus's audio files, and tells its splits apart by their names."""
+
+import functools
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from rnnt.data.audio import read as audio
+from rnnt.data.problems import BadRow, Problem
+from rnnt.system import files
+
+_KINDS = {
+    "train": "train training trainset",
+    "dev": "dev devel development devset val valid validation",
+    "test": "test testing testset eval evaluation",
+}
+_KIND_OF = {word: kind for kind, words in _KINDS.items() for word in words.split()}
+
+
+@functools.lru_cache(maxsize=1024)
+def split_kind(name: str) -> str | None:
+    """Which of "train", "dev" and "test" a name such as "train-clean-100" says, if any."""
+    return next(filter(None, map(_KIND_OF.get, re.findall(r"[^\W\d_]+", name.lower()))), None)
+
+
+def mixes_splits(names: Iterable[str]) -> bool:
+    """Whether the names say more than one kind of split."""
+    return len(set(map(split_kind, names)) - {None}) > 1
+
+
+TEXTGRID = ".textgrid"
+_TEXT_EXTENSIONS = (".txt", ".lab", TEXTGRID)
+
+
+def is_audio(name: str) -> bool:
+    return name.lower().endswith(audio.EXTENSIONS)
+
+
+def is_transcript(name: str) -> bool:
+    return name.lower().endswith(_TEXT_EXTENSIONS)
+
+
+def visible_names(folder: str) -> list[str]:
+    """The names in a folder, if it exists, without hidden files such as the `._` twins that macOS adds."""
+    names = files.list_dir(folder) if files.is_dir(folder) else []
+    return [name for name in names if not name.startswith(".") and name != "__MACOSX"]
+
+
+def audio_by_stem(names: Iterable[str]) -> dict[str, str]:
+    """Audio files by their names without extension. Of a clip kept in two formats, the first of `EXTENSIONS`."""
+    parts = [(*os.path.splitext(name), name) for name in names if is_audio(name)]
+    parts.sort(key=lambda part: audio.EXTENSIONS.index(part[1].lower()), reverse=True)
+    return {stem: name for stem, _, name in parts}
+
+
+def clips_by_id(folder: str) -> dict[str, str]:
+    """The relative path of each clip in a folder or in its wavs/, by the clip's name without extension."""
+    return {
+        stem: prefix + name
+        for prefix in ("", "wavs/")
+        for stem, name in audio_by_stem(visible_names(os.path.join(folder, prefix) or ".")).items()
+    }
+
+
+def walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[tuple[str, list[str]]]:
+    """Each folder of a tree in sorted order, with the names of its files. Links are followed, but not in circles."""
+    real = folder if files.is_remote(folder) else os.path.realpath(folder)
+    if real in above:
+        return
+    names = visible_names(folder)
+    # Asking about every clip would cost a request each on remote storage.
+    unknown = (name for name in names if not is_audio(name) and not is_transcript(name))
+    children = dict.fromkeys(name for name in unknown if files.is_dir(os.path.join(folder, name)))
+    yield folder, [name for name in names if name not in children]
+    for child in children:
+        yield from walk(os.path.join(folder, child), (*above, real))
+
+
+def untranscribed(path: str, where: str) -> Problem:
+    return Problem(path, "missing text", f"this clip has no transcript {where}.")
+
+
+_DRIVE = re.compile(r"[A-Za-z]:(/|$)")
+_STORE = re.compile(r"[^:/]+://[^/]*")
+
+
+class Located(NamedTuple):
+    path: str
+    size: int
+    modified: int
+
+
+def absolute(path: str) -> str:
+    return path if files.is_remote(path) else os.path.abspath(path)
+
+
+class Locator:
+    """Resolves the audio paths of one source.
+
+    A relative path is tried under `audio_root`, in the source's folder, in each folder above that, and in the working
+    folder. A path that is still missing, relative or not, is tried under `audio_root` without its leading folders.
+    A remote path is followed only into a bucket that the user named, as the source's own or as `audio_root`.
+    """
+
+    def __init__(self, folder: str, audio_root: str | None) -> None:
+        self._folder = absolute(folder)
+        self._root = None if audio_root is None else absolute(audio_root)
+        roots = [] if self._root is None else [self._root]
+        self._bases = list(dict.fromkeys([*roots, *_upwards(self._folder), os.getcwd()]))
+        self._stores = {_store(base) for base in self._bases}
+        # Rows share folders, so nearly every row costs one `stat`.
+        self._folders = functools.lru_cache(maxsize=1 << 16)(self._existing_folders)
+        self._stat = functools.lru_cache(maxsize=1 << 10)(files.stat)
+
+    def find(self, written: str) -> Located:
+        for spelling in _spellings(written):
+            cut = spelling.rfind("/") + 1
+            for folder in self._folders(spelling[:cut]):
+                path = folder + spelling[cut:]
+                try:
+                    return Located(path, *self._stat(path))
+                except (FileNotFoundError, NotADirectoryError):
+                    continue
+                except (OSError, ValueError) as error:
+                    reason = getattr(error, "strerror", None) or error
+                    raise BadRow("unreadable audio", f"{path:.300} cannot be read: {reason}.") from error
+        raise self._not_found(written)
+
+    def _existing_folders(self, written: str) -> list[str]:
+        """The folders that `written` may stand for, best first, each ending in a slash."""
+        if _store(written) not in self._stores:
+            candidates = []
+        elif _is_absolute(written):
+            candidates = [written]
+        else:
+            candidates = [os.path.join(base, written) for base in self._bases]
+        found = [folder for folder in map(_tidy, candidates) if files.is_dir(folder)]
+        return [os.path.join(folder, "") for folder in dict.fromkeys(found + self._under_root(written))]
+
+    def _under_root(self, written: str) -> list[str]:
+        """The longest ending of a folder's path that exists under the audio root."""
+        if self._root is None:
+            return []
+        parts = [part for part in written.split("/") if part not in ("", ".", "..")]
+        endings = (os.path.join(self._root, *parts[start:]) for start in range(len(parts)))
+        return [next(filter(files.is_dir, endings), self._root)]
+
+    def _not_found(self, written: str) -> BadRow:
+        if written.rstrip().endswith("|"):
+            return BadRow("unsupported audio", f"{written!r:.200} is a command, and none is ever run. Name a file.")
+        if _store(written) not in self._stores:
+            advice = "Download the audio, or name its bucket, and pass that place as --audio_root."
+            return BadRow("unsupported audio", f"{written:.200} is a URL, and none is ever fetched. {advice}")
+        if _is_absolute(written.replace("\\", "/")):
+            where = "does not exist"
+        else:
+            where = f"is not in {self._folder}, the folders above it or the working folder"
+        if self._root is not None:
+            return BadRow("missing audio", f"{written:.300} {where}, nor is it under {self._root}.")
+        return BadRow("missing audio", f"{written:.300} {where}. If the audio is elsewhere, pass --audio_root.")
+
+
+def _spellings(written: str) -> Iterator[str]:
+    """The path as written, then as it would be had it not come through Windows, macOS or a keyboard."""
+    yield written
+    plain = written.strip().replace("\\", "/").removeprefix("file://")
+    plain = os.path.expanduser(plain) if plain.startswith("~/") else plain
+    yield from dict.fromkeys([plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain)])
+
+
+def _is_absolute(path: str) -> bool:
+    return path.startswith("/") or files.is_remote(path) or _DRIVE.match(path) is not None
+
+
+def _store(path: str) -> str:
+    """The scheme and bucket of a remote path, and "" for a local one."""
+    match = _STORE.match(path) if files.is_remote(path) else None
+    return match[0] if match else ""
+
+
+def _tidy(folder: str) -> str:
+    if store := _store(folder):
+        return store + os.path.normpath(folder.removeprefix(store) or "/").rstrip("/")
+    # After a symbolic link, ".." leads to the parent of the link's target.
+    return os.path.realpath(folder) if ".." in folder.split("/") else os.path.normpath(folder)
+
+
+def _upwards(folder: str) -> Iterator[str]:
+    folder = _tidy(folder)
+    yield folder
+    while folder != _store(folder) and (parent := os.path.dirname(folder)) != folder:
+        yield (folder := parent)

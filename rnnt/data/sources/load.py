@@ -1,0 +1,347 @@
+"""From what TRAIN_DATA or `--data` names, or rows given in Python, to a checked corpus."""
+
+import itertools
+import logging
+import math
+import os
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rnnt.data import lines
+from rnnt.data.corpus import Corpus, Utterance
+from rnnt.data.problems import Problem, refuse_or_skip
+from rnnt.data.row_audio import Dataset
+from rnnt.data.sources import audio_paths, datasets, kaldi, lhotse, librispeech, ljspeech, shard_index, sidecars, table
+from rnnt.data.sources.audio_paths import absolute, is_audio, mixes_splits, split_kind
+from rnnt.data.sources.datasets import read_python_rows
+from rnnt.data.sources.fields import Rows, check_names, with_columns
+from rnnt.data.sources.manifest import is_json, read_manifest
+from rnnt.data.sources.validation import RowChecker, distinct_corpus
+from rnnt.errors import UserError
+from rnnt.system import files, parallel
+from rnnt.system.cache import Cache
+
+_log = logging.getLogger(__name__)
+
+
+Path: TypeAlias = str | os.PathLike[str]
+Source: TypeAlias = Path | Dataset | Corpus | Sequence[Path | Dataset] | Sequence[tuple[Path | Dataset, float]]
+
+
+def load_corpus(
+    source: Source,
+    *,
+    audio_root: Path | None = None,
+    skip_bad: bool = False,
+    columns: Sequence[str] | None = (),
+    require_text: bool = True,
+) -> Corpus:
+    """Reads a corpus in any known format, and runs the checks that decode no audio file.
+
+    Args:
+        source: One of
+            - the path of a manifest, a table or a corpus folder, or a glob of them;
+            - rows: anything with a length whose items are mappings with a manifest's fields, such as a list of
+              dicts or a Hugging Face dataset. `audio` is a path, the bytes of a file, or an array with
+              `sample_rate`. The corpus refers to the rows, and reads their audio again whenever it is needed;
+            - a list of the above, or of (source, weight) pairs. A weight is that source's share of the utterances
+              that an epoch draws, whatever its size;
+            - a `Corpus`, which is returned as it is unless `columns` names some.
+        audio_root: Where the audio is, if the paths in the source miss it.
+        skip_bad: Whether to log, count and leave out bad rows, rather than raise.
+        columns: The columns that go into each utterance's `extras`. A row without one of them is a bad row.
+            None takes whichever further columns each row has.
+        require_text: If false, a row of a manifest, a table, a Kaldi folder or Python may lack its transcript.
+
+    Returns:
+        The good rows, in order.
+
+    Raises:
+        UserError: If the source cannot be read, has bad rows, or has no good ones.
+    """
+    corpus, problems = scan_corpus(source, audio_root, columns, require_text)
+    refuse_or_skip(problems, skip_bad)
+    require_utterances(corpus, source)
+    return corpus
+
+
+def scan_corpus(
+    source: Source, audio_root: Path | None = None, columns: Sequence[str] | None = (), require_text: bool = True
+) -> tuple[Corpus, list[Problem]]:
+    """Returns the good rows of a source, and what is wrong with each of the others. See `load_corpus`."""
+    check_names(columns)
+    if isinstance(source, Corpus):
+        return with_columns(source, columns) if columns else (source, [])
+    parts, weights = _parse(source)
+    root = None if audio_root is None else files.resolve(audio_root)
+    if root is not None and not files.is_dir(root):
+        raise UserError(f"--audio_root is {root}, which is not a folder.")
+    groups = [_expand(part) if isinstance(part, str) else [part] for part in parts]
+    problems: list[Problem] = []
+    utterances = parallel.progress(_utterances(parts, groups, root, columns, require_text, problems), "Reading", "rows")
+    corpus, file_numbers = distinct_corpus(utterances, problems)
+    if weights:
+        source_of_file = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
+        corpus = corpus.with_repeats(_repeats(source_of_file[file_numbers], weights))
+    return corpus, problems
+
+
+def require_utterances(corpus: Corpus, source: Source) -> None:
+    """Raises `UserError` if `corpus`, which was read from `source`, is empty."""
+    if not corpus:
+        names = "the Corpus" if isinstance(source, Corpus) else ", ".join(map(_name, _parse(source)[0]))
+        raise UserError(f"No usable utterance is left in {names}. Correct its rows.")
+
+
+def _name(part: str | Dataset) -> str:
+    return part if isinstance(part, str) else "the dataset"
+
+
+def _parse(source: Any) -> tuple[list[str | Dataset], list[float]]:
+    """The patterns and datasets in a source, and their weights if it has any."""
+    items = list(source) if isinstance(source, list | tuple) and not _is_dataset(source) else [source]
+    if items and all(map(_is_part, items)):
+        return [_resolved(item) for item in items], []
+    if not items or not all(isinstance(item, list | tuple) and len(item) == 2 and _is_part(item[0]) for item in items):
+        raise _not_a_source(source)
+    for part, weight in items:
+        if not isinstance(weight, int | float) or not 0 < weight < math.inf:
+            raise UserError(f"The weight of {_name(_resolved(part))} is {weight!r:.60}. Give a number above 0.")
+    return [_resolved(part) for part, _ in items], [weight for _, weight in items]
+
+
+def _resolved(part: Any) -> str | Dataset:
+    return files.resolve(part) if isinstance(part, str | os.PathLike) else part
+
+
+def _is_part(item: object) -> bool:
+    return item != "" if isinstance(item, str | os.PathLike) else _is_dataset(item)
+
+
+def _is_dataset(item: object) -> bool:
+    if isinstance(item, list | tuple):
+        return any(isinstance(row, Mapping) for row in item)
+    indexed = hasattr(item, "__len__") and hasattr(item, "__getitem__")
+    return indexed and not isinstance(item, str | bytes | Mapping | Corpus) and not hasattr(item, "iloc")
+
+
+def _not_a_source(source: object) -> UserError:
+    if isinstance(source, Mapping):
+        return UserError(
+            f"A corpus is a sequence of rows, not one mapping (with the keys {reprlib.repr(list(source))}). "
+            "Put a single row in a list, turn columns into rows, or pick one split of a DatasetDict."
+        )
+    if hasattr(source, "iloc"):
+        return UserError('A DataFrame is indexed by column, not by row. Pass frame.to_dict("records").')
+    if isinstance(source, Iterable) and not hasattr(source, "__len__"):
+        return UserError(
+            f"This {type(source).__name__} can only be read in order, but shuffling and resuming need rows by "
+            "their index. Pass list(rows), or a dataset that is not streamed."
+        )
+    return UserError(
+        "A corpus is a path, a sequence of mappings, a list of paths or a list of (path, weight) pairs, "
+        f"not {reprlib.repr(source)}."
+    )
+
+
+def _expand(pattern: str) -> list[str]:
+    if pattern.lower().startswith(("http://", "https://", "ftp://")):
+        raise UserError(f"{pattern} is a URL. Download the corpus, and give its path.")
+    if files.exists(pattern):
+        return [pattern]
+    if not any(character in pattern for character in "*?["):
+        raise UserError(f"{absolute(pattern)} does not exist. Give the path of a manifest or of a corpus folder.")
+    if paths := files.glob(pattern):
+        _warn_of_splits(pattern, paths)
+        return paths
+    raise UserError(f"Nothing matches {absolute(pattern)}. Correct the pattern.")
+
+
+def _warn_of_splits(pattern: str, paths: list[str]) -> None:
+    """Looks at the first folder or file in which the matches of a pattern differ."""
+    levels = map(set, zip(*(path.split("/") for path in paths), strict=False))
+    names = sorted(name for name in next((level for level in levels if len(level) > 1), ()) if not is_audio(name))
+    if mixes_splits(names):
+        _log.warning("%s matches several splits (%.300s), and all are read as one corpus.", pattern, ", ".join(names))
+
+
+def _utterances(
+    parts: list[str | Dataset],
+    groups: Sequence[Sequence[str | Dataset]],
+    audio_root: str | None,
+    columns: Sequence[str] | None,
+    require_text: bool,
+    problems: list[Problem],
+) -> Iterator[tuple[int, Utterance]]:
+    """Each good row with the number of its file or dataset. Bad rows go to `problems`."""
+    file_numbers = itertools.count()
+    for position, (part, group) in enumerate(zip(parts, groups, strict=True)):
+        prefix = f"source {position}, " if len(parts) > 1 else ""
+        with Cache("durations", absolute(part) if isinstance(part, str) else os.getcwd()) as durations:
+            for member, file_number in zip(group, file_numbers, strict=False):
+                checker = RowChecker(_folder(member), audio_root, durations, columns)
+                for result in _check(member, checker, prefix, require_text):
+                    if isinstance(result, Problem):
+                        problems.append(result)
+                    else:
+                        yield file_number, result
+
+
+def _folder(member: str | Dataset) -> str:
+    if not isinstance(member, str):
+        return os.getcwd()
+    return member if files.is_dir(member) else os.path.dirname(member)
+
+
+def _check(
+    member: str | Dataset, checker: RowChecker, prefix: str, require_text: bool
+) -> Iterator[Utterance | Problem]:
+    try:
+        rows = (
+            read_rows(member, require_text)
+            if isinstance(member, str)
+            else read_python_rows(member, prefix, require_text)
+        )
+        results = checker.check(rows)
+        first = next(results, None)
+        if first is None:
+            raise UserError(f"{_name(member)} lists no utterances. Fill it, or leave it out.")
+        yield first
+        yield from results
+    except OSError as error:
+        raise UserError(f"{error.filename or _name(member)} cannot be read: {error.strerror or error}.") from error
+
+
+def _repeats(sources: np.ndarray, weights: list[float]) -> np.ndarray:
+    """[N] draws an epoch, such that each source gets its share of N draws in all."""
+    counts = np.bincount(sources, minlength=len(weights))
+    total = math.fsum(weight for weight, count in zip(weights, counts, strict=True) if count)
+    return np.asarray(weights)[sources] * len(sources) / (total * counts[sources])
+
+
+_MANIFEST_EXTENSIONS = (".jsonl", ".json", ".tsv", ".csv")
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json")  # Of a Hugging Face dataset.
+_PARQUET = ".parquet"
+
+
+def read_rows(path: str, require_text: bool = True) -> Rows:
+    """The rows of a corpus, and a problem for each that cannot be read. Raises `UserError` if none can."""
+    return (_read_folder if files.is_dir(path) else _read_file)(path, require_text)
+
+
+def _read_file(path: str, require_text: bool) -> Rows:
+    files.stat(path)  # A pipe could not be read a second time.
+    folder, name = os.path.split(absolute(path))
+    if audio_paths.is_audio(name):
+        return sidecars.read_clip(absolute(path))
+    if name.lower().endswith(audio_paths.TEXTGRID):
+        return sidecars.read_annotated(absolute(path))
+    if name == shard_index.SUMMARY or (name == shard_index.INDEX and _has_shards(folder)):
+        return shard_index.read_shard_index(folder)
+    if shard_index.SHARD_EXTENSION in name:
+        raise UserError(f"{path} is a single shard. Give the folder that `rnnt prepare --shards` wrote.")
+    if kaldi.is_kaldi_file(path):
+        return kaldi.read_kaldi(os.path.dirname(path), require_text)
+    if librispeech.is_chapter_transcript(name):
+        return librispeech.read_chapter(folder, audio_paths.visible_names(folder))
+    return _read_by_content(path, require_text)
+
+
+def _read_by_content(path: str, require_text: bool) -> Rows:
+    if datasets.is_parquet(path):
+        return datasets.read_parquet([path], require_text)
+    if not lines.first_character(path):
+        return iter(())
+    if is_json(path):
+        kind = lhotse.lhotse_kind(path)
+        return lhotse.read_lhotse(path, kind) if kind else read_manifest(path, require_text)
+    if layout := table.find_layout(path, require_text):
+        return table.read_table(path, layout, require_text)
+    if librispeech.is_mls(path):
+        return librispeech.read_mls(path)
+    if ljspeech.is_ljspeech(path):
+        return ljspeech.read_ljspeech(path)
+    if path.removesuffix(".gz").endswith((".json", ".jsonl")):
+        return read_manifest(path, require_text)  # Its first line is bad, which the reader will say.
+    number, line = next(lines.stripped_lines(path))
+    raise UserError(
+        f"{lines.origin(path, number)}: {line!r:.80} does not begin any known format. "
+        'Give JSON Lines with "audio_filepath" and "text", or a table whose header has "path" and "text".'
+    )
+
+
+def _read_folder(folder: str, require_text: bool) -> Rows:
+    if _has_shards(folder):
+        return shard_index.read_shard_index(absolute(folder))
+    if lines.find_file(folder, "wav.scp"):
+        return kaldi.read_kaldi(folder, require_text)
+    if (path := lines.find_file(folder, "transcripts.txt")) and librispeech.is_mls_folder(folder, path):
+        return librispeech.read_mls(path)
+    manifests = _manifests(folder)
+    if len(manifests) > 1:  # Most likely training and test sets, which must not be merged.
+        names = ", ".join(map(os.path.basename, manifests))
+        raise UserError(f"{folder} holds several manifests ({names:.300}). Give the path of the one to read.")
+    return _read_file(manifests[0], require_text) if manifests else _read_tree(absolute(folder), require_text)
+
+
+def _has_shards(folder: str) -> bool:
+    return any(map(shard_index.is_shard_file, audio_paths.visible_names(folder)))
+
+
+def _manifests(folder: str) -> list[str]:
+    """The files in a folder that list its corpus. There are none where transcripts lie beside the clips."""
+    if metadata := [path for name in _METADATA if (path := lines.find_file(folder, name))]:
+        return metadata
+    names = audio_paths.visible_names(folder)
+    if _has_sidecars(names):
+        return []
+    if "state.json" in names and any(name.endswith(".arrow") for name in names):
+        raise UserError(f"{folder} is a dataset in Arrow files. Save it with to_parquet, or pass its rows in Python.")
+    names = [name for name in names if name not in _DESCRIPTIONS]
+    paths = [os.path.join(folder, name) for name in names if name.removesuffix(".gz").endswith(_MANIFEST_EXTENSIONS)]
+    if not paths:
+        return []
+    return lhotse.lhotse_files(folder, "cuts") or lhotse.lhotse_files(folder, "supervisions") or paths
+
+
+def _read_tree(root: str, require_text: bool) -> Rows:
+    tree = list(audio_paths.walk(root))
+    _refuse_splits(root, [folder for folder, names in tree if any(map(_is_data, names))])
+    tables = [os.path.join(folder, name) for folder, names in tree for name in names if name.endswith(_PARQUET)]
+    if tables and not any(_has_sidecars(names) for _, names in tree):
+        yield from datasets.read_parquet_folder(root, tables, require_text)
+        return
+    for folder, names in tree:
+        listed = {"wav.scp", "transcripts.txt", *_METADATA, shard_index.SUMMARY}.intersection(names)
+        if listed and folder != root:
+            raise UserError(f"{root} holds corpora in folders of their own. Give one of them, such as {folder}.")
+        chapter = any(map(librispeech.is_chapter_transcript, names))
+        yield from (librispeech.read_chapter if chapter else sidecars.read_pairs)(folder, names)
+
+
+def _is_data(name: str) -> bool:
+    return audio_paths.is_audio(name) or name.endswith(_PARQUET)
+
+
+def _has_sidecars(names: list[str]) -> bool:
+    clips = audio_paths.audio_by_stem(names)
+    return any(audio_paths.is_transcript(name) and os.path.splitext(name)[0] in clips for name in names)
+
+
+def _refuse_splits(root: str, folders: list[str]) -> None:
+    """Refuses a root if `folders`, which hold its data, lie in folders named as different splits."""
+    splits = {}
+    for folder in folders:
+        parts = folder.removeprefix(root).strip("/").split("/")
+        if depth := next((i for i, part in enumerate(parts, 1) if split_kind(part)), None):
+            splits["/".join(parts[:depth])] = split_kind(parts[depth - 1])
+    if len(set(splits.values())) > 1:
+        example = os.path.join(root, min(splits, key=lambda name: splits[name] != "train"))
+        raise UserError(
+            f"{root} holds several splits ({', '.join(splits):.300}), which must not be merged. "
+            f"Give one or more of them, such as {example}."
+        )

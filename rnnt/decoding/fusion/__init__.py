@@ -1,1 +1,0 @@
-"""Scores that a search adds to the model's: n-gram language models and hotwords."""

@@ -1,0 +1,435 @@
+"""Hotwords: reading them from a file or a list, and the bonus that keeps them in a beam.
+
+Phrases and tokens are both spelt in symbols that ignore case and punctuation: letters, and a boundary between words.
+So one path through a trie of symbols stands for every way in which the model could write a phrase.
+"""
+
+import functools
+import itertools
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from rnnt.data.lines import lines_of_named_file, origin
+from rnnt.data.sources import table
+from rnnt.data.text import has_unknown, has_unspaced, is_punctuation, tokenize, without_optional_spaces
+from rnnt.data.tokenizers import WORD_START, Tokenizer
+from rnnt.decoding.trie import ABSENT, ROOT, Edges, Trie
+from rnnt.errors import UserError
+from rnnt.structs import BLANK
+from rnnt.system import files
+
+Hotwords = str | os.PathLike[str] | Sequence[str]
+"""The path of a file of phrases, or the phrases themselves. A phrase may end in its own weight, as in "Paris :3"."""
+
+MAX_CHARACTERS = 200
+MAX_WEIGHT = 100
+
+_NUMBER = re.compile(r"[+-]?(?:\d+(?:[.,．]\d*)?|\.\d+)(?:[eE][+-]?\d+)?")
+_COLON = re.compile("[:：]")
+_CELL = re.compile(
+    r"""\ *+ (?: "(?P<quoted>(?:[^"]|"")*+)" \ *+ (?P<after>[:：]\ *[-+\d.]+\ *)? (?=[,;|\t，；、\#]|$)
+               | (?P<bare>(?:[^,;|\t，；、\#] | (?<=\d),(?=\d) | (?<=[^\s,;|，；、])\#)*+) )
+        (?:\#.* | . | $)""",
+    re.VERBOSE | re.DOTALL,
+)
+_LIST_MARKER = re.compile(r"(?:[-*•]|\d{1,4}[.)]) +")
+_JSON = re.compile(r"""[\[{]\s*(?:["'{\[]|$)""")
+_COLUMNS = (
+    re.compile(r"(?:hot[ _-]?|key[ _-]?)?words?|phrases?|terms?|text", re.IGNORECASE),
+    re.compile(r"(?:weight|boost|score|bonus)s?", re.IGNORECASE),
+)
+_TITLE_LINES = 20
+_NO_PHRASE = ("//", "```", "sep=")
+
+
+class Hotword(NamedTuple):
+    """A phrase as it was written, where it stands, and its own weight if it has one."""
+
+    origin: str
+    text: str
+    weight: float | None = None
+
+
+def list_hotwords(hotwords: Hotwords) -> list[Hotword]:
+    """Returns the phrases in order.
+
+    Raises:
+        UserError: If the file cannot be read, there is no phrase, or a phrase or a weight is over its limit.
+    """
+    if isinstance(hotwords, str | os.PathLike):
+        source = os.fspath(hotwords)
+        listed = list(_read_file(source))
+    else:
+        source = "The list of hotwords"
+        listed = [_hotword(f"hotwords[{i}]", phrase) for i, phrase in enumerate(hotwords)]
+    if not listed:
+        raise UserError(f"{source} is empty. Give at least one phrase, or leave the hotwords out.")
+    return listed
+
+
+def _read_file(path: str) -> Iterator[Hotword]:
+    """A table, if a header names a phrase and a weight. Otherwise a list."""
+    for number, line in itertools.islice(lines_of_named_file(path), _TITLE_LINES):
+        for delimiter in table.DELIMITERS:
+            names = table.split_line(line, delimiter)
+            if not line.startswith("#") and all(any(map(known.fullmatch, names)) for known in _COLUMNS):
+                return _read_table(path, number, delimiter)
+    return _read_list(path)
+
+
+def _read_table(path: str, header_line: int, delimiter: str) -> Iterator[Hotword]:
+    records = table.quoted_records(files.resolve(path), header_line, delimiter)
+    names = [name.strip() for name in next(records).cells]
+    columns = [next((i for i, name in enumerate(names) if known.fullmatch(name)), 0) for known in _COLUMNS]
+    for number, padded, raw in records:
+        where, values = origin(path, number), [cell.strip() for cell in padded]
+        if not any(values) or values == names or raw.lstrip().startswith(("#", *_NO_PHRASE)):
+            continue
+        if any(values[len(names) :]):
+            raise UserError(
+                f"{where}: the row has more cells than the header. Put a cell with {delimiter!r} in quotes."
+            )
+        phrase, weight = (values[column] if column < len(values) else "" for column in columns)
+        if weight and not _NUMBER.fullmatch(weight):
+            raise UserError(f"{where}: the weight {weight!r:.60} is not a number. Correct it, or leave it empty.")
+        hotword = _hotword(where, phrase)
+        yield hotword._replace(weight=_weight(where, weight)) if weight else hotword
+
+
+def _read_list(path: str) -> Iterator[Hotword]:
+    for number, line in lines_of_named_file(path):
+        where = origin(path, number)
+        if _JSON.match(line):
+            raise UserError(
+                f"{where}: this looks like JSON. Write a phrase on each line, with any weight as in `a :3`."
+            )
+        if not line.startswith(_NO_PHRASE):
+            yield from _read_line(where, line[marker.end() :] if (marker := _LIST_MARKER.match(line)) else line)
+
+
+def _read_line(where: str, line: str) -> list[Hotword]:
+    """A cell that is only a number is the weight of the phrase before it."""
+    found: list[Hotword] = []
+    for match in _CELL.finditer(line):
+        quoted = match["quoted"] is not None
+        cell = (f"{match['quoted']} {match['after'] or ''}".replace('""', '"') if quoted else match["bare"]).strip()
+        if found and found[-1].weight is None and _NUMBER.fullmatch(number := cell.lstrip(":： ")):
+            found[-1] = found[-1]._replace(weight=_weight(where, number))
+        elif cell:
+            found.append(_hotword(where, cell))
+    return found
+
+
+def _hotword(where: str, text: object) -> Hotword:
+    if not isinstance(text, str):
+        raise UserError(f"{where}: {text!r:.60} is not text. Give a phrase, with any weight as in 'Paris :3'.")
+    if len(text) > MAX_CHARACTERS:
+        raise UserError(f"{where}: {text[:40]!r}... is over the limit of {MAX_CHARACTERS} characters. Shorten it.")
+    weight = None
+    if colons := list(_COLON.finditer(text)):
+        phrase, last = text[: colons[-1].start()], text[colons[-1].end() :]
+        is_clock = phrase[-1:].isdigit() and re.fullmatch(r"\d\d", last)
+        if _NUMBER.fullmatch(last.strip()) and not is_clock:
+            text, weight = phrase, _weight(where, last)
+        elif phrase.endswith(" ") and not last.startswith(" "):
+            raise UserError(f"{where}: the weight {last!r} is not a number. Write it as in `Paris :3.5`.")
+    if WORD_START in text:  # Split into pieces already, as older lists for sherpa-onnx are.
+        text = text.replace(" ", "").replace(WORD_START, " ")
+    return Hotword(where, text.strip(), weight)
+
+
+def _weight(where: str, number: str) -> float:
+    if not 0 <= (weight := float(unicodedata.normalize("NFKC", number).replace(",", "."))) <= MAX_WEIGHT:
+        raise UserError(
+            f"{where}: the weight {number.strip():.20} is not from 0 to {MAX_WEIGHT}. "
+            "If the number belongs to the phrase, put only a space before it."
+        )
+    return weight
+
+
+Symbols = tuple[str, ...]
+
+_BOUNDARY = " "
+_SPECIAL_PIECE = re.compile("<.+>")  # Such as a byte or a language's tag.
+
+
+class _Spelling(NamedTuple):
+    symbols: Symbols
+    """From a boundary to a boundary."""
+    tokens: int
+    """How many tokens the model needs for them."""
+
+
+class _Phrase(NamedTuple):
+    spellings: list[_Spelling]
+    weight: float
+
+
+class _Pieces(NamedTuple):
+    """For each token, whether it starts with a boundary, its other symbols, and whether it ends with one."""
+
+    opens: list[bool]
+    letters: list[Symbols]
+    closes: list[bool]
+
+
+class HotwordTables(NamedTuple):
+    """A `Scorer` of phrases that is nothing but tensors, so that a traced function can take it as an argument.
+
+    It has S states. A token is a boundary or none, then its letters, then a boundary or none; the blank ends the text.
+    Most of the V tokens are alike to the phrases, so they are sorted into C kinds.
+    """
+
+    advance: tf.Tensor
+    """[S] what has been paid for the unfinished phrase"""
+    crossed: tf.Tensor
+    """[S] the state after a boundary"""
+    earned: tf.Tensor
+    """[S] by the phrases which that boundary finishes"""
+    suffixes: tf.Tensor
+    """[S, D]"""
+    edges: Edges
+    opens: tf.Tensor
+    """[C] whether a boundary comes first"""
+    columns: tf.Tensor
+    """[C] as `_token_edges` gives them"""
+    closes: tf.Tensor
+    """[C] whether one comes last"""
+    goes_on: tf.Tensor
+    """[C] 0 for the blank, else 1"""
+    kinds: tf.Tensor
+    """[V]"""
+
+    @property
+    def start(self) -> int:
+        return ROOT
+
+    @classmethod
+    def spec(cls, vocabulary: int) -> "HotwordTables":
+        """Returns the signature of any tables for so many tokens."""
+        real, whole, flag = (tf.TensorSpec([None], dtype) for dtype in (tf.float32, tf.int64, tf.bool))
+        suffixes, kinds = tf.TensorSpec([None, None], tf.int64), tf.TensorSpec([vocabulary], tf.int64)
+        return cls(real, whole, real, suffixes, Edges(whole, whole, whole), flag, whole, flag, real, kinds)
+
+    @classmethod
+    def empty(cls, vocabulary: int) -> "HotwordTables":
+        """Returns tables without any state, which stand for no hotwords and cannot be expanded."""
+        return tf.nest.map_structure(lambda x: tf.zeros([n or 0 for n in x.shape], x.dtype), cls.spec(vocabulary))
+
+    def expand(self, states: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """From [N] states to the [N, V] score of each next token and the state after it, as `Scorer` asks."""
+        states = tf.cast(states, tf.int64)
+        within, opened = (self._after_letters(each) for each in (states, tf.gather(self.crossed, states)))
+        inner = tf.where(self.opens, opened, within)
+        after = tf.where(self.closes, tf.gather(self.crossed, inner), inner)
+        earned = tf.where(self.opens, tf.gather(self.earned, states)[:, None], 0.0)
+        earned += tf.where(self.closes, tf.gather(self.earned, inner), 0.0)
+        advance = self.goes_on * tf.gather(self.advance, after) - tf.gather(self.advance, states)[:, None]
+        return tf.gather(earned + advance, self.kinds, axis=1), tf.gather(tf.cast(after, tf.int32), self.kinds, axis=1)
+
+    def _after_letters(self, states: tf.Tensor) -> tf.Tensor:
+        """[N, C] the state after each kind's letters."""
+        unchanged, followed = states[:, None], self.edges.follow(tf.gather(self.suffixes, states))
+        return tf.gather(tf.concat([unchanged, tf.zeros_like(unchanged) + ROOT, followed], 1), self.columns, axis=1)
+
+
+class HotwordScorer:
+    """Scores a text with `weight` for each token of each phrase in it. What a partial match got is taken back.
+
+    Phrases match whole words, whatever their case and the punctuation around or between them: "paris" earns in
+    "Paris," but not in "parish". In scripts written without spaces they match anywhere. A phrase earns nothing
+    straight after itself, or search would repeat it wherever the bonus outweighs the model.
+
+    Args:
+        hotwords: The path of a file of phrases, or a list of them. One that ends as "Paris :3" has its own weight.
+        tokenizer: The model's, which spells them.
+        normalizer: Brings a phrase to the form of the model's transcripts.
+        weight: The bonus for each token, in natural log-probability. A phrase's tokens are counted in the case that
+            needs fewest, so that no other spelling earns more.
+
+    Attributes:
+        tables: All that it knows, as tensors.
+
+    Raises:
+        UserError: If the file cannot be read, there is no phrase, or one has a character that has no token.
+    """
+
+    start = ROOT
+
+    def __init__(
+        self, hotwords: Hotwords, tokenizer: Tokenizer, normalizer: Callable[[str], str], weight: float = 1.0
+    ) -> None:
+        phrases = _spell_all(list_hotwords(hotwords), tokenizer, normalizer, weight)
+        used = {symbol for phrase in phrases for spelling in phrase.spellings for symbol in spelling.symbols}
+        ids = {symbol: number for number, symbol in enumerate(sorted(used))}
+        trie, advance, earned = _phrase_trie(phrases, ids)
+
+        # Boundaries in a row count as one.
+        nodes = np.arange(len(trie))
+        at_boundary = (trie.tokens == ids[_BOUNDARY]) & (nodes != ROOT)
+        crossed = np.where(at_boundary, nodes, trie.step(nodes, ids[_BOUNDARY]))
+
+        spelt = _spell_pieces(tuple(tokenizer.pieces))
+        edges, columns = _token_edges(trie, spelt.letters, ids)
+        tokens = np.stack([spelt.opens, columns, spelt.closes, np.arange(len(columns)) != BLANK])
+        (opens, columns, closes, goes_on), kinds = np.unique(tokens, axis=1, return_inverse=True)
+        self.tables = HotwordTables(
+            advance=tf.constant(advance, tf.float32),
+            crossed=tf.constant(crossed, tf.int64),
+            earned=tf.constant(np.where(at_boundary, 0, earned[crossed]), tf.float32),
+            suffixes=tf.constant(trie.all_suffixes(), tf.int64),
+            edges=edges,
+            opens=tf.constant(opens > 0),
+            columns=tf.constant(columns, tf.int64),
+            closes=tf.constant(closes > 0),
+            goes_on=tf.constant(goes_on, tf.float32),
+            kinds=tf.constant(kinds.ravel(), tf.int64),
+        )
+
+    def expand(self, states: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """From [N] states to the [N, V] score of each next token and the state after it, as `Scorer` asks."""
+        return self.tables.expand(states)
+
+
+def read_hotwords(hotwords: Hotwords, tokenizer: Tokenizer, normalizer: Callable[[str], str]) -> list[str]:
+    """The normalised phrases. One that the model could never write is refused."""
+    listed = list_hotwords(hotwords)
+    _spell_all(listed, tokenizer, normalizer, 1.0)
+    return [normalizer(hotword.text) for hotword in listed]
+
+
+def _spell_all(
+    listed: Iterable[Hotword], tokenizer: Tokenizer, normalizer: Callable[[str], str], default_weight: float
+) -> list[_Phrase]:
+    """Each distinct phrase once. A weight of its own holds wherever else the phrase is listed."""
+    distinct: dict[Symbols, tuple[Hotword, list[_Spelling]]] = {}
+    for hotword in listed:
+        spellings = _spell(hotword, tokenizer, normalizer)
+        first, _ = distinct.setdefault(spellings[0].symbols, (hotword, spellings))
+        if first.weight is None:
+            distinct[spellings[0].symbols] = hotword, spellings
+        elif hotword.weight not in (None, first.weight):
+            raise UserError(f"{hotword.origin}: {hotword.text!r} has another weight at {first.origin}. Remove one.")
+    return [
+        _Phrase(spellings, default_weight if hotword.weight is None else hotword.weight)
+        for hotword, spellings in distinct.values()
+    ]
+
+
+def _spell(hotword: Hotword, tokenizer: Tokenizer, normalizer: Callable[[str], str]) -> list[_Spelling]:
+    phrase = " ".join("".join(" " if is_punctuation(each) else each for each in normalizer(hotword.text)).split())
+    if not phrase:
+        raise UserError(f"{hotword.origin}: {hotword.text!r} holds no word once it is normalised. Remove it.")
+    cases = dict.fromkeys([phrase, phrase.lower(), phrase.title(), phrase.upper()])
+    encoded = (tokenize(tokenizer, case) for case in cases)
+    writable = [tokens for tokens in encoded if tokens and not has_unknown(tokenizer, tokens)]
+    if not writable:
+        strange = "".join(sorted(set(phrase) - set(tokenizer.pieces) - {" "}))
+        raise UserError(
+            f"{hotword.origin}: the model cannot write {hotword.text!r}, since it has no token for {strange!r}. "
+            "Spell it as the training transcripts would."
+        )
+    shortest = min(writable, key=len)
+    if not has_unspaced(phrase):
+        return [_spelling([tokenizer.pieces[token] for token in shortest])]
+    # The tokenizer marks the phrase as a word's start, which within a sentence it is not.
+    unspaced = tokenize(tokenizer, without_optional_spaces(tokenizer.decode(shortest)))
+    spellings: dict[Symbols, _Spelling] = {}
+    for tokens in (unspaced, shortest):
+        first, *rest = (tokenizer.pieces[token] for token in tokens if tokenizer.pieces[token] != WORD_START)
+        bare = first.removeprefix(WORD_START)
+        for pieces in ([first, *rest], [bare, *rest] if bare in tokenizer.pieces else [*bare, *rest]):
+            spellings.setdefault((spelling := _spelling(pieces)).symbols, spelling)
+    return list(spellings.values())
+
+
+def _spelling(pieces: Sequence[str]) -> _Spelling:
+    return _Spelling(_squeezed(itertools.chain(_BOUNDARY, *map(_symbols, pieces), _BOUNDARY)), len(pieces))
+
+
+@functools.lru_cache(maxsize=4)
+def _spell_pieces(pieces: tuple[str, ...]) -> _Pieces:
+    spelt = [(_BOUNDARY,) if token == BLANK else _symbols(piece) for token, piece in enumerate(pieces)]
+    opens, closes = ([symbols[end] == (_BOUNDARY,) for symbols in spelt] for end in (slice(1), slice(-1, None)))
+    return _Pieces(opens, [_trimmed(symbols) for symbols in spelt], closes)
+
+
+def _symbols(piece: str) -> Symbols:
+    """A piece's letters in one case. In a script without spaces, the whole piece is one symbol and one word."""
+    if _SPECIAL_PIECE.fullmatch(piece):
+        return _BOUNDARY, piece, _BOUNDARY
+    folded = piece.replace("\u0130", "i").casefold()
+    symbols = _squeezed(_BOUNDARY if each == WORD_START or is_punctuation(each) else each for each in folded)
+    return (_BOUNDARY, "".join(_trimmed(symbols)), _BOUNDARY) if has_unspaced("".join(symbols)) else symbols
+
+
+def _squeezed(symbols: Iterable[str]) -> Symbols:
+    pairs = itertools.pairwise(itertools.chain([""], symbols))
+    return tuple(symbol for before, symbol in pairs if not before == symbol == _BOUNDARY)
+
+
+def _trimmed(symbols: Symbols) -> Symbols:
+    return symbols[symbols[:1] == (_BOUNDARY,) : len(symbols) - (symbols[-1:] == (_BOUNDARY,))]
+
+
+def _phrase_trie(phrases: Sequence[_Phrase], ids: dict[str, int]) -> tuple[Trie, np.ndarray, np.ndarray]:
+    """The trie, with each node's advance on the bonus of an unfinished phrase, and what arriving at it earns."""
+    once = [(spelling, phrase.weight) for phrase in phrases for spelling in phrase.spellings]
+    twice = [
+        (first.symbols + second.symbols[1:], -phrase.weight * second.tokens)
+        for phrase in phrases
+        for first, second in itertools.product(phrase.spellings, repeat=2)
+    ]
+    paths = [(spelling.symbols, weight * spelling.tokens) for spelling, weight in once] + twice
+    trie, ends = Trie.of([[ids[symbol] for symbol in symbols] for symbols, _ in paths], len(ids))
+    earned, advance, parents = np.zeros(len(trie)), np.zeros(len(trie)), trie.parents.tolist()
+    np.add.at(earned, ends, [bonus for _, bonus in paths])
+    for (spelling, weight), node in zip(once, ends.tolist(), strict=False):
+        for tokens in reversed(_progress(spelling)):
+            node = parents[node]
+            advance[node] = max(advance[node], weight * tokens)
+    return trie, advance, trie.sum_over_suffixes(earned)
+
+
+def _progress(spelling: _Spelling) -> list[float]:
+    """The share of a phrase's tokens that is done after each of its symbols but the last.
+
+    Its letters share them out evenly. A boundary counts too where each symbol takes a token of its own.
+    """
+    symbols = spelling.symbols[:-1]
+    done = list(itertools.accumulate(symbol != _BOUNDARY or spelling.tokens == len(symbols) for symbol in symbols))
+    return [spelling.tokens * count / max(done[-1], 1) for count in done]
+
+
+def _token_edges(trie: Trie, letters: Sequence[Symbols], ids: dict[str, int]) -> tuple[Edges, np.ndarray]:
+    """Finds every stretch of the trie that a token's letters spell.
+
+    Returns:
+        An edge for each stretch, and [V] each token's column: 0 if it has no letters, 1 if they spell no stretch, and
+        else 2 plus the label of its edges.
+    """
+    columns = np.array([bool(symbols) for symbols in letters], np.int64)
+    usable = [token for token, symbols in enumerate(letters) if symbols and all(each in ids for each in symbols)]
+    backwards, ends = Trie.of([[ids[each] for each in reversed(letters[token])] for token in usable], len(ids))
+    distinct, labels = np.unique(ends, return_inverse=True)
+    columns[usable] = 2 + labels
+    label_of = np.full(len(backwards), ABSENT)
+    label_of[distinct] = np.arange(len(distinct))
+
+    parents, last_symbols, found = trie.parents, trie.tokens, []
+    sources = targets = np.arange(1, len(trie))
+    read = np.full(len(targets), ROOT)
+    while targets.size:
+        read, sources = backwards.child(read, last_symbols[sources]), parents[sources]
+        alive = (read != ABSENT) & (sources != ROOT)
+        read, sources, targets = read[alive], sources[alive], targets[alive]
+        found.append(np.stack([sources, label_of[read], targets])[:, label_of[read] != ABSENT])
+    sources, labels, targets = np.concatenate(found, axis=1)
+    order = np.argsort(keys := sources * len(distinct) + labels)
+    return Edges.of(keys[order], targets[order], np.full(len(distinct), ROOT)), columns

@@ -1,0 +1,36 @@
+"""One SavedModel, with a signature for each function."""
+
+from collections.abc import Callable, Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from rnnt.exports.runtimes import Call, Traced, hushed, unreadable
+from rnnt.system import files
+
+
+def write(functions: Traced, folder: str, quantize: bool = False, large: Sequence[keras.Variable] = ()) -> None:
+    assert not quantize
+    signatures = {name: function.get_concrete_function() for name, function in functions.items()}
+    root = tf.Module()
+    root.weights = list({id(v): v for function in signatures.values() for v in function.variables}.values())
+    with hushed():
+        tf.saved_model.save(root, folder, signatures, tf.saved_model.SaveOptions(experimental_custom_gradients=False))
+
+
+def load(folder: str) -> Callable[[str], Call]:
+    try:
+        with files.local_copy(folder) as local, hushed():
+            root = tf.saved_model.load(local)
+    except Exception as error:  # It has no base class of its own.
+        raise unreadable(folder, error) from error
+
+    def function(name: str) -> Call:
+        def call(**inputs: np.ndarray) -> dict[str, np.ndarray]:
+            outputs = root.signatures[name](**{key: tf.convert_to_tensor(array) for key, array in inputs.items()})
+            return outputs if tf.inside_function() else {key: tensor.numpy() for key, tensor in outputs.items()}
+
+        return call
+
+    return function

@@ -1,0 +1,236 @@
+"""Gives a new model the weights of a source, across changes of vocabulary and architecture."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import keras
+import numpy as np
+
+from rnnt.data.tokenizers import UNKNOWN, WORD_START, Tokenizer
+from rnnt.errors import UserError
+from rnnt.models.layers import Embedding, TokenLogits
+from rnnt.module import by_part, layers_within, named_weights, select, whole_parts, within
+from rnnt.ops.devices import assign_large
+from rnnt.structs import BLANK
+from rnnt.system.parallel import thread_map
+
+if TYPE_CHECKING:
+    from rnnt.fine_tuning.settings import FineTuning
+
+
+Settings = Mapping[str, Mapping[str, str]]
+"""For "frontend", "encoder" and "joiner": the text of each of its settings, and under "class" of its name."""
+
+# A part, those of its settings that change what some weights stand for, and those weights.
+_REFUSED = (
+    ("encoder", ("heads", "positions"), "encoder/blocks/*/attention"),
+    ("joiner", ("activation", "durations"), "joiner/to_logits"),
+)
+_CENTERED, _CAUSAL, _HAT = "@ConformerEncoder", "@StreamingConformerEncoder", "@HatJoiner"
+
+
+class Change(NamedTuple):
+    """A difference between a source and the model that is loaded from it.
+
+    Attributes:
+        part: The weights whose meaning it changes.
+        cause: The difference, in words.
+        convert: From the source's weight to one with the same effect here. Without it, loading is refused.
+        remeasured: Whether the weights are statistics of the corpus, which are not loaded but measured again.
+    """
+
+    part: str
+    cause: str
+    convert: Callable[[np.ndarray], np.ndarray] | None = None
+    remeasured: bool = False
+
+
+def changed_meanings(source: Settings, here: Settings) -> list[Change]:
+    """Lists what must not be loaded as it is."""
+
+    def differences(part: str) -> dict[str, str]:
+        shared = sorted(source[part].keys() & here[part].keys())
+        return {
+            name: f"the {part}'s {name} is {source[part][name]} there and {here[part][name]} here"
+            for name in shared
+            if source[part][name] != here[part][name]
+        }
+
+    changes = [
+        Change(weights, cause)
+        for part, names, weights in _REFUSED
+        for name, cause in differences(part).items()
+        if name in names
+    ]
+    if causes := ", and ".join(differences("frontend").values()):
+        changes += [Change(f"frontend/{name}", causes, remeasured=True) for name in ("mean", "variance")]
+    if (source["joiner"]["class"] == _HAT) != (here["joiner"]["class"] == _HAT):
+        changes.append(Change("joiner/to_logits", differences("joiner")["class"]))
+    shifts = {(_CENTERED, _CAUSAL): _made_causal, (_CAUSAL, _CENTERED): _made_centered}
+    if shift := shifts.get((source["encoder"]["class"], here["encoder"]["class"])):
+        changes.append(Change("encoder/blocks/*/depthwise/kernel", differences("encoder")["class"], shift))
+    return changes
+
+
+def _made_causal(kernel: np.ndarray) -> np.ndarray:
+    """Moves the taps of [D, K] filters so that each keeps its lag. Those that read the future are lost."""
+    future = (kernel.shape[1] - 1) // 2
+    return np.pad(kernel, [(0, 0), (future, 0)])[:, : kernel.shape[1]]
+
+
+def _made_centered(kernel: np.ndarray) -> np.ndarray:
+    """The reverse. The taps that read furthest into the past are lost."""
+    future = (kernel.shape[1] - 1) // 2
+    return np.pad(kernel, [(0, 0), (0, future)])[:, future:]
+
+
+class TokenMap:
+    """For each token of a new vocabulary, the old tokens that spell it.
+
+    A token's weights start as the mean of those tokens'. A token that cannot be spelt gets the mean of all, so that it
+    is neither likely nor out of reach.
+
+    Attributes:
+        is_identity: Whether the two vocabularies are the same.
+    """
+
+    def __init__(self, old: Tokenizer, new: Tokenizer) -> None:
+        self._old_size, self._new_size, self.is_identity = old.size, new.size, old.pieces == new.pieces
+        ids = {piece: token for token, piece in enumerate(old.pieces)}
+        self._spellings = [[ids[piece]] if piece in ids else _spelling(piece, old) for piece in new.pieces]
+
+    def axes(self, objective: keras.layers.Layer, weights: Mapping[str, keras.Variable]) -> dict[str, int]:
+        """Finds the `weights` that have an entry for each token, and returns the axis of those entries by name."""
+        axes: dict[int, int] = {}
+        for layer in layers_within(objective):
+            if isinstance(layer, Embedding | keras.layers.Embedding) and layer.weights[0].shape[0] == self._new_size:
+                axes[id(layer.weights[0])] = 0
+            elif isinstance(layer, TokenLogits):
+                axes |= {id(layer.kernel): 1, id(layer.bias): 0}
+        for name, weight in weights.items():
+            if within("loss", name) and tuple(weight.shape[-1:]) == (self._new_size,):
+                axes[id(weight)] = len(weight.shape) - 1
+        return {name: axes[id(weight)] for name, weight in weights.items() if id(weight) in axes}
+
+    def convert(self, array: np.ndarray, axis: int) -> np.ndarray:
+        """Rewrites a weight's entries for the old tokens. Those after them, such as TDT's durations, stay."""
+        old = np.moveaxis(array, axis, 0)
+        typical = old[BLANK + 1 : self._old_size].mean(0)
+        new = np.stack([old[tokens].mean(0) if tokens else typical for tokens in self._spellings])
+        return np.ascontiguousarray(np.moveaxis(np.concatenate([new, old[self._old_size :]]), 0, axis))
+
+
+def _spelling(piece: str, tokenizer: Tokenizer) -> list[int]:
+    tokens = tokenizer.encode(piece.replace(WORD_START, " ").strip())
+    return [token for token in tokens if tokenizer.pieces[token] not in (UNKNOWN, WORD_START)]
+
+
+LOADING_THREADS = 2  # Each holds one weight twice.
+_WITHOUT_TOKENS = ("frontend", "encoder")
+
+Conversion = Callable[[np.ndarray], np.ndarray]
+
+
+class Transfer(NamedTuple):
+    """What became of each weight: its name, and how many numbers it holds."""
+
+    loaded: dict[str, int]
+    new: dict[str, int]
+    left_out: dict[str, int]
+
+    def describe(self) -> list[str]:
+        """A line for each fate, which names the largest parts that share it."""
+        here, there = self.loaded.keys() | self.new.keys(), self.loaded.keys() | self.left_out.keys()
+        fates = ("Loaded", self.loaded, here | there), ("New", self.new, here), ("Left out", self.left_out, there)
+        return [
+            f"{label}: {', '.join(whole_parts(sizes, among))} ({sum(sizes.values()):,} numbers)."
+            if sizes
+            else f"{label}: nothing."
+            for label, sizes, among in fates
+        ]
+
+
+class LoadingPlan:
+    """Decides which of an objective's weights come from a source, and how. Making it reads no weight.
+
+    Args:
+        settings: Choose the parts.
+        objective: The new run's, with its model.
+        arrays: The source's weights by name. They may be read on demand.
+        changes: The differences between the two models that change a weight's meaning.
+        tokens: From the source's vocabulary to the new one, if that is another.
+
+    Attributes:
+        weights: The objective's, by name.
+        chosen: The names of those that are loaded.
+        converted: For each of those that is changed on the way, the reason.
+
+    Raises:
+        UserError: If a part holds no weight that both have, or a chosen weight would not mean what it did.
+    """
+
+    def __init__(
+        self,
+        settings: "FineTuning",
+        objective: keras.layers.Layer,
+        arrays: Mapping[str, np.ndarray],
+        changes: Sequence[Change] = (),
+        tokens: TokenMap | None = None,
+    ) -> None:
+        self._source, self._arrays = settings.source, arrays
+        self.weights = by_part(named_weights(objective))
+        self._stored = by_part({name: name for name in arrays})
+        shared = [name for name in self.weights if name in self._stored]
+        parts = settings.parts
+        if parts is None and settings.new_vocabulary and not (settings.carry_tokens and tokens):
+            parts = _WITHOUT_TOKENS
+        chosen = shared if parts is None else select("parts", parts, shared, f"both this model and {self._source}")
+        fresh = set(select("fresh", settings.fresh, self.weights, "this model"))
+        fresh |= {name for name in chosen for change in changes if change.remeasured and within(change.part, name)}
+        self.chosen = [name for name in chosen if name not in fresh]
+        self.converted: dict[str, str] = {}
+        self._conversions: dict[str, list[Conversion]] = {name: [] for name in self.chosen}
+        for change in changes:
+            self._follow(change, settings.fresh)
+        if tokens and not tokens.is_identity:
+            for name, axis in tokens.axes(objective, self.weights).items():
+                if name in self._conversions:
+                    self._conversions[name].append(lambda array, axis=axis: tokens.convert(array, axis))  # type: ignore[misc]
+                    self.converted[name] = "the vocabulary differs"
+
+    def load(self) -> Transfer:
+        """Assigns the chosen weights. Raises a `UserError` if one has another shape in the source."""
+        for _ in thread_map(self._load_one, self.chosen, threads=LOADING_THREADS):
+            pass
+        sizes = {name: math.prod(weight.shape) for name, weight in self.weights.items()}
+        unused = sorted(self._stored.keys() - self._conversions.keys())
+        return Transfer(
+            loaded={name: sizes[name] for name in self.chosen},
+            new={name: size for name, size in sizes.items() if name not in self._conversions},
+            left_out={name: self._arrays[self._stored[name]].size for name in unused},
+        )
+
+    def _follow(self, change: Change, fresh: Sequence[str]) -> None:
+        for name in self.chosen:
+            if not within(change.part, name):
+                continue
+            if change.convert is None:
+                raise UserError(
+                    f"{name} would not mean here what it means in {self._source}: {change.cause}. Undo that change, "
+                    f'or let the part start anew with --gin.FineTuning.fresh="{[*fresh, change.part]}".'
+                )
+            self._conversions[name].append(change.convert)
+            self.converted[name] = change.cause
+
+    def _load_one(self, name: str) -> None:
+        array, weight = self._arrays[self._stored[name]], self.weights[name]
+        shape = array.shape
+        for convert in self._conversions[name]:
+            array = convert(array)
+        if array.shape != tuple(weight.shape):
+            raise UserError(
+                f"{name} is {shape} in {self._source}, but {tuple(weight.shape)} here. Take the source's model with "
+                "--gin_file=finetune.gin, or name the part in FineTuning.fresh to let it start anew."
+            )
+        assign_large(weight, array)

@@ -1,1 +1,0 @@
-"""Exports for sherpa-onnx, in the layout that it has for NeMo's transducers."""

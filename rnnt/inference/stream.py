@@ -1,0 +1,322 @@
+"""A stream of audio, its words and utterances, and how many streams advance together."""
+
+import bisect
+import collections
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+from rnnt.data.audio.samples import BlockConverter
+from rnnt.data.audio.vad import Cut, Event, Pause, Sound, StreamingVad
+from rnnt.data.text import is_pretrained
+from rnnt.data.tokenizers import Tokenizer
+from rnnt.decoding.backend import ChunkLabels, Engine, Window
+from rnnt.decoding.decoder import Hypothesis
+from rnnt.decoding.hotwords import HotwordTables
+from rnnt.decoding.transcript import (
+    Timeline,
+    Transcript,
+    Word,
+    assemble_words,
+    best_continuations,
+    join_words,
+    word_spans,
+)
+from rnnt.errors import UserError
+from rnnt.inference.recording import SHORTEST_SECONDS
+from rnnt.scoring.wer import Alternative
+from rnnt.structs import State
+
+
+class StreamText:
+    """What a stream has recognised. Times are in seconds from its start.
+
+    Args:
+        nbest: How many alternatives a result has, if any.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, frame_seconds: float, nbest: int | None) -> None:
+        self._tokenizer, self._nbest, self._timeline = tokenizer, nbest, Timeline(frame_seconds)
+        self._words: list[Word] = []  # Those that are final and complete.
+        self._open = Hypothesis([], [], [], [])  # The last final word, which the next token may continue.
+        self._tentative: Sequence[Hypothesis] = ()  # What may follow it, best first.
+        self._continues = False  # Whether the model has written words since it last started afresh.
+        self._ended: list[Transcript] = []
+        self._endpoint = self._forgotten = 0.0
+        self._cached: Transcript | None = None
+
+    def begin(self, start: float) -> None:
+        """Says from when the frames of the next labels count."""
+        self._timeline = Timeline(self._timeline.frame_seconds, start)
+
+    def add(self, labels: ChunkLabels, first_frame: int) -> None:
+        """Takes the labels of the chunk that starts on that frame."""
+        final, *tentative = (
+            each._replace(frames=[first_frame + frame for frame in each.frames])
+            for each in (labels.final, *labels.tentative)
+        )
+        self._open, self._tentative = self._open.then(final), tentative
+        if final.tokens:
+            self._close(max((span.labels.start for span in word_spans(self._tokenizer, self._open.tokens)), default=0))
+        if final.tokens or tentative:
+            self._cached = None
+
+    def limit(self, end: float) -> None:
+        """Says where the model's audio ends, so that no word is timed after it."""
+        self._timeline, self._cached = self._timeline._replace(end=end), None
+
+    def settle(self) -> None:
+        """Makes the best hypothesis final, before the model starts afresh."""
+        self._open, self._tentative, self._cached = self._best(), (), None
+        self._close(len(self._open.tokens))
+        self._continues = False
+
+    def last_label(self) -> float:
+        """Returns when the last label ended, or infinity if there is none since the last endpoint."""
+        best = self._best()
+        if best.tokens:
+            end = self._timeline.at(best.frames[-1] + max(best.durations[-1], 1))
+        else:
+            end = self._words[-1].end if self._words else 0.0
+        return end if end > self._endpoint else math.inf
+
+    def end_utterance(self, time: float) -> bool:
+        """Makes an utterance of the words since the last endpoint. Returns whether there were any."""
+        words = _since(self._words, self._endpoint) + _since(self._spelt(self._best()), self._endpoint)
+        self._endpoint = round(time, 3)
+        self._ended += [Transcript.of(words)] * bool(words)
+        return bool(words)
+
+    def pop_utterances(self) -> list[Transcript]:
+        """Returns the utterances that have ended, and leaves their words out of later results."""
+        ended, self._ended = self._ended, []
+        if ended:
+            self._close(bisect.bisect_left(self._open.frames, self._endpoint, key=self._timeline.at))
+            self._words, self._forgotten, self._cached = _since(self._words, self._endpoint), self._endpoint, None
+        return ended
+
+    def settled(self) -> Transcript:
+        """Returns the words of the final labels."""
+        return Transcript.of(self._with(self._open)) if self._tentative else self.result()
+
+    def result(self) -> Transcript:
+        """Returns the best transcript, if the audio were to end here."""
+        if self._cached is None:
+            nbest: list[Alternative] = []
+            if self._nbest:
+                ranked = [self._open.then(each) for each in self._tentative] or [self._open]
+                texts = [Alternative(join_words(self._with(each)), each.score) for each in ranked]
+                nbest = best_continuations([Alternative("", 0.0)], texts, self._nbest)
+            self._cached = Transcript.of(self._with(self._best()), nbest)
+        return self._cached
+
+    def _best(self) -> Hypothesis:
+        return self._open.then(self._tentative[0]) if self._tentative else self._open
+
+    def _with(self, labels: Hypothesis) -> list[Word]:
+        return self._words + self._spelt(labels)
+
+    def _spelt(self, labels: Hypothesis) -> list[Word]:
+        return _since(assemble_words(self._tokenizer, labels, self._timeline, self._continues), self._forgotten)
+
+    def _close(self, count: int) -> None:
+        """Makes complete words of the first `count` open labels."""
+        if count:
+            self._words += self._spelt(self._open.part(slice(count)))
+            self._open, self._continues = self._open.part(slice(count, None))._replace(score=self._open.score), True
+
+
+def _since(words: list[Word], time: float) -> list[Word]:
+    return words[bisect.bisect_left(words, time, key=lambda word: word.start) :]
+
+
+Block = npt.ArrayLike | bytes
+
+ENDPOINT_SECONDS = 0.8
+_WITHOUT_LABELS = 2.5  # In so many times a pause's length without a label, an utterance has ended under any noise.
+_NOTHING = Transcript("", ())
+
+
+class Stream:
+    """One utterance or endless recording. Make one with `Recognizer.stream`.
+
+    Where the blocks end never changes the result. Apart from the words that `pop_utterances` has not taken, what a
+    stream keeps does not grow.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        sample_rate: int,
+        hotwords: HotwordTables | None = None,
+        endpoint_seconds: float = ENDPOINT_SECONDS,
+        segment_seconds: float = math.inf,
+    ) -> None:
+        if not 0.1 <= endpoint_seconds < math.inf:
+            raise UserError(f"--endpoint_seconds is {endpoint_seconds}; it must be a finite number of at least 0.1.")
+        self._chunker, self._hotwords = engine.chunker(), hotwords or engine.hotwords.default
+        self._chunker.check_search(self._hotwords)
+        self._rate, self._frame_seconds, self._pause = engine.sample_rate, engine.frame_seconds, endpoint_seconds
+        self._converter = BlockConverter(sample_rate, self._rate)
+        if self._chunker.before is None:
+            self._gate = StreamingVad(self._rate, endpoint_seconds, segment_seconds, segment_seconds)
+        else:  # A window never outgrows the model, and would only lose its context at a short pause.
+            chunk_seconds = self._chunker.advance / self._rate
+            self._gate = StreamingVad(
+                self._rate, endpoint_seconds, math.inf, chunk_seconds, is_pretrained(engine.tokenizer)
+            )
+        self._text = StreamText(engine.tokenizer, engine.frame_seconds, engine.nbest)
+        self._events: collections.deque[Event] = collections.deque()
+        self._clip: _Clip | None = None
+        self._paused_at = math.inf  # In seconds, if the model has yet to reach that pause.
+        self._samples = 0
+        self._has_sound = self._finished = self._is_endpoint = False
+
+    @property
+    def settled(self) -> Transcript:
+        """The start of the transcript that no later audio can take back. With greedy search that is all of it."""
+        return self._shown(self._text.result() if self._finished else self._text.settled())
+
+    def feed(self, samples: npt.ArrayLike | bytes) -> Transcript:
+        """Takes the next block.
+
+        Args:
+            samples: [samples] or [samples, channels] integers or floats, or the bytes of 16-bit mono PCM.
+
+        Returns:
+            All that has been recognised, and not popped. Its `is_endpoint` says whether an utterance ended within
+            this block. With greedy search only the last word can still change. A beam search may revise all that is
+            not `settled`.
+
+        Raises:
+            UserError: If the stream is finished, or `samples` has another shape or type, or holds NaN.
+        """
+        if samples is None:
+            raise UserError("A stream takes samples, not None. To end it, call finish().")
+        return feed_together({self: samples})[self]
+
+    def finish(self) -> Transcript:
+        """Recognises the audio that still waits for its chunk to fill, and returns all that has not been popped."""
+        return feed_together({self: None})[self]
+
+    def pop_utterances(self) -> list[Transcript]:
+        """Returns the utterances that have ended since the last call, and leaves their words out of later results.
+
+        Call it after each endpoint, and a stream can go on for ever. Times still count from the stream's start.
+        """
+        return self._text.pop_utterances()
+
+    def _accept(self, block: Block | None) -> None:
+        if self._finished:
+            if block is not None:
+                raise UserError("This stream is finished. Start another with recognizer.stream().")
+            return
+        samples = self._converter.flush() if block is None else self._converter.convert(block)
+        self._samples, self._has_sound = self._samples + len(samples), self._has_sound or bool(samples.any())
+        self._events.extend(self._gate.push(samples))
+        if block is None:
+            self._finished = True
+            self._events.extend(self._gate.finish())
+
+    def _next_window(self) -> Window | None:
+        """Works through the events until the model has something to do."""
+        while True:
+            if (clip := self._clip) and (window := self._window_of(clip)):
+                return window
+            if clip and clip.is_cut:
+                self._clip = None
+                if self._events or not self._finished:  # The last clip keeps its runners-up.
+                    self._text.settle()
+            elif self._events:
+                self._handle(self._events.popleft())
+            else:
+                return None
+
+    def _handle(self, event: Event) -> None:
+        match event:
+            case Sound(start, samples):
+                if self._clip is None:
+                    self._text.begin(start / self._rate)
+                    self._clip = _Clip(start, self._chunker.initial_state)
+                self._clip.samples = np.concatenate([self._clip.samples, samples])
+            case Cut() if self._clip:
+                self._clip.is_cut = True
+                self._text.limit((self._clip.start + self._clip.position + self._clip.waiting) / self._rate)
+            case Pause(position):
+                self._paused_at = position / self._rate
+        self._look_for_endpoint()
+
+    def _window_of(self, clip: "_Clip") -> Window | None:
+        chunker = self._chunker
+        size = chunker.advance + chunker.after
+        if not (clip.waiting + chunker.delay > 0 if clip.is_cut else clip.waiting >= size):
+            return None
+        is_last = clip.is_cut and chunker.before is not None and clip.waiting <= size
+        return Window(clip.samples[: clip.context + size], clip.context, is_last, clip.state, self._hotwords)
+
+    def _apply(self, window: Window, labels: ChunkLabels, state: State) -> None:
+        clip = self._clip
+        assert clip
+        self._text.add(labels, round(clip.position / self._rate / self._frame_seconds))
+        clip.move(clip.waiting if window.is_last else self._chunker.advance, self._chunker.before or 0)
+        clip.state = state
+        self._look_for_endpoint()
+
+    def _look_for_endpoint(self) -> None:
+        clip = self._clip
+        reached = (clip.start + clip.position) / self._rate if clip else math.inf
+        if reached >= self._paused_at - self._pause / 2:
+            self._is_endpoint |= self._text.end_utterance(min(reached, self._paused_at))
+            self._paused_at = math.inf
+        elif clip and reached - self._text.last_label() >= _WITHOUT_LABELS * self._pause:
+            self._is_endpoint |= self._text.end_utterance(reached)
+
+    def _result(self) -> Transcript:
+        is_endpoint, self._is_endpoint = self._is_endpoint, False
+        result = self._shown(self._text.result())
+        return dataclasses.replace(result, is_endpoint=True) if is_endpoint else result
+
+    def _shown(self, transcript: Transcript) -> Transcript:
+        """Silence and the shortest sounds have no words, as in `Recognizer.transcribe`."""
+        return transcript if self._has_sound and self._samples / self._rate >= SHORTEST_SECONDS else _NOTHING
+
+
+@dataclasses.dataclass
+class _Clip:
+    """The audio between two cuts, which the model takes as an utterance of its own. Sizes are in samples."""
+
+    start: int
+    state: State
+    samples: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.float32))
+    """`context` before the next chunk, and all from there on."""
+    context: int = 0
+    position: int = 0
+    """Of the next chunk, from `start`."""
+    overshoot: int = 0
+    is_cut: bool = False
+
+    @property
+    def waiting(self) -> int:
+        """Negative once the chunks have passed the end."""
+        return len(self.samples) - self.context - self.overshoot
+
+    def move(self, count: int, most_context: int) -> None:
+        """Goes on by `count` samples."""
+        waiting, dropped = self.waiting - count, max(self.context + count - most_context, 0)
+        self.samples, self.context = self.samples[dropped:], self.context + count - dropped
+        self.position, self.overshoot = self.position + count, len(self.samples) - self.context - waiting
+
+
+def feed_together(blocks: Mapping[Stream, Block | None]) -> dict[Stream, Transcript]:
+    """Gives streams of one engine their next blocks, or None to finish, and runs their windows in batches."""
+    for stream, block in blocks.items():
+        stream._accept(block)
+    busy = list(blocks)
+    while windows := {stream: window for stream in busy if (window := stream._next_window())}:
+        busy = list(windows)
+        for (stream, window), found in zip(windows.items(), busy[0]._chunker.step([*windows.values()]), strict=True):
+            stream._apply(window, *found)
+    return {stream: stream._result() for stream in blocks}

@@ -1,1 +1,0 @@
-"""Recognition of audio while it arrives."""

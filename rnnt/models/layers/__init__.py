@@ -1,1 +1,0 @@
-"""Layers that encoders, predictors and joiners share."""

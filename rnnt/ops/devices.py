@@ -1,0 +1,124 @@
+"""Where ops run: the device being traced for, sums over replicas, and large tensors in host memory.
+
+glibc cannot reuse the aligned blocks that TensorFlow's own copies leave, so a model would take twice its size.
+"""
+
+import contextlib
+import contextvars
+import logging
+import math
+import mmap
+from collections.abc import Iterator, Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+_log = logging.getLogger(__name__)
+
+
+def device_type() -> str:
+    """Returns "CPU", "GPU" or "TPU": the device in scope, or else the one that TensorFlow would choose."""
+    name = "" if tf.executing_eagerly() else tf.constant(0).device
+    if not tf.DeviceSpec.from_string(name).device_type:
+        with tf.init_scope():  # A function's graph does not show the device scope in which it is called.
+            name = tf.identity(0.0).device
+    return _type_of(name)
+
+
+def under_xla() -> bool:
+    """Returns whether XLA will compile what is being traced, as with `jit_compile` or on a TPU."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def op_by_op_on_gpu() -> bool:
+    """Returns whether a GPU will run it without XLA. Most int32 ops then run on the host."""
+    return device_type() == "GPU" and not under_xla()
+
+
+def has_cudnn() -> bool:
+    """Returns whether what is being traced can call cuDNN."""
+    return op_by_op_on_gpu() and tf.test.is_built_with_cuda()
+
+
+def on_host() -> contextlib.AbstractContextManager:
+    """A scope for small ops whose results the host needs, and would wait for if a GPU computed them."""
+    return tf.device("CPU:0") if op_by_op_on_gpu() else contextlib.nullcontext()
+
+
+def _type_of(name: str) -> str:
+    return tf.DeviceSpec.from_string(name).device_type.removesuffix("_REPLICATED_CORE")
+
+
+_PASS: contextvars.ContextVar[tf.Graph | None] = contextvars.ContextVar("shared_pass", default=None)
+
+
+@contextlib.contextmanager
+def shared_pass() -> Iterator[None]:
+    """In replica context, marks the tracing of a forward and backward pass that all replicas make together."""
+    token = _PASS.set(tf.compat.v1.get_default_graph())
+    try:
+        yield
+    finally:
+        _PASS.reset(token)
+
+
+def is_shared() -> bool:
+    """Returns whether what is being traced is part of such a pass, and so may call the other functions here."""
+    graph = _PASS.get()
+    if graph is not None and graph is not tf.compat.v1.get_default_graph():
+        _log.warning(
+            "%s runs within a tf.cond, a loop or a tf.function of its own, where replicas cannot wait for each other. "
+            "Each uses its own statistics there.", tf.get_current_name_scope() or "Batch norm",
+        )  # fmt: skip
+        return False
+    return graph is not None
+
+
+def replica_sum(x: tf.Tensor) -> tf.Tensor:
+    """Returns the sum of `x` over all replicas of all hosts."""
+    return tf.ensure_shape(tf.distribute.get_replica_context().all_reduce("SUM", x), x.shape)
+
+
+def replica_rows(row: tf.Tensor) -> tf.Tensor:
+    """Returns every replica's [1, D] `row`, as [replicas, D]. It is a sum, which every strategy and XLA have."""
+    replica = tf.distribute.get_replica_context()
+    own = tf.equal(tf.range(replica.num_replicas_in_sync), tf.cast(replica.replica_id_in_sync_group, tf.int32))
+    return replica_sum(tf.where(own[:, None], row, 0.0))
+
+
+_LARGE = 1 << 16  # Numbers in a weight.
+
+
+def is_large(shape: Sequence[int]) -> bool:
+    return math.prod(shape) >= _LARGE
+
+
+def assign_large(weight: keras.Variable, array: np.ndarray) -> None:
+    """Does what `weight.assign(array)` does, but with one copy, which then is the weight's memory."""
+    if not is_large(array.shape) or array.dtype != np.float32:
+        weight.assign(array)
+        return
+    pages = _own_pages(array.shape, weight.dtype)
+    columns = array.shape[-1] if array.flags.c_contiguous else 8  # A transposition in strips stays in the cache.
+    for first in range(0, array.shape[-1], columns):
+        pages[..., first : first + columns] = array[..., first : first + columns]
+    weight.assign(_as_tensor(pages))
+
+
+def lazy_zeros(shape: Sequence[int], dtype: str) -> tf.Tensor:
+    """Zeros that, if they are many, take no memory until they are written."""
+    return _as_tensor(_own_pages(shape, dtype)) if is_large(shape) else tf.zeros(shape, dtype)
+
+
+def _own_pages(shape: Sequence[int], dtype: str) -> np.ndarray:
+    """Zeros outside the heap. They take memory once they are written, and give it back when they are freed."""
+    kind = tf.as_dtype(dtype)
+    pages = mmap.mmap(-1, kind.size * math.prod(shape), access=mmap.ACCESS_COPY)
+    return np.frombuffer(pages, kind.as_numpy_dtype).reshape(shape)
+
+
+def _as_tensor(pages: np.ndarray) -> tf.Tensor:
+    """Shares the array's memory. NumPy cannot hand bfloat16 over, so all types travel as integers."""
+    bits = tf.experimental.dlpack.from_dlpack(pages.view(f"i{pages.itemsize}").__dlpack__())
+    return tf.bitcast(bits, tf.as_dtype(pages.dtype))

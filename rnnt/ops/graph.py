@@ -1,0 +1,175 @@
+"""Tracing, hand-written gradients, gradient checkpointing and loop state in TensorFlow's graphs."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+def compile_step(function: Callable, *signature: Any) -> tf.types.experimental.PolymorphicFunction:
+    # TensorFlow counts a method's traces over all its instances, and would warn of retracing at the fifth runner.
+    """Wraps a step in a `tf.function` that is traced once, whatever shapes it is called with.
+
+    Args:
+        function: It must use TensorFlow's control flow itself, since AutoGraph is off.
+        *signature: A nest of `tf.TensorSpec`s for each of its arguments.
+    """
+    return tf.function(functools.partial(function), input_signature=signature, autograph=False)
+
+
+def custom_gradient(function: Callable[..., tuple[Any, Callable]]) -> Callable:
+    """A `tf.custom_gradient` that lets its graph be freed.
+
+    TensorFlow's own keeps each traced gradient function in a global registry, and with it the graph and every weight
+    that the graph reads. Here the graph owns the gradient function, and the registry gets a weak reference.
+
+    Args:
+        function: From tensors to its outputs and a function from their gradients to those of the inputs.
+
+    Returns:
+        A function from the same tensors to the outputs.
+    """
+
+    @functools.wraps(function)
+    def released(*inputs: tf.Tensor) -> tuple[Any, Callable]:
+        outputs, gradient = function(*inputs)
+        if tf.executing_eagerly():
+            return outputs, gradient
+        graph = tf.compat.v1.get_default_graph()
+        graph._rnnt_gradients = [*getattr(graph, "_rnnt_gradients", ()), gradient]
+        weak = weakref.proxy(gradient)
+        return outputs, lambda *upstream: weak(*upstream)
+
+    return tf.custom_gradient(released)
+
+
+def choose_rows(rows: tf.Tensor, chosen: Any, others: Any) -> Any:
+    """From two nests of batch-first tensors, the first's values in the [B] `rows`."""
+    return tf.nest.map_structure(
+        lambda a, b: tf.where(tf.reshape(rows, [-1] + [1] * (len(b.shape) - 1)), a, b), chosen, others
+    )
+
+
+def shaped_like(new: Any, old: Any) -> Any:
+    """Loop variables must keep their static shapes."""
+    return tf.nest.map_structure(lambda a, b: tf.ensure_shape(a, b.shape), new, old)
+
+
+def recomputed(layer: keras.layers.Layer, forward: Callable, again: Callable, arguments: tuple) -> Any:
+    """Calls `forward(*arguments)`, and takes its gradient from `again(*arguments)` in the backward pass.
+
+    Unlike `tf.recompute_grad`, it differentiates no frozen weight, and lets statistics change only in the first call.
+
+    Args:
+        layer: Holds every variable that the two functions use.
+        forward: Returns a nest of tensors.
+        again: Must compute the same.
+        arguments: A nest. Its floating-point tensors get gradients.
+    """
+    leaves = tf.nest.flatten(arguments)
+    places = _floats_among(leaves)
+    trained = layer.trainable_weights
+    others = [(each, tf.convert_to_tensor(each)) for each in layer.variables if not each.trainable]
+    outputs = forward(*arguments)
+    results = tf.nest.flatten(outputs)
+    differentiable = _floats_among(results)
+
+    @custom_gradient
+    def attached(*inputs: tf.Tensor) -> tuple[list[tf.Tensor], Callable]:
+        def gradient(*upstream: tf.Tensor) -> list[tf.Tensor | None]:
+            dense = [tf.convert_to_tensor(each) for each in upstream]
+            values = [_after(inputs[0], dense[0]), *map(tf.identity, inputs[1:])]
+            mapping = [*others, *zip(trained, values[len(places) :], strict=True)]
+            with keras.StatelessScope(mapping, initialize_variables=False):
+                with tf.GradientTape(watch_accessed_variables=False) as tape:
+                    tape.watch(values)
+                    repeated = tf.nest.flatten(again(*_replaced(arguments, places, values)))
+                return tape.gradient([repeated[place] for place in differentiable], values, dense)
+
+        return [tf.stop_gradient(results[place]) for place in differentiable], gradient
+
+    inputs = *(leaves[place] for place in places), *map(tf.convert_to_tensor, trained)
+    return _replaced(outputs, differentiable, tf.nest.flatten(attached(*inputs))) if inputs else outputs
+
+
+def _floats_among(leaves: list) -> list[int]:
+    return [place for place, leaf in enumerate(leaves) if isinstance(leaf, tf.Tensor) and leaf.dtype.is_floating]
+
+
+def _replaced(nest: Any, places: list[int], values: list[tf.Tensor]) -> Any:
+    new = dict(zip(places, values, strict=False))
+    return tf.nest.pack_sequence_as(nest, [new.get(place, leaf) for place, leaf in enumerate(tf.nest.flatten(nest))])
+
+
+def _after(x: tf.Tensor, earlier: tf.Tensor) -> tf.Tensor:
+    """`x`, once `earlier` exists. Compilers drop a control dependency, and then share the two passes' results."""
+    sample = tf.cast(tf.reduce_sum(tf.reshape(earlier, [-1])[:1]), x.dtype)
+    return x + tf.where(tf.math.is_nan(sample), sample, tf.zeros_like(sample))
+
+
+def subroutine(function: Callable) -> Callable:
+    """Returns a `tf.function` that is not inlined where it is called."""
+    # Without the partial, TensorFlow would count the traces of all subroutines of one function, and warn.
+    return tf.function(functools.partial(function), autograph=False, experimental_attributes={"_noinline": True})
+
+
+def differentiable_subroutine(
+    function: Callable[..., tf.Tensor], examples: Sequence[tf.Tensor], wanted: Sequence[int]
+) -> Callable[..., tf.Tensor]:
+    """Returns a subroutine that keeps no more for its gradient than inlined ops would.
+
+    A plain one keeps each tensor whose mere shape the gradient reads. Here both passes are traced as one graph, which
+    is cut where it starts to depend on the upstream gradient.
+
+    Args:
+        function: Stateless, from tensors to one of the first one's shape and type.
+        examples: Tensors of the shapes and types that it will be called with.
+        wanted: The places of the arguments that need gradients.
+    """
+
+    def both_passes(upstream: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
+        sources = [inputs[place] for place in wanted]
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            output = function(*inputs)
+        gradients = tape.gradient(output, sources, upstream, tf.UnconnectedGradients.ZERO)
+        return [output, *map(tf.convert_to_tensor, gradients)]
+
+    whole = tf.compat.v1.wrap_function(both_passes, [tf.TensorSpec(x.shape, x.dtype) for x in (examples[0], *examples)])
+    (upstream, *inputs), (output, *gradients) = whole.inputs, whole.outputs
+    kept = _read_after(upstream, gradients, inputs)
+    forward = subroutine(whole.prune(inputs, [output, *kept]))
+    backward = subroutine(whole.prune([upstream, *inputs, *kept], gradients))
+
+    def call(*arguments: tf.Tensor) -> tf.Tensor:
+        @custom_gradient
+        def attached(*_: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+            result, *saved = forward(*arguments)
+            return result, lambda upstream: backward(tf.convert_to_tensor(upstream), *arguments, *saved)
+
+        return attached(*(arguments[place] for place in wanted))
+
+    return call
+
+
+def _read_after(source: tf.Tensor, results: Sequence[tf.Tensor], given: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """What the ops between `source` and `results` read from the rest of the graph, beyond constants and `given`."""
+    operations = source.graph.get_operations()
+    later, needed = {source.op}, {result.op for result in results}
+    for op in operations:  # They are listed after their inputs.
+        if not later.isdisjoint(_before(op)):
+            later.add(op)
+    read = dict.fromkeys(result.ref() for result in results)
+    for op in reversed(operations):
+        if op in needed and op in later:
+            needed.update(_before(op))
+            read |= dict.fromkeys(tensor.ref() for tensor in op.inputs)
+    known = later | {tensor.op for tensor in given}
+    return [tensor for each in read if (tensor := each.deref()).op not in known and tensor.op.type != "Const"]
+
+
+def _before(op: tf.Operation) -> list[tf.Operation]:
+    return [*(tensor.op for tensor in op.inputs), *op.control_inputs]

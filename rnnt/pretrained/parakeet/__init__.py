@@ -1,1 +1,0 @@
-"""NVIDIA's FastConformer family as `transformers` stores it: Parakeet TDT, RNN-T and CTC, and streaming Nemotron."""

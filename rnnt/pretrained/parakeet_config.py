@@ -1,0 +1,286 @@
+"""From the config of a Parakeet or Nemotron model in `transformers` to the gin config that builds it here."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rnnt.errors import UserError
+from rnnt.pretrained import hub
+
+TDT, RNNT, CTC, STREAMING = "parakeet_tdt", "parakeet_rnnt", "parakeet_ctc", "nemotron_asr_streaming"
+
+
+class _Schema(NamedTuple):
+    """The settings of one JSON object."""
+
+    defaults: Mapping[str, Any]
+    """Those that are honoured, with what `transformers` takes when they are absent"""
+    fixed: Mapping[str, Any]
+    """Those of which only one value is supported"""
+    ignored: str
+    """The names of those that change no output"""
+
+
+_MAY_BE_ZERO = ("blank_token_id", "default_num_lookahead_tokens")
+_BOOKKEEPING = "_name_or_path architectures dtype torch_dtype transformers_version initializer_range model_type"
+_ENCODER = _Schema(
+    defaults={
+        "hidden_size": 1024,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 0,
+        "intermediate_size": 4096,
+        "attention_bias": True,
+        "convolution_bias": True,
+        "conv_kernel_size": 9,
+        "subsampling_factor": 8,
+        "subsampling_conv_channels": 256,
+        "num_mel_bins": 80,
+        "scale_input": True,
+    },
+    fixed={
+        "hidden_act": "silu",
+        "subsampler_hidden_act": "relu",
+        "subsampling_conv_kernel_size": 3,
+        "subsampling_conv_stride": 2,
+    },
+    ignored=f"{_BOOKKEEPING} dropout dropout_positions layerdrop activation_dropout attention_dropout "
+    "max_position_embeddings",
+)
+_STREAMING_ENCODER = _ENCODER._replace(
+    defaults={**_ENCODER.defaults, "sliding_window": 71, "default_num_lookahead_tokens": 13}
+)
+_TRANSDUCER = {
+    "vocab_size": 8193,
+    "blank_token_id": 8192,
+    "decoder_hidden_size": 640,
+    "num_decoder_layers": 2,
+    "hidden_act": "relu",
+    "max_symbols_per_step": 10,
+}
+_MODELS: dict[str, Mapping[str, Any]] = {
+    TDT: _TRANSDUCER | {"durations": [0, 1, 2, 3, 4]},
+    RNNT: _TRANSDUCER,
+    STREAMING: _TRANSDUCER | {"vocab_size": 1025, "blank_token_id": 1024},
+    CTC: {"vocab_size": 1025},
+}
+_MODEL_IGNORED = (
+    f"{_BOOKKEEPING} encoder_config is_encoder_decoder pad_token_id bos_token_id eos_token_id decoder_start_token_id "
+    "ctc_loss_reduction ctc_zero_infinity"
+)
+_FEATURES = _Schema(
+    defaults={
+        "feature_size": 80,
+        "sampling_rate": 16000,
+        "hop_length": 160,
+        "n_fft": 512,
+        "win_length": 400,
+        "preemphasis": 0.97,
+    },
+    fixed={"padding_side": "right", "padding_value": 0.0, "mel_filters_dtype": "float32"},
+    ignored="processor_class return_attention_mask",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """A model's settings under the names that `transformers` gives them, with its defaults filled in.
+
+    Attributes:
+        kind: The `model_type`.
+        model: The predictor's, the joiner's and the search's.
+        encoder: The encoder's.
+        features: The front end's.
+        chunks: The attention chunks that a streaming model was trained on, in encoder frames; its default first.
+    """
+
+    kind: str
+    model: Mapping[str, Any]
+    encoder: Mapping[str, Any]
+    features: Mapping[str, Any]
+    chunks: tuple[int, ...] = ()
+
+    @property
+    def biases(self) -> bool:
+        """Whether any linear layer of a block has one."""
+        return self.encoder["attention_bias"] or self.encoder["convolution_bias"]
+
+
+def read_architecture(folder: str, name: str) -> Architecture:
+    """Reads a folder's `config.json` and the settings of its processor.
+
+    Args:
+        folder: In the layout of `transformers`.
+        name: What messages call the model.
+
+    Raises:
+        UserError: If the model is of another family, or has a setting that is unknown or unsupported.
+    """
+    config = hub.read_json(folder, "config.json")
+    kind = str(config.get("model_type"))
+    if kind not in _MODELS:
+        raise UserError(f"{name} is a model of type {kind}. The types that can be loaded are {', '.join(_MODELS)}.")
+    processor, streams = hub.read_processor(folder), kind == STREAMING
+    extractor = "NemotronAsrStreamingFeatureExtractor" if streams else "ParakeetFeatureExtractor"
+    features = _FEATURES._replace(fixed={**_FEATURES.fixed, "feature_extractor_type": extractor})
+    encoder = _STREAMING_ENCODER if streams else _ENCODER
+    architecture = Architecture(
+        kind,
+        _read(config, _Schema(_MODELS[kind], {}, _MODEL_IGNORED), name, ""),
+        _read(config.get("encoder_config", {}), encoder, name, "encoder_config."),
+        _read(processor["feature_extractor"], features, name, "feature_extractor."),
+    )
+    if streams:
+        usual = processor.get("default_num_lookahead_tokens", architecture.encoder["default_num_lookahead_tokens"])
+        lookaheads = dict.fromkeys([usual, *(processor.get("supported_num_lookahead_tokens") or ())])
+        architecture = dataclasses.replace(architecture, chunks=tuple(frames + 1 for frames in lookaheads))
+    for setting, (supported, rule) in _rules(architecture).items():
+        if not supported:
+            raise UserError(f"{name} cannot be loaded: its {setting} must be {rule}.")
+    return architecture
+
+
+def _read(given: Any, schema: _Schema, name: str, prefix: str) -> dict[str, Any]:
+    if not isinstance(given, dict):
+        raise UserError(f"{name} cannot be loaded: its {prefix.rstrip('.')} is no JSON object.")
+    for key, value in given.items():
+        if key in schema.defaults:
+            usual = schema.defaults[key]
+            fits = isinstance(value, (float | int | None) if isinstance(usual, float) else type(usual))
+            if not fits or (type(usual) is int and value < (key not in _MAY_BE_ZERO)):
+                raise UserError(f"{name} sets {prefix}{key} to {value!r}, where a value like {usual!r} belongs.")
+        elif key in schema.fixed:
+            if value != schema.fixed[key]:
+                raise UserError(f"{name} sets {prefix}{key} to {value!r}, but only {schema.fixed[key]!r} is supported.")
+        elif key not in schema.ignored.split():
+            raise UserError(
+                f"{name} has the unknown setting {prefix}{key}, which may change what the model computes. "
+                "Upgrade rnnt, or remove the setting from a copy of the model if you know that it does not."
+            )
+    return {key: given.get(key, default) for key, default in schema.defaults.items()}
+
+
+def _rules(architecture: Architecture) -> dict[str, tuple[bool, str]]:
+    """For each setting that depends on others, whether it is supported, and what it must be."""
+    model, encoder, features = architecture.model, architecture.encoder, architecture.features
+    rules = {
+        "feature_size": (features["feature_size"] == encoder["num_mel_bins"], "equal to num_mel_bins"),
+        "n_fft": (features["n_fft"] == 1 << (features["win_length"] - 1).bit_length(), "win_length's next power of 2"),
+        "intermediate_size": (
+            encoder["intermediate_size"] % encoder["hidden_size"] == 0,
+            "a multiple of hidden_size",
+        ),
+        "num_key_value_heads": (
+            encoder["num_key_value_heads"] in (0, encoder["num_attention_heads"]),
+            "equal to num_attention_heads",
+        ),
+    }
+    if architecture.kind != STREAMING:
+        rules["conv_kernel_size"] = encoder["conv_kernel_size"] % 2 == 1, "odd"
+    if architecture.kind == TDT:  # The search of transformers takes a duration's position for the duration.
+        rules["durations"] = model["durations"] == list(range(len(model["durations"]))), "0, 1, 2 and so on"
+    if architecture.kind != CTC:
+        rules["blank_token_id"] = model["blank_token_id"] == model["vocab_size"] - 1, "the last id"
+        rules["hidden_act"] = model["hidden_act"] in ("relu", "tanh"), "relu or tanh"
+    if architecture.kind == STREAMING:
+        whole = all(chunk > 0 and (encoder["sliding_window"] - 1) % chunk == 0 for chunk in architecture.chunks)
+        rules["sliding_window"] = whole, f"one more than a multiple of each of its chunks, {architecture.chunks}"
+    return rules
+
+
+_BATCH_SECONDS = 60.0  # Already wide enough for the matrix products, at half the usual memory.
+
+
+def config_text(architecture: Architecture, pieces: Sequence[str]) -> str:
+    """Returns a whole config, which training can start from too.
+
+    Args:
+        architecture: The model's settings. A CTC model gets a predictor and a joiner that have yet to be trained.
+        pieces: Its vocabulary, which shows whether it writes capitals and punctuation.
+    """
+    bindings = _frontend(architecture) | _encoder(architecture) | {"ModelRecipe.batch_seconds": _BATCH_SECONDS}
+    bindings["Transducer.predictor"] = "@LstmPredictor"
+    if architecture.kind != CTC:
+        bindings |= _text(pieces) | _decoder(architecture)
+    includes = ["base.gin", "losses/tdt.gin" if architecture.kind == TDT else "losses/exact.gin"]
+    lines = [f"include '{name}'" for name in includes] + [f"{key} = {_gin(value)}" for key, value in bindings.items()]
+    return "\n".join(lines) + "\n"
+
+
+def _frontend(architecture: Architecture) -> dict[str, Any]:
+    features = architecture.features
+    settings = {
+        "bins": features["feature_size"],
+        "window_ms": 1000 * features["win_length"] / features["sampling_rate"],
+        "hop_ms": 1000 * features["hop_length"] / features["sampling_rate"],
+        "preemphasis": features["preemphasis"] or 0.0,
+        "low_hz": 0.0,
+        "floor": 2.0**-24,
+        "mel_scale": "slaney",
+        "centered": True,
+    }
+    if architecture.kind == STREAMING:
+        settings["delay_frames"] = architecture.encoder["subsampling_factor"] - 1
+    else:
+        settings |= {"normalization": "utterance", "utterance_variance": True}
+    return {"SAMPLE_RATE": features["sampling_rate"], **_of("LogMel", settings)}
+
+
+def _encoder(architecture: Architecture) -> dict[str, Any]:
+    encoder, streams = architecture.encoder, architecture.kind == STREAMING
+    settings = {
+        "width": encoder["hidden_size"],
+        "blocks": encoder["num_hidden_layers"],
+        "heads": encoder["num_attention_heads"],
+        "kernel_size": encoder["conv_kernel_size"],
+        "expansion": encoder["intermediate_size"] // encoder["hidden_size"],
+        "convolution_norm": "layer" if streams else "batch",
+        "biases": architecture.biases,
+        "depthwise_bias": encoder["convolution_bias"],
+        "subsampling": "@DepthwiseSubsampling",
+    }
+    if streams:
+        settings |= {
+            "history": encoder["sliding_window"] - 1,
+            "training_chunks": architecture.chunks,
+            "default_chunk": architecture.chunks[0],
+            "always_chunked": True,
+        }
+    subsampling = {
+        "stride": encoder["subsampling_factor"],
+        "channels": encoder["subsampling_conv_channels"],
+        "causal" if streams else "masked": True,
+    }
+    name = "StreamingConformerEncoder" if streams else "ConformerEncoder"
+    return {"Transducer.encoder": f"@{name}", **_of(name, settings), **_of("DepthwiseSubsampling", subsampling)}
+
+
+def _decoder(architecture: Architecture) -> dict[str, Any]:
+    model = architecture.model
+    bindings = {
+        "LstmPredictor.units": model["decoder_hidden_size"],
+        "LstmPredictor.layers": model["num_decoder_layers"],
+        "JOINT_WIDTH": model["decoder_hidden_size"],
+        "GreedySearch.max_symbols": model["max_symbols_per_step"],
+    }
+    if architecture.kind != TDT:
+        return bindings | {"AdditiveJoiner.activation": model["hidden_act"]}
+    joiner = {"activation": model["hidden_act"], "durations": tuple(model["durations"]), "zero_duration_blank": True}
+    return bindings | _of("TdtJoiner", joiner)
+
+
+def _text(pieces: Sequence[str]) -> dict[str, Any]:
+    letters = "".join(piece for piece in pieces if not (piece.startswith("<") and piece.endswith(">")))
+    return {
+        "ModelRecipe.tokenizer": "@HuggingFaceTokenizer()",
+        "TextNormalizer.case": "lower" if letters.islower() else "upper" if letters.isupper() else "keep",
+        "TextNormalizer.punctuation": "keep" if "." in letters else "remove",
+    }
+
+
+def _of(component: str, settings: dict[str, Any]) -> dict[str, Any]:
+    return {f"{component}.{name}": value for name, value in settings.items()}
+
+
+def _gin(value: Any) -> str:
+    return value if isinstance(value, str) and value.startswith("@") else repr(value)

@@ -1,1 +1,0 @@
-"""Devices, replicas and hosts."""

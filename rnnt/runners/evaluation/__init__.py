@@ -1,1 +1,0 @@
-"""Scoring a model on a corpus, during training or apart from it."""

@@ -1,1 +1,0 @@
-"""What can go wrong in training: stalls, signals, divergence, and running out of memory."""

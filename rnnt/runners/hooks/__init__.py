@@ -1,0 +1,1 @@
+"""The interface of a hook, and the hooks that ship: logs, checkpoints, validation and stopping."""

@@ -1,0 +1,288 @@
+"""The end of a run: the scores of its best checkpoint, its tuned n-gram, and advice."""
+
+import dataclasses
+import gzip
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from rnnt.data.corpus import Corpus
+from rnnt.decoding import BeamSearch
+from rnnt.decoding.arpa import arpa_lines, estimate
+from rnnt.decoding.ngram import NgramScorer
+from rnnt.metrics import Row, read_metrics
+from rnnt.models import Transducer
+from rnnt.recipe import ModelRecipe, Recipe, choose_set
+from rnnt.runners.evaluator import Evaluator
+from rnnt.runners.hooks.validation import Validation
+from rnnt.runners.strategy import Hosts
+from rnnt.runners.training_data import Stepper
+from rnnt.runs.folder import NGRAM_FILE, OUTCOME_FILE, ErrorRates, Fusion, Outcome, RunFolder
+from rnnt.scoring.wer import Scored, summarize
+from rnnt.structs import BLANK
+from rnnt.system import files
+
+_log = logging.getLogger(__name__)
+
+
+USELESS_CER = 0.7
+"""A model above this has learnt nothing: fluent text that ignores the audio scores about as well."""
+
+_EXAMPLES = 4
+_TRAINING_SECONDS = 180.0
+_TUNING_SECONDS = 300.0
+_BEAM_COST = 2.5  # Of decoding with the beam and the n-gram, in greedy passes.
+_TRACING_COST = 3.0  # Of building the n-gram and tracing its search, in traces of the greedy one.
+
+
+BEAM = 8
+
+
+TRIALS = 6
+"""How many settings are tried."""
+
+
+_MAX_TOKENS = 500_000  # The counts are held in memory.
+
+
+_START = 0.4, 0.5
+
+
+_STEPS = (0.2, 0.5), (-0.2, -0.5), (0.0, 0.5), (0.0, -0.5), (0.2, 0.0), (-0.2, 0.0)
+
+
+def write_ngram(path: str, corpus: Corpus, recipe: ModelRecipe, order: int) -> None:
+    """Writes a gzipped ARPA file over the model's tokens. Of a large corpus it takes a random sample."""
+    pieces = recipe.tokenizer.pieces
+    sentences = []
+    count = 0
+    for row in np.random.default_rng(0).permutation(len(corpus)).tolist():
+        sentences.append([pieces[token] for token in recipe.encode(corpus[row].text)])
+        count += len(sentences[-1])
+        if count >= _MAX_TOKENS:
+            break
+    sections = estimate(filter(None, sentences), order, pieces[1:])
+    files.write(path, gzip.compress("".join(arpa_lines(sections)).encode(), 6, mtime=0))
+
+
+class FusionTuner:
+    """Scores corpora by a beam search whose n-gram weight and token bonus change without another trace.
+
+    Args:
+        path: Of the n-gram.
+        recipe: The model's. Its search gives `max_symbols`.
+        model: With the weights to tune for.
+        hosts: Share the decoding. Each must make the same calls.
+        skip_bad: As for `Evaluator`.
+    """
+
+    def __init__(self, path: str, recipe: ModelRecipe, model: Transducer, hosts: Hosts, skip_bad: bool) -> None:
+        with hosts.strategy.scope():
+            self._scorer = _AdjustableScorer(path, recipe.tokenizer.pieces)
+        max_symbols = getattr(recipe.search, "max_symbols", BeamSearch.max_symbols)
+        search = BeamSearch(BEAM, max_symbols=max_symbols, scorers=[self._scorer])
+        self._evaluator = Evaluator(dataclasses.replace(recipe, search=search), model, hosts, skip_bad)
+
+    def score(self, corpus: Corpus, fusion: Fusion) -> list[Scored]:
+        self._scorer.weight.assign(fusion.lm_weight)
+        self._scorer.token_bonus.assign(fusion.token_bonus)
+        return self._evaluator.score(corpus)
+
+    def tune(self, corpus: Corpus) -> Fusion:
+        """Returns the best settings that it finds for `corpus`, by the sum of CER and WER."""
+        numbers = itertools.count(1)
+
+        def errors(fusion: Fusion) -> float:
+            scores = summarize(self.score(corpus, fusion))
+            _log.info(
+                "Tuning the n-gram, %d of %d: weight %g and token bonus %g give CER %.2f%%, WER %.2f%%.",
+                next(numbers), TRIALS, fusion.lm_weight, fusion.token_bonus, 100 * scores["cer"], 100 * scores["wer"],
+            )  # fmt: skip
+            return scores["cer"] + scores["wer"]
+
+        return descend(errors)
+
+
+@dataclasses.dataclass
+class Conclusion:
+    """Every host must make the same calls. Only the chief writes."""
+
+    folder: RunFolder
+    model_recipe: ModelRecipe
+    model: Transducer
+    stepper: Stepper
+    validation: Validation
+    hosts: Hosts
+    recipe: Recipe
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.recipe.from_scratch and bool(self.validation.sets)
+
+    def cost(self, real_time_factor: float, tracing_seconds: float) -> float:
+        """Estimates the seconds that `write` takes, from what greedy evaluation costs."""
+        if not self.is_wanted:
+            return 0.0
+        held_out = float(self._held_out().durations.sum())
+        greedy = real_time_factor * (held_out + _TRAINING_SECONDS)
+        if not self._builds_ngram():
+            return greedy
+        with_beam = held_out + TRIALS * min(held_out, _TUNING_SECONDS)
+        return greedy + _BEAM_COST * real_time_factor * with_beam + _TRACING_COST * tracing_seconds
+
+    def write(self) -> None:
+        """Stores the outcome of the present step, unless the folder has it. The step must have been evaluated."""
+        trainer = self.stepper.trainer
+        stored = self.folder.outcome()
+        is_current, ranking = self.hosts.exchange(
+            [stored is not None and stored.step == trainer.step, self.folder.checkpoints.ranking()]
+        )[0]
+        if is_current or not ranking:
+            return
+        with trainer.substituted_weights(self.folder.checkpoints.weights(ranking[0])[0]):
+            outcome = self._measure(ranking[0])
+        if self.hosts.is_chief:
+            outcome.write(self.folder.file(OUTCOME_FILE))
+
+    def _measure(self, checkpoint: int) -> Outcome:
+        evaluator = self.validation.evaluator
+        held_out = self._held_out()
+        results = evaluator.score(held_out)
+        training = evaluator.score(self.stepper.data.original.sample(_TRAINING_SECONDS))
+        outcome = Outcome(self.stepper.trainer.step, checkpoint, _rates(results), _rates(training), _examples(results))
+        if not self._builds_ngram() or outcome.greedy.cer > USELESS_CER:
+            return outcome
+        tuner = self._tuner()
+        fusion = tuner.tune(held_out.sample(_TUNING_SECONDS))
+        results = tuner.score(held_out, fusion)
+        outcome = dataclasses.replace(outcome, fusion=fusion, fused=_rates(results))
+        return dataclasses.replace(outcome, examples=_examples(results)) if outcome.uses_ngram else outcome
+
+    def _tuner(self) -> FusionTuner:
+        path = self.folder.file(NGRAM_FILE)
+        data = self.stepper.data
+        if self.hosts.is_chief:
+            _log.info("Building a %d-gram from the training text.", self.recipe.ngram_order)
+            write_ngram(path, data.original, self.model_recipe, self.recipe.ngram_order)
+        self.hosts.exchange(None)  # The others wait for the file.
+        return FusionTuner(path, self.model_recipe, self.model, self.hosts, data.loader.skip_bad)
+
+    def _builds_ngram(self) -> bool:
+        return self.recipe.ngram_order > 0 and self.model_recipe.searches_greedily
+
+    def _held_out(self) -> Corpus:
+        sets = self.validation.sets
+        return sets[choose_set("Recipe.best_set", self.recipe.best_set, sets)]
+
+
+def _rates(results: Sequence[Scored]) -> ErrorRates:
+    scores = summarize(results)
+    return ErrorRates(scores["cer"], scores["wer"])
+
+
+def _examples(results: Sequence[Scored]) -> list[tuple[str, str]]:
+    rows = np.linspace(0, len(results), min(_EXAMPLES, len(results)), endpoint=False).astype(int)
+    return [(results[row].reference, results[row].hypothesis) for row in rows]
+
+
+def descend(errors: Callable[[Fusion], float]) -> Fusion:
+    """Pattern search: each trial is an untried neighbour of the best so far.
+
+    A heavier n-gram deletes more tokens and needs a larger bonus, so the first steps change both together.
+    """
+    best = Fusion(BEAM, *_START)
+    tried = {best: errors(best)}
+    for _ in range(TRIALS - 1):
+        neighbours = [Fusion(BEAM, round(best.lm_weight + dw, 1), best.token_bonus + db) for dw, db in _STEPS]
+        untried = [each for each in neighbours if each not in tried and each.lm_weight >= 0]
+        if not untried:
+            break
+        tried[untried[0]] = errors(untried[0])
+        best = min(tried, key=tried.__getitem__)
+    return best
+
+
+class _AdjustableScorer(NgramScorer):
+    def __init__(self, path: str, pieces: list[str]) -> None:
+        super().__init__(path, pieces)
+        self.weight = tf.Variable(0.0, trainable=False)
+        self.token_bonus = tf.Variable(0.0, trainable=False)
+        self._is_label = (np.arange(len(pieces)) != BLANK).astype(np.float32)
+
+    def expand(self, states: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        scores, after = super().expand(states)
+        return self.weight * scores + self.token_bonus * self._is_label, after
+
+
+_FEW_UPDATES = 400  # The alignment is usually found within 300.
+_OVERFITTING = 0.5  # The training CER, as a fraction of the held-out one.
+
+
+def describe_outcome(outcome: Outcome, metrics: Sequence[Row]) -> str:
+    """Returns some transcripts, the error rates with and without the n-gram, and what would help most."""
+    lines = [f"  reference:  {reference}\n  transcript: {transcript}\n" for reference, transcript in outcome.examples]
+    lines.append(f"Held-out errors of the best checkpoint, step {outcome.checkpoint}:")
+    if outcome.fusion is None:
+        lines.append(f"  {outcome.greedy}")
+    else:
+        beam, weight, bonus = outcome.fusion
+        fused = f"{outcome.fused} with a beam of {beam} and the n-gram (weight {weight:g}, token bonus {bonus:g})"
+        if outcome.uses_ngram:
+            lines += [f"  {fused}, the default", f"  {outcome.greedy} by greedy search, with --beam=1"]
+        else:
+            lines += [f"  {outcome.greedy} by greedy search, the default", f"  {fused}, which is no better"]
+    return "\n".join([*lines, _advice(outcome, metrics)])
+
+
+def _advice(outcome: Outcome, metrics: Sequence[Row]) -> str:
+    held_out, training = outcome.greedy.cer, outcome.training.cer
+    if held_out > USELESS_CER:
+        return f"The model has learnt nothing of use. {_cause_of_failure(outcome, metrics)}"
+    comparison = f"greedy CER is {training:.1%} on speech that was trained on, and {held_out:.1%} on held-out speech"
+    if training <= _OVERFITTING * held_out:
+        return f"More data would help most, above all from more speakers: {comparison}."
+    return f"More time would help most: {comparison}. Train into a new --model_dir with more TRAIN_MINUTES."
+
+
+def _cause_of_failure(outcome: Outcome, metrics: Sequence[Row]) -> str:
+    rows = [row for row in metrics if row["split"] == "train"]
+    last = rows[-1] if rows else {}
+    if outcome.training.cer < USELESS_CER / 2:
+        return (
+            f"It has a CER of {outcome.training.cer:.0%} on its training speech, so it has memorised that. Either the "
+            "corpus is too small, so add data or fine-tune a pretrained model; or the held-out speech or text is of "
+            "another kind."
+        )
+    if last.get("skipped", 0) > outcome.step / 10:
+        return f"{last['skipped']} updates were not finite and were skipped. Lower LEARNING_RATE."
+    if (last.get("ctc_unalignable") or 0) > 0.2:
+        return (
+            f"{last['ctc_unalignable']:.0%} of the clips have more tokens than frames. Check that each transcript "
+            "covers its clip and no more; if it does, set VOCAB_SIZE for longer tokens."
+        )
+    if outcome.step < _FEW_UPDATES:
+        return f"{outcome.step} updates are too few to find the alignment. Raise TRAIN_MINUTES or TRAIN_STEPS."
+    return (
+        "It does not fit even its training speech. Most likely the transcripts do not match their audio: listen to a "
+        "few clips. If they do match, train for longer or cut the clips shorter."
+    )
+
+
+def describe_fine_tuning(folder: RunFolder, recipe: Recipe, sets: Sequence[str]) -> str:
+    """Returns a line for each evaluation set, with the WER before the first update and at the best checkpoint."""
+    ranking = folder.checkpoints.ranking()
+    if not ranking:
+        return f"No checkpoint of {folder.path} has been evaluated."
+    rows = {(row["step"], row["set"]): row for row in read_metrics(folder.path) if row["split"] == "eval"}
+    lines = []
+    for name in sets:
+        before, best = (rows.get((step, name)) for step in (0, ranking[0]))
+        scores = [f"{before['wer']:.2%} before fine-tuning"] if before else []
+        scores += [f"{best['wer']:.2%} at step {ranking[0]}, the best"] if best else []
+        lines.append(f"{name}: WER {', '.join(scores) or 'not measured'}")
+    if ranking[0] == 0:
+        lines.append(f"No checkpoint has a lower {recipe.best_metric} than step 0, so that is the one that is used.")
+    return "\n".join(lines)

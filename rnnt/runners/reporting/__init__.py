@@ -1,1 +1,0 @@
-"""Where a run's numbers go: the terminal, metrics.jsonl and TensorBoard."""

@@ -1,0 +1,135 @@
+"""Fills in what a config leaves to its source model, its corpus and the machine."""
+
+import logging
+from typing import Literal
+
+import tensorflow as tf
+from tqdm import tqdm
+
+from rnnt.config.config import Config
+from rnnt.data.corpus import Corpus
+from rnnt.errors import UserError
+from rnnt.pretrained.open import open_model
+from rnnt.runners import sizing
+from rnnt.runners.strategy import Hosts
+from rnnt.runners.time_budget import Pace
+from rnnt.runs.folder import RunFolder
+from rnnt.system import process
+from rnnt.system.parallel import usable_cpus
+
+_log = logging.getLogger(__name__)
+
+
+_INHERITED = (
+    "ModelRecipe.model",
+    "ModelRecipe.normalizer",
+    "ModelRecipe.search",
+    "ModelRecipe.batch_seconds",
+    "ModelRecipe.eval_loss",
+    "TransducerObjective.augmentation",
+)
+_WIDE = 512  # From here on matrix products take most of an update.
+
+
+def with_source_model(config: Config, folder: RunFolder) -> Config:
+    """Returns the config with its source's model, if `FineTuning.inherit_model` asks for that.
+
+    A run that has begun takes the model from its own folder, so it does not change with its source's config.
+    """
+    if not config.value("FineTuning.inherit_model"):
+        return config
+    if not (name := config.value("FineTuning.source")):
+        raise UserError("Name the model to fine-tune: --gin.INIT_FROM=hf://OWNER/NAME, or a run folder.")
+    begun = bool(folder.checkpoints.steps())
+    source = (folder if begun else open_model(str(name))).training_config()
+    learns = source.settings(["ModelRecipe.tokenizer"])["ModelRecipe.tokenizer"] != "@HuggingFaceTokenizer()"
+    keeps_tokenizer = learns or not config.value("FineTuning.new_vocabulary")
+    return config.inheriting(source, [*_INHERITED, *["ModelRecipe.tokenizer"] * keeps_tokenizer])
+
+
+def describe_machine(hosts: Hosts) -> sizing.Machine:
+    """Every host must call it, and gets the same answer."""
+    cores = sum(hosts.exchange(usable_cpus()))
+    return sizing.Machine(hosts.strategy.num_replicas_in_sync, _device_type(hosts.strategy) != "CPU", cores)
+
+
+def with_one_length(config: Config) -> Config:
+    """Returns the config with at most one of TRAIN_MINUTES and TRAIN_STEPS. An override wins over a file.
+
+    Raises:
+        UserError: If both are overrides or neither is, or if the run cannot be timed before its length is known.
+    """
+    lengths = "TRAIN_MINUTES", "TRAIN_STEPS"
+    if config.value("Recipe.train_minutes") and config.value("Recipe.train_steps"):
+        losers = [macro for macro in lengths if not config.is_overridden(macro)]
+        if len(losers) != 1:
+            raise UserError("TRAIN_MINUTES and TRAIN_STEPS both set the length of training. Set one of them to None.")
+        config = config.with_values({losers[0]: None}, "The other length")
+    if config.value("Recipe.train_minutes") and _in_graph(config, "TRAIN_STEPS"):
+        raise UserError(
+            "The model or the objective reads TRAIN_STEPS, so it cannot be timed before that is known. "
+            "Set TRAIN_STEPS instead of TRAIN_MINUTES; --dry_run estimates the time."
+        )
+    return config
+
+
+def with_sizes(config: Config, corpus: Corpus, machine: sizing.Machine, resumed: RunFolder | None) -> Config:
+    """Returns the config with its open macros chosen, and logs them. A run that has begun keeps those that it chose."""
+    choices = sizing.choose(config, corpus, machine)
+    if resumed:
+        stored = resumed.training_config()
+        kept = {macro: value for macro in choices.values if (value := stored.value(macro)) is not None}
+        if "TRAIN_STEPS" in kept:
+            _log.info(
+                "The run keeps the %d updates that it chose. To change that, set TRAIN_STEPS.", kept["TRAIN_STEPS"]
+            )
+        return config.with_values(choices.values | kept, "The run's stored choice")
+    sized = config.with_values(choices.values, "The corpus's size")
+    later = _timed_macros(config, sized) if config.value("Recipe.train_minutes") else []
+    if shown := [macro for macro in choices.values if sized.uses(macro) and macro not in later]:
+        _log.info(
+            "Chosen for %.2f hours of speech on %s. Pass a flag to change its choice:\n%s",
+            corpus.durations.sum() / 3600, machine, choices.describe(shown),
+        )  # fmt: skip
+    return sized
+
+
+def _timed_macros(config: Config, sized: Config) -> list[str]:
+    """The open macros that are chosen only once the pace is measured. A loss's warm-up is in the graph by then."""
+    timed = [macro for macro in ("WARMUP_STEPS", "TRAIN_STEPS", "EVAL_EVERY") if not _in_graph(sized, macro)]
+    return [macro for macro in sizing.open_macros(config) if macro in timed]
+
+
+def length_for(config: Config, sized: Config, pace: Pace, seconds: float, corpus: Corpus) -> dict[str, int]:
+    """Chooses and logs the length of a run that is to end in `seconds`. `sized` is `config` after `with_sizes`."""
+    hours = float(corpus.durations.sum()) / 3600
+    eval_every = config.value("Recipe.eval_every")
+    evaluations = min(sizing.count_evaluations(config, hours), pace.affordable_evaluations(seconds))
+    if eval_every:
+        evaluations = 1  # The last one. The others count towards the updates.
+    steps = pace.steps_within(seconds, eval_every, evaluations + config.value("Recipe.evaluate_source"))
+    choices = sizing.Choices(config)
+    sizing.choose_length(choices, steps, f"at {pace.update:.3g} s each", evaluations)
+    macros = _timed_macros(config, sized)
+    _log.info("Chosen for the %s that are left:\n%s", tqdm.format_interval(max(seconds, 0)), choices.describe(macros))
+    return {macro: choices.values[macro] for macro in macros}
+
+
+def _in_graph(config: Config, macro: str) -> bool:
+    return config.uses(macro, ["Recipe.objective", "Recipe.train_runner", "ModelRecipe.model"])
+
+
+def _device_type(strategy: tf.distribute.Strategy) -> str:
+    return tf.DeviceSpec.from_string(strategy.extended.worker_devices[0]).device_type
+
+
+def choose_precision(config: Config, strategy: tf.distribute.Strategy) -> Literal["float32", "mixed_bfloat16"]:
+    """Returns what PRECISION = 'auto' means for training on these devices, and warns if that is not float32."""
+    widths = [config.value(key) or 0 for key in config.settings(["Transducer.encoder"]) if key.endswith(".width")]
+    if _device_type(strategy) != "CPU" or max(widths, default=0) < _WIDE or process.why_slow():
+        return "float32"
+    _log.warning(
+        "This CPU is faster in bfloat16, so PRECISION = 'auto' trains in mixed_bfloat16. The tuned model is stored "
+        "and used in float32. --gin.PRECISION=float32 trains in that too."
+    )
+    return "mixed_bfloat16"

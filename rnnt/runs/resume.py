@@ -1,0 +1,245 @@
+"""What may change when a run goes on, and what a run folder records of how it was started."""
+
+import contextlib
+import dataclasses
+import errno
+import fcntl
+import importlib.metadata
+import json
+import logging
+import os
+import platform
+import re
+import shlex
+import socket
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from rnnt import __version__
+from rnnt.config.config import Config, differences
+from rnnt.data.corpus import Corpus
+from rnnt.data.sources.manifest import write_manifest
+from rnnt.data.tokenizers import Tokenizer
+from rnnt.errors import UserError
+from rnnt.runs.folder import FORMAT_VERSION, RunFolder
+from rnnt.system import files
+
+_log = logging.getLogger(__name__)
+
+
+_FIXED = ("ModelRecipe.tokenizer", "ModelRecipe.model", "Recipe.fine_tuning")
+_DELIBERATE = (
+    "ModelRecipe.normalizer",
+    "ModelRecipe.sentence_style",
+    "Recipe.seed",
+    "Recipe.batch_plan",
+    "Recipe.splicing",
+    "Recipe.optimizer",
+)
+_DELIBERATE_AMONG_FIXED = re.compile(r"(FineTuning\.frozen(_statistics)?|\S*\.(dropout|training_chunks)): ")
+
+
+def locate(
+    gin_files: Sequence[str] | str,
+    overrides: Sequence[str],
+    model_dir: str | os.PathLike[str] | None,
+    search_path: Sequence[str],
+) -> tuple[Config, RunFolder]:
+    """The config and the run folder, of which either may follow from the other."""
+    gin_files = [gin_files] if isinstance(gin_files, str | os.PathLike) else gin_files
+    if not gin_files:
+        if model_dir is None:
+            raise UserError("Name a config, as in --gin_file=demo.gin, or the --model_dir of a run to go on with.")
+        return RunFolder(model_dir).training_config(overrides), RunFolder(model_dir)
+    name = os.path.splitext(os.path.basename(gin_files[-1]))[0]
+    return Config(gin_files, overrides, search_path), RunFolder(model_dir or os.path.join("runs", name))
+
+
+def check_claimable(folder: RunFolder) -> None:
+    """Refuses a folder in which a new run would overwrite someone's files."""
+    if files.exists(folder.path) and not files.is_dir(folder.path):
+        raise UserError(f"{folder.path} is a file. Give a folder as --model_dir.")
+    if not files.exists(folder.file("run.json")):
+        for name in ("config.gin", "operative_config.gin", "metrics.jsonl", "tokenizer"):
+            if files.exists(folder.file(name)):
+                raise UserError(f"{folder.path} is no run folder, yet has a {name}. Choose another --model_dir.")
+
+
+@dataclasses.dataclass
+class RunDefinition:
+    """What makes a run the one that it is: all that its folder records, apart from checkpoints and metrics.
+
+    Attributes:
+        folder: Where it is recorded.
+        config: To be stored as `config.gin`.
+        corpus_fingerprint: Of the training corpus.
+        tokenizer: To be stored with a run's first start.
+        clip_seconds: The length that nearly all training clips stay within.
+        operative_config: Every setting that was used, as gin text.
+        fine_tuning_report: What was taken from another model, if anything.
+        base: The source, if checkpoints leave its weights out: its `name`, `checkpoint` and `digest`, the `weights`
+            that came from it unchanged, and those of them that are held in `bfloat16`.
+        held_out: The part of TRAIN_DATA that is evaluated on, if any.
+        allow_changes: As `--allow_changes`.
+    """
+
+    folder: RunFolder
+    config: Config
+    corpus_fingerprint: str
+    tokenizer: Tokenizer
+    clip_seconds: float = 0.0
+    operative_config: str = ""
+    fine_tuning_report: Mapping[str, Any] | None = None
+    base: Mapping[str, Any] | None = None
+    held_out: Corpus | None = None
+    allow_changes: bool = False
+
+    def check_unchanged(self) -> list[str]:
+        """Compares the definition with the stored one.
+
+        Returns:
+            The changes of rate, batch, data or frozen parts, a line each.
+
+        Raises:
+            UserError: If there are any without `allow_changes`; or if the model, tokenizer or source is another.
+        """
+        configs = self.folder.training_config(), self.config
+        fixed, changes = (
+            differences(*(each.settings(roots, ignoring=["TRAIN_STEPS"]) for each in configs))
+            for roots in (_FIXED, _DELIBERATE)
+        )
+        changes += filter(_DELIBERATE_AMONG_FIXED.match, fixed)
+        fixed = [change for change in fixed if change not in changes]
+        if (corpus := self.folder.record()["corpus"]) is None:
+            raise UserError(
+                f"{self.folder.path} was written by `rnnt convert`, so it has no training to go on with. "
+                f"Choose another --model_dir, with --gin_file=finetune.gin --gin.INIT_FROM={self.folder.path}."
+            )
+        if corpus != self.corpus_fingerprint:
+            changes.append("the training corpus: its ids, durations, texts, order or weights differ")
+        if fixed or (changes and not self.allow_changes):
+            advice = "" if fixed else "pass --allow_changes if it is deliberate, "
+            raise UserError(
+                "\n  ".join([f"{self.folder.path} was trained with other settings:", *(fixed or changes)])
+                + f"\nUndo the change to go on, {advice}or choose another --model_dir to start anew."
+            )
+        return changes
+
+    def log_changes(self) -> None:
+        """Logs each setting that differs from the stored config's."""
+        saved = self.folder.training_config()
+        keys = saved.settings().keys() | self.config.settings().keys()
+        for change in differences(saved.settings(keys), self.config.settings(keys)):
+            _log.info("Changed since the run was saved: %s", change)
+
+    def write(self, step: int) -> None:
+        """Records the definition in the folder, with the command, the libraries' versions and any change at `step`."""
+        folder, begun = self.folder, bool(self.folder.checkpoints.steps())
+        versions = {name: importlib.metadata.version(name) for name in ("keras", "numpy", "gin-config")}
+        versions |= {"tensorflow": tf.__version__, "python": platform.python_version()}
+        facts: dict[str, Any] = {"corpus": self.corpus_fingerprint, "clip_seconds": self.clip_seconds}
+        facts |= {"command": shlex.join(sys.orig_argv), "versions": {"rnnt": __version__, **versions}}
+        history = folder.record().get("changes", []) if begun else []
+        if begun and (changes := self.check_unchanged()):
+            history.append({"step": step, "changes": changes})
+        facts |= {name: value for name, value in {"changes": history, "base": self.base}.items() if value}
+        needs_merging = self.base or self.config.value("FineTuning.adapter_rank")
+        folder.write_record(facts, FORMAT_VERSION if needs_merging else 1)
+        if not begun:
+            self.tokenizer.save(folder.tokenizer)
+        if self.held_out and not any(each.row_audio or each.record for each in self.held_out):
+            write_manifest(self.held_out, folder.file("held_out.jsonl"))
+        files.write(folder.file("config.gin"), self.config.text())
+        files.write(folder.file("operative_config.gin"), self.operative_config)
+        if self.fine_tuning_report:
+            files.write(folder.file("fine_tuning.json"), json.dumps(self.fine_tuning_report, indent=2) + "\n")
+
+
+HEARTBEAT_SECONDS = 10.0
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)  # As Lustre, NFS and FUSE mounts say it.
+
+
+@contextlib.contextmanager
+def exclusive(folder: str) -> Iterator[None]:
+    """Holds a folder, which is made if it is missing. Raises a `UserError` if another trainer holds it."""
+    files.make_dirs(folder)
+    path = os.path.join(folder, "lock")
+    with contextlib.ExitStack() as held:
+        if files.is_remote(path):
+            held.enter_context(_lease(path))
+        else:
+            try:
+                held.enter_context(_kernel_lock(path))
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+                _log.info("The file system of %s has no locks, so a lease guards the run.", folder)
+                held.enter_context(_lease(path))
+        yield
+
+
+def _owner() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
+def _refusal(path: str, owner: str) -> UserError:
+    return UserError(
+        f"Another trainer ({owner}) is at work in {os.path.dirname(path)}. Stop it, or choose another --model_dir."
+    )
+
+
+@contextlib.contextmanager
+def _kernel_lock(path: str) -> Iterator[None]:
+    with open(path, "a+") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise _refusal(path, files.read_text(path)) from None
+        file.truncate(0)
+        file.write(_owner())
+        file.flush()
+        yield
+
+
+def _read_lease(path: str) -> str:
+    try:
+        return files.read_text(path)
+    except FileNotFoundError:
+        return ""
+
+
+@contextlib.contextmanager
+def _lease(path: str) -> Iterator[None]:
+    """Where there are no locks, the owner keeps rewriting a file, and a newcomer watches whether it changes."""
+    if before := _read_lease(path):
+        _log.info("Waiting %g s to see whether the trainer that wrote %s is alive.", 3 * HEARTBEAT_SECONDS, path)
+        time.sleep(3 * HEARTBEAT_SECONDS)
+        if (after := _read_lease(path)) and after != before:
+            raise _refusal(path, after.splitlines()[0])
+    released = threading.Event()
+
+    def beat() -> None:
+        files.write(path, f"{_owner()}\n{uuid.uuid4()}")
+
+    def keep_beating() -> None:
+        while not released.wait(HEARTBEAT_SECONDS):
+            try:
+                beat()
+            except OSError as error:
+                _log.warning("Could not renew %s: %s", path, error)
+
+    beat()
+    heart = threading.Thread(target=keep_beating, name="rnnt-lease", daemon=True)
+    heart.start()
+    try:
+        yield
+    finally:
+        released.set()
+        heart.join()
+        files.remove(path)

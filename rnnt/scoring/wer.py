@@ -1,0 +1,160 @@
+"""Word and character error rates, and the normalisation of the texts that are compared."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from rapidfuzz.distance import Levenshtein
+
+from rnnt.data.text import TextNormalizer, is_pretrained, split_words, without_optional_spaces
+from rnnt.data.tokenizers import Tokenizer
+from rnnt.errors import UserError
+
+
+class WordPair(NamedTuple):
+    """A column of an alignment. A deletion has no hypothesis, and an insertion no reference."""
+
+    reference: str | None
+    hypothesis: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Alternative:
+    """One of the n best texts.
+
+    Attributes:
+        text: The whole transcript.
+        score: Its natural log-probability, plus what a language model, hotwords and the token bonus add.
+    """
+
+    text: str
+    score: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Scored:
+    """One utterance's result. All texts are normalised.
+
+    Attributes:
+        loss: None if the utterance was decoded in segments.
+        nbest: The hypothesis and its runners-up, if they were asked for.
+    """
+
+    id: str
+    speaker: str | None
+    reference: str
+    hypothesis: str
+    loss: float | None
+    nbest: tuple[Alternative, ...] = ()
+
+    @property
+    def words(self) -> int:
+        """How many the reference has."""
+        return len(split_words(self.reference))
+
+    @property
+    def word_errors(self) -> int:
+        return Levenshtein.distance(split_words(self.reference), split_words(self.hypothesis))
+
+    @property
+    def oracle_errors(self) -> int:
+        """The word errors of whichever of the n best has fewest."""
+        errors = (Levenshtein.distance(split_words(self.reference), split_words(each.text)) for each in self.nbest)
+        return min(errors, default=self.word_errors)
+
+    @property
+    def alignment(self) -> list[WordPair]:
+        """The words of both texts, paired with the fewest errors."""
+        reference, hypothesis = split_words(self.reference), split_words(self.hypothesis)
+        return [
+            WordPair(*pair)
+            for span in Levenshtein.opcodes(reference, hypothesis)
+            for pair in itertools.zip_longest(
+                reference[span.src_start : span.src_end], hypothesis[span.dest_start : span.dest_end]
+            )
+        ]
+
+
+def summarize(results: Sequence[Scored]) -> dict[str, float]:
+    """The mean loss, and errors over the whole set as fractions. Spaces count in scripts that need them."""
+    words = sum(result.words for result in results)
+    texts = [(without_optional_spaces(r.reference), without_optional_spaces(r.hypothesis)) for r in results]
+    characters = sum(len(reference) for reference, _ in texts)
+    losses = [result.loss for result in results if result.loss is not None]
+    return {
+        "loss": sum(losses) / len(losses) if losses else math.nan if results else 0.0,
+        "wer": sum(result.word_errors for result in results) / max(words, 1),
+        "cer": sum(Levenshtein.distance(*pair) for pair in texts) / max(characters, 1),
+        "utterances": len(results),
+        "words": words,
+    }
+
+
+Normalizer = Callable[[str], str]
+
+DESCRIPTIONS = {
+    "model": "as the model's training transcripts were",
+    "basic": "without case and punctuation",
+    "english": "by Whisper's English normaliser",
+    "none": "not at all",
+}
+"""The choices of `--normalize`, each with how it normalises texts."""
+
+# An unknown token is decoded as U+2047, which is punctuation to a normaliser. A private character keeps it an error.
+_UNKNOWN_TEXT, _STAND_IN = "\u2047", "\U000f0000"
+_SENTENCE_MARKS = ".,!?。，、！？،؟।"
+
+
+def default_normalization(tokenizer: Tokenizer, model_normalizer: Normalizer, references: Iterable[str]) -> str:
+    """Chooses "model", unless the model's capitals and punctuation cannot be expected of the references: then "basic".
+
+    That is so for a pretrained model, which has a style of its own, for a model that writes both cases while the
+    references have one, and for one that punctuates sentences while they do not.
+    """
+    if is_pretrained(tokenizer):
+        return "basic"
+    letters = "".join(piece for piece in tokenizer.pieces if not piece.startswith("<"))
+    text = " ".join(references)
+    adds_capitals = model_normalizer("aA") == "aA" and _has_both_cases(letters) and not _has_both_cases(text)
+    marks = [
+        mark for mark in _SENTENCE_MARKS if mark in letters and model_normalizer(f"a{mark}") != model_normalizer("a")
+    ]
+    adds_marks = bool(marks) and not any(mark in text for mark in _SENTENCE_MARKS)
+    return "basic" if adds_capitals or adds_marks else "model"
+
+
+def scoring_normalizer(name: str, model_normalizer: Normalizer) -> Normalizer:
+    """Returns the function that hypotheses and references alike go through before they are compared.
+
+    Args:
+        name: One of `DESCRIPTIONS`.
+        model_normalizer: The model's `ModelRecipe.normalizer`.
+
+    Raises:
+        UserError: If `name` is none of them.
+    """
+    normalize = _normalizer(name, model_normalizer)
+    return lambda text: " ".join(
+        normalize(text.replace(_UNKNOWN_TEXT, _STAND_IN)).replace(_STAND_IN, _UNKNOWN_TEXT).split()
+    )
+
+
+def _normalizer(name: str, model_normalizer: Normalizer) -> Normalizer:
+    match name:
+        case "model":
+            return model_normalizer
+        case "basic":
+            return TextNormalizer()
+        case "english":
+            from whisper_normalizer.english import EnglishTextNormalizer
+
+            return EnglishTextNormalizer()
+        case "none":
+            return str
+    raise UserError(f"--normalize is {name!r}. Choose one of {', '.join(DESCRIPTIONS)}.")
+
+
+def _has_both_cases(text: str) -> bool:
+    return text != text.lower() and text != text.upper()
