@@ -13,7 +13,8 @@ from typing import Annotated, NamedTuple
 import gin
 import tensorflow as tf
 
-from rnnt.config.ranges import BelowOne, Count, Natural, NonNegative, Positive, Range, Share
+from rnnt.config.ranges import BelowOne, Count, Fraction, Natural, NonNegative, Positive, Range
+from rnnt.config.validation import checked
 from rnnt.errors import UserError, did_you_mean
 
 __all__ = [
@@ -39,6 +40,7 @@ _NO_WARM_UP = (
 
 
 @gin.register
+@checked
 @dataclasses.dataclass
 class TransformerSchedule:
     """Rises linearly to `peak`, then falls with the inverse square root of the step (Vaswani et al. 2017).
@@ -57,6 +59,7 @@ class TransformerSchedule:
 
 
 @gin.register
+@checked
 @dataclasses.dataclass
 class CosineSchedule:
     """Rises linearly to `peak`, then follows half a cosine down to `floor` times the peak at `total_steps`.
@@ -71,7 +74,7 @@ class CosineSchedule:
     peak: NonNegative
     warmup_steps: Natural
     total_steps: Count
-    floor: Share = 0.01
+    floor: Fraction = 0.01
 
     def __call__(self, step: int) -> float:
         if step < self.warmup_steps:
@@ -81,6 +84,7 @@ class CosineSchedule:
 
 
 @gin.register
+@checked
 @dataclasses.dataclass
 class LinearSchedule:
     """Rises linearly to `peak`, stays there, then falls linearly to zero: warmup-stable-decay (Hägele et al. 2024).
@@ -95,7 +99,7 @@ class LinearSchedule:
     peak: NonNegative
     warmup_steps: Natural
     total_steps: Count
-    decay_fraction: Share = 0.7
+    decay_fraction: Fraction = 0.7
 
     def __call__(self, step: int) -> float:
         rise = (step + 1) / max(self.warmup_steps, 1)
@@ -214,6 +218,7 @@ class Optimizer:
 
 
 @gin.register
+@checked
 class Sgd(Optimizer):
     """Gradient descent with momentum.
 
@@ -239,6 +244,7 @@ class Sgd(Optimizer):
 
 
 @gin.register
+@checked
 class Adam(Optimizer):
     """Adam (Kingma and Ba 2015).
 
@@ -273,6 +279,7 @@ class Adam(Optimizer):
 
 
 @gin.register
+@checked
 class AdamW(Adam):
     """Adam with decoupled weight decay (Loshchilov and Hutter 2019), which spares biases and norms.
 
@@ -296,6 +303,7 @@ class AdamW(Adam):
 
 
 @gin.register
+@checked
 class Muon(Optimizer):
     """Muon (Jordan et al. 2024) for the encoder's matrices: Nesterov momentum, with its singular values set near 1.
 
@@ -356,6 +364,7 @@ def _orthogonalized(matrix: tf.Tensor, iterations: int) -> tf.Tensor:
 
 
 @gin.register
+@checked
 class ByPart(Optimizer):
     """Gives parts of a model their own learning rate, weight decay or optimizer.
 

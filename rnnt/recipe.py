@@ -16,6 +16,7 @@ import rnnt.features
 import rnnt.losses
 import rnnt.models  # noqa: F401
 from rnnt.config.ranges import BelowOne, Count, Natural, NonNegative, Positive, Size
+from rnnt.config.validation import checked
 from rnnt.data.loader import Augmentation, pad
 from rnnt.data.plan import BatchPlan
 from rnnt.data.shapes import StaticShapes
@@ -42,6 +43,7 @@ _METRICS = ("wer", "cer", "loss")
 
 
 @gin.register
+@checked
 @dataclasses.dataclass
 class ModelRecipe:
     """All that evaluation and inference need of a config.
@@ -115,6 +117,7 @@ def has_unbuilt_layers(layer: keras.layers.Layer) -> bool:
 
 
 @gin.register
+@checked
 @dataclasses.dataclass
 class Recipe:
     """How a model is trained. The shipped configs bind the commonest of these settings to macros.

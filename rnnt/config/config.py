@@ -148,9 +148,6 @@ class Config:
                     load_for("ModelRecipe", self._statements)
                 elif is_first:
                     load_all(self._statements)
-                if is_first:
-                    whole = validation.whole_numbers(self._needed(), self._bindings)
-                    gin.parse_config([f"{key} = {number}" for key, number in whole.items()])
                 yield
         except UserError as error:
             if (plain := _without_gins_notes(error)) is error:

@@ -37,6 +37,6 @@ Size = Annotated[int, Range(at_least=1, at_most=100_000)]
 VocabularySize = Annotated[int, Range(at_least=1, at_most=10**8)]
 NonNegative = Annotated[float, Range(at_least=0)]
 Positive = Annotated[float, Range(above=0)]
-Share = Annotated[float, Range(at_least=0, at_most=1)]
+Fraction = Annotated[float, Range(at_least=0, at_most=1)]
 BelowOne = Annotated[float, Range(at_least=0, below=1)]
 """A dropout rate, or the decay of a moving average."""

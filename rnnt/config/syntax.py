@@ -144,6 +144,11 @@ def expand(value: Any, bindings: Bindings, ignoring: Sequence[str] = (), _within
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def is_literal(value: Any) -> bool:
+    """Returns whether a value holds nothing but numbers, text and None, at any depth of lists and dicts."""
+    return all(leaf is None or type(leaf) in (bool, int, float, str) for leaf in _leaves(value))
+
+
 def _leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:

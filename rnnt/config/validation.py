@@ -3,13 +3,15 @@
 A value is as `syntax.expand` gives it: literals, lists, dicts and references, none of them built yet.
 """
 
+import functools
 import inspect
 import logging
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
+import numpy as np
 from gin import config_parser
 
 from rnnt.config import registry, syntax
@@ -17,6 +19,47 @@ from rnnt.config.ranges import Range
 from rnnt.errors import UserError, did_you_mean
 
 _log = logging.getLogger(__name__)
+
+
+Class = TypeVar("Class", bound=type)
+
+_stored_values: set[tuple[str, str]] = set()
+"""Each setting with the text of a value that its annotation forbids, but that an opened run was trained with."""
+
+
+def checked(cls: Class) -> Class:
+    """Makes a class check its constructor's numbers, texts, lists and dicts against their annotations.
+
+    A whole float such as `1e4` becomes an int where one is wanted. Other objects are not judged. A config's values are
+    checked before anything is built, by the same rule, so that the error can name their line.
+    """
+    construct = cls.__init__  # type: ignore[misc]
+    signature = inspect.signature(construct)
+
+    @functools.wraps(construct)
+    def check_and_construct(*arguments: Any, **keywords: Any) -> None:
+        call = signature.bind(*arguments, **keywords)
+        for name, value in call.arguments.items():
+            annotation = signature.parameters[name].annotation
+            call.arguments[name] = _checked_argument(f"{cls.__name__}.{name}", value, annotation)
+        construct(*call.args, **call.kwargs)
+
+    check_and_construct.__signature__ = signature  # type: ignore[attr-defined]  # Gin does not look through `wraps`.
+    cls.__init__ = check_and_construct  # type: ignore[misc]
+    return cls
+
+
+def _checked_argument(key: str, value: Any, annotation: Any) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if not syntax.is_literal(value) or isinstance(annotation, str):
+        return value
+    plain = syntax.expand(value, {})
+    if not fits(plain, annotation) and (key, repr(plain)) not in _stored_values:
+        raise UserError(f"{key} is {value!r:.200}, but it takes {describe(annotation)}.{advice(annotation)}")
+    if isinstance(value, float) and takes_whole_numbers(annotation):
+        return plain
+    return value
 
 
 def check_binding(key: str, bindings: syntax.Bindings) -> None:
@@ -125,16 +168,10 @@ def check_values(keys: Iterable[str], bindings: syntax.Bindings, allow_none: boo
         message = f"{bindings[source].origin}: {source} is {value!r:.200}, but {taker} takes {describe(annotation)}."
         if not _is_stored(key, bindings):
             raise UserError(message + advice(annotation))
+        _stored_values.add((syntax.without_scope(key), repr(value)))
         if message not in warned:
             warned.add(message)
             _log.warning("%s The run keeps its value.", message)
-
-
-def whole_numbers(keys: Iterable[str], bindings: syntax.Bindings) -> dict[str, int]:
-    """Returns as ints the floats such as `1e4` that those of `keys` get which take an int, by the key that holds it."""
-    sources = (_source(key, bindings) for key, each in _annotated(keys) if takes_whole_numbers(each))
-    values = {source: bindings[source].value for source in sources}
-    return {source: int(value) for source, value in values.items() if isinstance(value, float) and value.is_integer()}
 
 
 def _annotated(keys: Iterable[str]) -> Iterator[tuple[str, Any]]:

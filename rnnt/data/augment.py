@@ -9,6 +9,7 @@ import os
 import gin
 import numpy as np
 
+from rnnt.config.validation import checked
 from rnnt.data.audio import read as audio
 from rnnt.data.corpus import Utterance
 from rnnt.data.sources import audio_paths
@@ -22,6 +23,7 @@ _TELEPHONE_EDGES_HZ = (200, 300, 3400, 3700)  # The gain rises between the first
 
 
 @gin.register
+@checked
 class AddNoise:
     """Adds a random stretch of a random recording. It is read by seeking, and looped if it is too short.
 
@@ -63,6 +65,7 @@ class AddNoise:
 
 
 @gin.register
+@checked
 class RandomGain:
     """Scales a clip by a gain that is uniform in decibels. Samples are floats, so nothing clips.
 
@@ -87,6 +90,7 @@ class RandomGain:
 
 
 @gin.register
+@checked
 class TelephoneBand:
     """A band-pass filter of 300 to 3,400 Hz, so that a model trained on wideband speech also suits telephone calls.
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import gin
 import numpy as np
 
-from rnnt.config.ranges import Count, NonNegative, Positive, Share
+from rnnt.config.ranges import Count, Fraction, NonNegative, Positive
+from rnnt.config.validation import checked
 from rnnt.data.corpus import Corpus
 from rnnt.errors import UserError
 
@@ -50,6 +51,7 @@ class Position(NamedTuple):
 
 
 @gin.register
+@checked
 @dataclasses.dataclass
 class BatchPlan:
     """Groups utterances of similar length into updates.
@@ -72,7 +74,7 @@ class BatchPlan:
     min_seconds: NonNegative = 0.05
     max_seconds: Positive = 40.0
     max_characters: Count = 800
-    jitter: Share = 0.02
+    jitter: Fraction = 0.02
 
     def __post_init__(self) -> None:
         if self.seconds <= 0 or not self.speeds or min(self.speeds) <= 0:

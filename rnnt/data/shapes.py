@@ -8,6 +8,7 @@ from typing import NamedTuple
 import gin
 import numpy as np
 
+from rnnt.config.validation import checked
 from rnnt.data.corpus import Corpus
 from rnnt.errors import UserError
 
@@ -28,6 +29,7 @@ class Shape(NamedTuple):
 
 
 @gin.register
+@checked
 @dataclasses.dataclass
 class StaticShapes:
     """Pads each batch to one of at most `count` shapes. The updates hold the same utterances as without it.

@@ -18,6 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from rnnt.config.ranges import BelowOne
+from rnnt.config.validation import checked
 from rnnt.data.audio import read_utterance
 from rnnt.data.corpus import Corpus, Utterance, has_extras
 from rnnt.data.loader import Reader
@@ -65,6 +66,7 @@ class Spliced:
 
 
 @gin.register
+@checked
 @dataclasses.dataclass
 class Splicing:
     """Adds training utterances that are joined from the corpus's own words, in random orders.

@@ -9,6 +9,7 @@ from typing import Literal
 import gin
 import regex
 
+from rnnt.config.validation import checked
 from rnnt.data.tokenizers import UNKNOWN, HuggingFaceTokenizer, Tokenizer
 from rnnt.errors import UserError
 
@@ -137,6 +138,7 @@ class _Replacements(dict[int, str | None]):
 
 
 @gin.register
+@checked
 class TextNormalizer:
     """Brings a transcript to the form that a model learns and is scored on.
 

@@ -13,6 +13,7 @@ import gin
 import sentencepiece
 
 from rnnt.config.ranges import VocabularySize
+from rnnt.config.validation import checked
 from rnnt.errors import UserError
 from rnnt.system import files
 
@@ -73,6 +74,7 @@ class Tokenizer(abc.ABC):
 
 
 @gin.register
+@checked
 class CharacterTokenizer(Tokenizer):
     """One id for each character of the training text, and one that starts each word."""
 
@@ -126,6 +128,7 @@ class CharacterTokenizer(Tokenizer):
 
 
 @gin.register
+@checked
 class SentencePieceTokenizer(Tokenizer):
     """Word pieces. Each id is SentencePiece's plus one, so the blank never takes the place of a piece.
 
@@ -235,6 +238,7 @@ class SentencePieceTokenizer(Tokenizer):
 
 
 @gin.register
+@checked
 class HuggingFaceTokenizer(Tokenizer):
     """The word pieces of a pretrained model's `tokenizer.json`. Each id is that file's plus one.
 

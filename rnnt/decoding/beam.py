@@ -8,6 +8,7 @@ from typing import NamedTuple
 import gin
 import tensorflow as tf
 
+from rnnt.config.validation import checked
 from rnnt.decoding.beam_step import Beam, Stepper, Trellis
 from rnnt.decoding.search import (
     Frames,
@@ -47,6 +48,7 @@ class _BeamState(NamedTuple):
 
 
 @gin.register
+@checked
 @dataclasses.dataclass
 class BeamSearch(Search):
     """Keeps the `beam` best hypotheses of each utterance, and sums the alignments of equal ones.

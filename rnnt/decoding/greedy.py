@@ -13,6 +13,7 @@ import gin
 import numpy as np
 import tensorflow as tf
 
+from rnnt.config.validation import checked
 from rnnt.decoding.search import (
     Frames,
     Hypotheses,
@@ -104,6 +105,7 @@ class _Labels(NamedTuple):
 
 
 @gin.register
+@checked
 @dataclasses.dataclass
 class GreedySearch(Search):
     """Takes the likeliest token at each step.

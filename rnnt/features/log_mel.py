@@ -6,7 +6,8 @@ import gin
 import numpy as np
 import tensorflow as tf
 
-from rnnt.config.ranges import Positive, Range, Share, Size
+from rnnt.config.ranges import Fraction, Positive, Range, Size
+from rnnt.config.validation import checked
 from rnnt.errors import UserError
 from rnnt.features.base import Frontend
 from rnnt.ops.devices import op_by_op_on_gpu
@@ -52,6 +53,7 @@ class _Overlap(NamedTuple):
 
 
 @gin.register
+@checked
 class LogMel(Frontend):
     """Normalised log-mel features.
 
@@ -92,7 +94,7 @@ class LogMel(Frontend):
         bins: Size = 80,
         window_ms: Annotated[float, Range(at_least=1, at_most=1000)] = 25.0,
         hop_ms: Annotated[float, Range(at_least=1, at_most=1000)] = 10.0,
-        preemphasis: Share = 0.97,
+        preemphasis: Fraction = 0.97,
         low_hz: float = 20.0,
         high_hz: float | None = None,
         floor: Positive = 1e-7,

@@ -3,13 +3,15 @@
 import gin
 import tensorflow as tf
 
-from rnnt.config.ranges import BelowOne, Natural, Share
+from rnnt.config.ranges import BelowOne, Fraction, Natural
+from rnnt.config.validation import checked
 from rnnt.module import Module
 from rnnt.ops.random import keyed_uniform
 from rnnt.structs import Padded
 
 
 @gin.register
+@checked
 class SpecAugment(Module):
     """Sets bands and spans of the features to zero, which is their mean.
 
@@ -26,7 +28,7 @@ class SpecAugment(Module):
         frequency_masks: Natural = 2,
         frequency_width: Natural = 27,
         time_masks: Natural = 10,
-        time_fraction: Share = 0.05,
+        time_fraction: Fraction = 0.05,
         warp: BelowOne = 0.0,
     ) -> None:
         super().__init__("spec_augment")

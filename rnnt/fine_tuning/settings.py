@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from rnnt.config.ranges import Natural
+from rnnt.config.validation import checked
 from rnnt.errors import UserError
 from rnnt.fine_tuning import lora
 from rnnt.fine_tuning.transfer import LoadingPlan, Transfer
@@ -21,6 +22,7 @@ _NOT_ADAPTED = ("encoder/subsampling", "*/attention/distance")
 
 
 @gin.register
+@checked
 @dataclasses.dataclass
 class FineTuning:
     """Which weights a new run takes from another model, and which of them it trains. `finetune.gin` sets it up.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import gin
 import tensorflow as tf
 
+from rnnt.config.validation import checked
 from rnnt.losses.base import Loss, Terms
 from rnnt.losses.lattice import IMPOSSIBLE, sum_paths
 from rnnt.models.base import Joiner
@@ -14,6 +15,7 @@ from rnnt.structs import BLANK, Context, Padded
 
 
 @gin.register
+@checked
 class CtcLoss(Loss):
     """The CTC loss of a linear head on the encoder. As an auxiliary loss it helps training on small corpora converge.
 

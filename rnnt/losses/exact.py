@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import gin
 import tensorflow as tf
 
+from rnnt.config.validation import checked
 from rnnt.losses.base import Loss, Terms
 from rnnt.losses.fused import joint_scores
 from rnnt.losses.lattice import lattice_scores, never_negative
@@ -14,6 +15,7 @@ from rnnt.structs import Context, Padded
 
 
 @gin.register
+@checked
 class ExactLoss(Loss):
     """The transducer loss: minus the log-probability of the transcript, summed over all alignments.
 

@@ -6,6 +6,7 @@ import gin
 
 from rnnt.config.ranges import NonNegative
 from rnnt.config.registry import build_with
+from rnnt.config.validation import checked
 from rnnt.losses.base import Loss, build_loss
 from rnnt.losses.ctc import CtcLoss
 from rnnt.losses.exact import ExactLoss
@@ -15,6 +16,7 @@ from rnnt.structs import Batch, Context, LossOutput
 
 
 @gin.register
+@checked
 class TransducerObjective(Module):
     """The default objective: one transducer loss, and optionally CTC, on augmented features.
 

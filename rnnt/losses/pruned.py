@@ -6,6 +6,7 @@ import gin
 import tensorflow as tf
 
 from rnnt.config.ranges import Natural, NonNegative
+from rnnt.config.validation import checked
 from rnnt.errors import UserError
 from rnnt.losses.base import Loss, Terms
 from rnnt.losses.fused import joint_scores
@@ -17,6 +18,7 @@ from rnnt.structs import BLANK, Context, Padded
 
 
 @gin.register
+@checked
 class PrunedLoss(Loss):
     """The pruned transducer loss: the joiner runs only on a band of the lattice around the likely alignments.
 

@@ -7,6 +7,7 @@ import gin
 import tensorflow as tf
 
 from rnnt.config.ranges import NonNegative
+from rnnt.config.validation import checked
 from rnnt.losses.lattice import LatticeScores, Moves, lattice_scores, never_negative
 from rnnt.structs import Context
 
@@ -15,6 +16,7 @@ Regularizer = Callable[[tf.Tensor, tf.Tensor, Moves], tf.Tensor]
 
 
 @gin.register
+@checked
 @dataclasses.dataclass
 class FastEmit:
     """Makes a streaming model emit sooner, by scaling up the gradient of label arcs (Yu et al. 2021).
@@ -33,6 +35,7 @@ class FastEmit:
 
 
 @gin.register
+@checked
 @dataclasses.dataclass
 class DelayPenalty:
     """Makes a streaming model emit sooner, by favouring alignments with early labels (Kang et al. 2023).
@@ -54,6 +57,7 @@ class DelayPenalty:
 
 
 @gin.register
+@checked
 @dataclasses.dataclass
 class StepPenalty:
     """Makes a TDT model prefer long durations, by a cost for each arc: the TDT paper's logit under-normalisation.

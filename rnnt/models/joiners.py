@@ -6,6 +6,7 @@ import gin
 import tensorflow as tf
 
 from rnnt.config.ranges import BelowOne, Size
+from rnnt.config.validation import checked
 from rnnt.errors import UserError
 from rnnt.models.base import Joiner
 from rnnt.models.layers import Linear, TokenLogits, check_rate
@@ -15,6 +16,7 @@ _ACTIVATIONS = {"tanh": tf.tanh, "relu": tf.nn.relu}
 
 
 @gin.register
+@checked
 class AdditiveJoiner(Joiner):
     """An output layer on activation(frame + history), read as a softmax over blank and labels.
 
@@ -62,6 +64,7 @@ class AdditiveJoiner(Joiner):
 
 
 @gin.register
+@checked
 class HatJoiner(AdditiveJoiner):
     """The hybrid autoregressive transducer's (Variani et al. 2020): a sigmoid for the blank, a softmax over labels.
 
@@ -97,6 +100,7 @@ def _log_sigmoids(x: tf.Tensor) -> list[tf.Tensor]:
 
 
 @gin.register
+@checked
 class TdtJoiner(AdditiveJoiner):
     """The token-and-duration transducer's (Xu et al. 2023). After its V token logits come one for each duration.
 

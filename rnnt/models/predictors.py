@@ -4,6 +4,7 @@ import gin
 import tensorflow as tf
 
 from rnnt.config.ranges import BelowOne, Natural, Size
+from rnnt.config.validation import checked
 from rnnt.errors import UserError
 from rnnt.models.base import Predictor
 from rnnt.models.layers import Embedding, Linear, check_rate, dropout
@@ -12,6 +13,7 @@ from rnnt.structs import BLANK, Context, State
 
 
 @gin.register
+@checked
 class LstmPredictor(Predictor):
     """LSTM layers over an embedding, which is as wide as their output by default.
 
@@ -59,6 +61,7 @@ class LstmPredictor(Predictor):
 
 
 @gin.register
+@checked
 class StatelessPredictor(Predictor):
     """Sees only the last `history` tokens (Ghodsi et al. 2020), so it cannot learn a small corpus by heart.
 

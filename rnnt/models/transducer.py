@@ -6,6 +6,7 @@ from collections.abc import Callable
 import gin
 import tensorflow as tf
 
+from rnnt.config.validation import checked
 from rnnt.errors import UserError
 from rnnt.models.base import Encoder, Joiner, Predictor, StreamingEncoder
 from rnnt.module import Module
@@ -17,6 +18,7 @@ class CannotStream(UserError):
 
 
 @gin.register
+@checked
 class Transducer(Module):
     """Builds its parts from factories such as `@ConformerEncoder`, and hands each the sizes that follow from others.
 

@@ -44,7 +44,7 @@ class Evaluator:
     Args:
         recipe: Gives the tokenizer, the normaliser, the search, the loss and the size of a batch.
         model: Built within the scope of `hosts.strategy`. Each call of `score` uses its weights as they are then.
-        hosts: Share the batches out.
+        hosts: Fraction the batches out.
         skip_bad: Whether to leave out unreadable audio with a warning, rather than raise.
         options: Where the search differs from the recipe's.
         normalize: "model", "basic", "english" or "none". By default `default_normalization` chooses.

@@ -7,14 +7,17 @@ import shutil
 
 import gin
 import hypothesis
+import numpy as np
 import pytest
 from hypothesis import strategies as st
 
 from rnnt import Runner, train
 from rnnt.config import registry, validation
 from rnnt.config.config import Config, shipped_configs
+from rnnt.data.plan import BatchPlan
 from rnnt.errors import UserError
 from rnnt.models import ConformerEncoder
+from rnnt.optimizers import AdamW
 from rnnt.recipe import Recipe
 from rnnt.runs.folder import RunFolder
 from tests import support
@@ -198,3 +201,16 @@ PIECES = ["SEED", "Recipe.hooks", "=", " ", "\n", "%SEED", "@AdamW", "(", ")", "
 def test_any_value_is_taken_or_refused_cleanly(pieces):
     with contextlib.suppress(UserError):
         assert isinstance(Config([], ["Recipe.seed=" + "".join(pieces)]).text(), str)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: AdamW(1e-3, beta_2=1), "AdamW.beta_2 is 1, but it takes a number of at least 0 and below 1."),
+        (lambda: BatchPlan(9, speeds=(1.0, 0)), "BatchPlan.speeds is (1.0, 0), but it takes a list in which each is"),
+        (lambda: BatchPlan(np.float32(-2)), "BatchPlan.seconds is -2.0"),
+    ],
+)
+def test_a_component_that_is_built_in_python_is_checked_by_the_same_annotations(make, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        make()

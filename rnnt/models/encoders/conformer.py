@@ -14,6 +14,7 @@ import keras
 import tensorflow as tf
 
 from rnnt.config.ranges import BelowOne, Size
+from rnnt.config.validation import checked
 from rnnt.errors import UserError
 from rnnt.models.attention import Memory, SelfAttention, View
 from rnnt.models.base import Encoder, StreamingEncoder
@@ -178,6 +179,7 @@ class _Conformer(Encoder):
 
 
 @gin.register
+@checked
 class ConformerEncoder(_Conformer):
     """Subsampling, then blocks of feed-forward, attention, convolution and feed-forward modules.
 
@@ -233,6 +235,7 @@ class _Stream(NamedTuple):
 
 
 @gin.register
+@checked
 class StreamingConformerEncoder(_Conformer, StreamingEncoder):
     """A Conformer with causal convolutions, whose frames attend to their own chunk and a bounded history.
 

@@ -7,6 +7,7 @@ import gin
 import tensorflow as tf
 
 from rnnt.config.ranges import BelowOne, Positive, Size
+from rnnt.config.validation import checked
 from rnnt.errors import UserError
 from rnnt.models.base import Encoder
 from rnnt.models.depthwise import DepthwiseConv, Tiling
@@ -18,6 +19,7 @@ _PAPER = ((256, 2, 1), (256, 4, 2), (256, 4, 2), (512, 3, 1), (512, 8, 2))
 
 
 @gin.register
+@checked
 class ContextNetEncoder(Encoder):
     """Residual blocks of separable convolutions with squeeze-and-excitation, between two blocks of one layer.
 

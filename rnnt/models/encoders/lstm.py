@@ -4,6 +4,7 @@ import gin
 import tensorflow as tf
 
 from rnnt.config.ranges import BelowOne, Natural, Size
+from rnnt.config.validation import checked
 from rnnt.errors import UserError
 from rnnt.models.base import StreamingEncoder
 from rnnt.models.encoders.subsampling import stack_frames
@@ -13,6 +14,7 @@ from rnnt.structs import Context, Padded, State
 
 
 @gin.register
+@checked
 class LstmEncoder(StreamingEncoder):
     """Forward LSTM layers on stacked frames. The size of a stream's chunk never changes its output.
 

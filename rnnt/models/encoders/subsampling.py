@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from rnnt.config.ranges import Natural, Size
+from rnnt.config.validation import checked
 from rnnt.errors import UserError
 from rnnt.models.layers import Linear, scaled_uniform
 from rnnt.module import Module
@@ -135,6 +136,7 @@ def _zeroed_outside(x: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tens
 
 
 @gin.register
+@checked
 class ConvSubsampling(_Subsampling):
     """Full 3x3 convolutions, as in the Conformer: [B, T, input_width] to [B, ceil(T / stride), width].
 
@@ -153,6 +155,7 @@ class ConvSubsampling(_Subsampling):
 
 
 @gin.register
+@checked
 class DepthwiseSubsampling(_Subsampling):
     """FastConformer's (Rekesh et al. 2023): each convolution after the first is depthwise, then pointwise.
 

@@ -75,7 +75,7 @@ class FusionTuner:
         path: Of the n-gram.
         recipe: The model's. Its search gives `max_symbols`.
         model: With the weights to tune for.
-        hosts: Share the decoding. Each must make the same calls.
+        hosts: Fraction the decoding. Each must make the same calls.
         skip_bad: As for `Evaluator`.
     """
 

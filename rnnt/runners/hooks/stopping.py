@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import gin
 
+from rnnt.config.validation import checked
 from rnnt.errors import Diverged, UserError
 from rnnt.metrics import read_metrics
 from rnnt.recipe import check_metric, choose_set
@@ -21,6 +22,7 @@ _log = logging.getLogger(__name__)
 
 
 @gin.register
+@checked
 class EarlyStopping(Hook):
     """Stops training after `patience` evaluations in a row without a new lowest score.
 
