@@ -88,27 +88,26 @@ def _evaluate(flags: argparse.Namespace) -> None:
 def _evaluations(flags: argparse.Namespace) -> "Iterator[tuple[int | None, Evaluation]]":
     """Each that this host is to report, with its step if there are many."""
     from rnnt.decoding import SearchOptions
-    from rnnt.decoding.backend import asks_for_window
-    from rnnt.exports.folder import ExportFolder
-    from rnnt.models.transducer import CannotStream
     from rnnt.runners.evaluation_job import EvaluationJob, wait_for_run
 
-    options, job = SearchOptions.from_flags(flags), None
-    rest = flags.audio_root, flags.skip_bad, options, flags.normalize, flags.by, flags.segment_seconds
-    if not (ExportFolder(flags.model_dir).exists() or asks_for_window(options, can_stream=True)):
-        if flags.watch:
-            wait_for_run(flags.model_dir)
-        with contextlib.suppress(CannotStream):  # Then --chunk_ms is that of a sliding window.
-            job = EvaluationJob(flags.model_dir, flags.data, flags.gin_param, flags.devices, *rest)
-    if job is None:
-        from rnnt.runners.evaluation_job import evaluate_recognizer
-        from rnnt.runners.strategy import make_strategy
-
-        if flags.watch or (flags.devices != "auto" and make_strategy(flags.devices).num_replicas_in_sync > 1):
-            raise UserError("An export or a sliding window is scored once, on one device. Drop --watch and --devices.")
-        yield None, evaluate_recognizer(flags.model_dir, flags.checkpoint, flags.data, flags.gin_param, *rest)
-        return
-    for step, evaluation in job.watch() if flags.watch else [(None, job.score(flags.checkpoint))]:
+    options = SearchOptions.from_flags(flags)
+    if flags.watch:
+        wait_for_run(flags.model_dir)
+    job = EvaluationJob(
+        flags.model_dir,
+        flags.data,
+        checkpoint=flags.checkpoint,
+        overrides=flags.gin_param,
+        devices=flags.devices,
+        audio_root=flags.audio_root,
+        skip_bad=flags.skip_bad,
+        options=options,
+        normalize=flags.normalize,
+        by=flags.by,
+        segment_seconds=flags.segment_seconds,
+    )
+    evaluations = job.watch() if flags.watch else [(None, job.score())]
+    for step, evaluation in evaluations:
         if job.hosts.is_chief:
             yield step, evaluation
 

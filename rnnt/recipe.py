@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import gin
 import keras
@@ -15,7 +15,7 @@ import rnnt.data.augment
 import rnnt.features
 import rnnt.losses
 import rnnt.models  # noqa: F401
-from rnnt.config.ranges import BelowOne, Count, Natural, NonNegative, Positive, Size
+from rnnt.config.ranges import Count, Natural, NonNegative, Positive, Range, Size
 from rnnt.config.validation import checked
 from rnnt.data.loader import Augmentation, pad
 from rnnt.data.plan import BatchPlan
@@ -23,7 +23,7 @@ from rnnt.data.shapes import StaticShapes
 from rnnt.data.splicing import Splicing
 from rnnt.data.text import SentenceStyle, TextNormalizer, tokenize
 from rnnt.data.tokenizers import Tokenizer
-from rnnt.decoding import GreedySearch
+from rnnt.decoding import GreedySearch, Search
 from rnnt.errors import UserError
 from rnnt.fine_tuning import FineTuning
 from rnnt.losses import ExactLoss, Loss
@@ -38,8 +38,7 @@ __all__ = ["ModelRecipe", "Recipe"]
 
 _log = logging.getLogger(__name__)
 
-_PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16", "auto")
-_METRICS = ("wer", "cer", "loss")
+Metric = Literal["wer", "cer", "loss"]
 
 
 @gin.register
@@ -66,15 +65,11 @@ class ModelRecipe:
     tokenizer: Tokenizer
     model: Callable[..., Transducer]
     precision: Literal["float32", "mixed_float16", "mixed_bfloat16", "auto"] = "float32"
-    search: Callable = dataclasses.field(default_factory=GreedySearch)
+    search: Search = dataclasses.field(default_factory=GreedySearch)
     eval_loss: Callable[[], Loss] = ExactLoss
     batch_seconds: Positive = 120.0
     static_shapes: StaticShapes | None = None
     sentence_style: bool = False
-
-    def __post_init__(self) -> None:
-        if self.precision not in _PRECISIONS:
-            raise UserError(f"PRECISION is {self.precision!r}; choose one of {', '.join(_PRECISIONS)}.")
 
     @functools.cached_property
     def style(self) -> SentenceStyle:
@@ -131,7 +126,7 @@ class Recipe:
         optimizer: With its learning rate.
         eval_data: A corpus, a dict of named ones, or None.
         seed: Of the initial weights, the order of the data, augmentation and dropout.
-        accumulation_steps: The micro-batches into which each replica divides its share of an update.
+        accumulation_steps: The micro-batches into which each replica divides its part of an update.
         fine_tuning: Which weights come from another model, and which are frozen.
         splicing: `@Splicing()` adds new utterances made of the corpus's words: for a few hours of speech or less.
         waveform_augmentations: Applied in order to each training utterance's samples.
@@ -141,7 +136,7 @@ class Recipe:
         checkpoint_minutes: Also saves when this much time has passed.
         keep_last: The number of newest checkpoints that are kept.
         keep_best: The number of best checkpoints that are kept.
-        average_decay: Keeps a moving average of the weights, which evaluation and inference then use.
+        average_decay: Keeps an exponential moving average (EMA) of the weights, for evaluation and inference.
         loss_scale: Where the dynamic loss scale of mixed_float16 starts.
         loss_scale_interval: The finite updates in a row after which it doubles.
         max_skips: Training stops after this many skipped updates in a row that a lower loss scale cannot cure.
@@ -157,8 +152,8 @@ class Recipe:
         best_metric: The score that picks the best checkpoint: "wer", "cer" or "loss".
         best_set: The name of the evaluation set on which it is measured; by default the first.
         train_runner: A subclass of `TrainRunner` to make the updates, as `@Name`.
-        recompute: Runs each of the encoder's blocks again in the backward pass, rather than keep its activations.
-        held_out: Without `eval_data`, the share of the training corpus that is evaluated on instead, by speaker.
+        recompute: Gradient checkpointing: runs each of the encoder's blocks again in the backward pass.
+        held_out: Without `eval_data`, the fraction of the training corpus that is evaluated on instead, by speaker.
         evaluate_source: Saves and evaluates step 0 too, so that the best checkpoint is never worse than the start.
         share_statistics: Whether batch norm takes its statistics from all replicas together, at the price of two
             small all-reduces for each layer and micro-batch. Otherwise the result depends on the number of replicas.
@@ -167,9 +162,10 @@ class Recipe:
             The run ends with a report on its best checkpoint.
         ngram_order: With `from_scratch`, the order of an n-gram over the training text, or 0 for none. If it lowers the
             errors on the evaluation set, inference uses it by default.
+        builtin_hooks: In the place of `default_hooks()`, which log, save and evaluate. `hooks` are called beside them.
 
     Raises:
-        UserError: If there is no training corpus, or a setting is out of range.
+        UserError: If a setting is out of range, or `best_set` names no evaluation set.
     """
 
     train_data: Any
@@ -189,7 +185,7 @@ class Recipe:
     checkpoint_minutes: NonNegative | None = None
     keep_last: Count = 3
     keep_best: Natural = 1
-    average_decay: BelowOne | None = None
+    average_decay: Annotated[float, Range(above=0, below=1)] | None = None
     loss_scale: Positive = 256.0
     loss_scale_interval: Count = 1000
     max_skips: Count = 10
@@ -202,35 +198,22 @@ class Recipe:
     profile_steps: Natural = 0
     hooks: Sequence[Callable] = ()
     extra_columns: Sequence[str] = ()
-    best_metric: str = "wer"
+    best_metric: Metric = "wer"
     best_set: str | None = None
     train_runner: Callable | None = None
     recompute: bool = False
-    held_out: float = 0.0
+    held_out: Annotated[float, Range(at_least=0, at_most=0.5)] = 0.0
     evaluate_source: bool = False
     share_statistics: bool = True
     train_minutes: Positive | None = None
     from_scratch: bool = False
     ngram_order: Natural = 0
+    builtin_hooks: Sequence[Callable] | None = None
 
     def __post_init__(self) -> None:
-        if not self.train_data:
-            raise UserError("The config names no corpus. Pass --gin.TRAIN_DATA=PATH, or in Python train_data=.")
-        self.extra_columns = [self.extra_columns] if isinstance(self.extra_columns, str) else self.extra_columns
-        counts = ("train_steps", "accumulation_steps", "log_every", "eval_every", "checkpoint_every", "keep_last")
-        for name, least in (
-            dict.fromkeys(counts, 1) | {"seed": 0, "keep_best": 0, "examples": 0, "max_skips": 1}
-        ).items():
-            value = getattr(self, name)
-            if not isinstance(value, int | float) or value < least or value != int(value):
-                raise UserError(f"Recipe.{name} is {value!r}; it must be a whole number of at least {least}.")
-            setattr(self, name, int(value))
-        if self.average_decay is not None and not 0 < self.average_decay < 1:
-            raise UserError(f"Recipe.average_decay is {self.average_decay}; it must lie between 0 and 1, or be None.")
-        if not 0 <= self.held_out <= 0.5:
-            raise UserError(f"Recipe.held_out is {self.held_out}; it must be a share from 0 to 0.5.")
+        if isinstance(self.extra_columns, str):
+            self.extra_columns = [self.extra_columns]
         check_optimizer(self.optimizer)
-        check_metric("Recipe.best_metric", self.best_metric)
         if self.best_set is not None:
             choose_set("Recipe.best_set", self.best_set, self.eval_data)
 
@@ -248,9 +231,3 @@ def choose_set(setting: str, name: str | None, eval_data: Any) -> str:
     if name is not None and name not in names:
         raise UserError(f"{setting} is {name!r}, but the evaluation sets are {', '.join(names)}. Name one of them.")
     return names[0] if name is None else name
-
-
-def check_metric(setting: str, metric: str) -> None:
-    """Raises a `UserError` unless `metric` is a score that evaluation gives."""
-    if metric not in _METRICS:
-        raise UserError(f"{setting} is {metric!r}; choose one of {', '.join(_METRICS)}.")

@@ -4,7 +4,6 @@ Dimension letters: B utterances, S samples, T frames, U labels, V vocabulary wit
 D any other width, N lattice cells, K kinds of arc.
 """
 
-import collections
 import contextlib
 import copy
 import dataclasses
@@ -54,22 +53,14 @@ class Batch(NamedTuple):
         labels: [B, U] int32 token ids.
         weights: [B] float32. A row of weight 0 is filler, with no audio and no labels.
         keys: [B] int32 seeds for augmentation in the graph, drawn from the run's seed, the epoch and the utterance.
+        extras: A [B] tensor for each of `Recipe.extra_columns`, by name. Filler rows hold 0.
     """
 
     audio: Padded
     labels: Padded
     weights: tf.Tensor
     keys: tf.Tensor
-
-    @property
-    def extras(self) -> Mapping[str, tf.Tensor]:
-        """A [B] tensor for each of `Recipe.extra_columns`, by name. Filler rows hold 0."""
-        return {}
-
-    def with_extras(self, extras: Mapping[str, tf.Tensor]) -> "Batch":
-        """Returns this batch with the given `extras`: [B] tensors by name, or their specs if this is a spec."""
-        fields = self[: len(Batch._fields)]
-        return _BatchWithExtras(*fields, dict(extras)) if extras else Batch(*fields)  # type: ignore[call-arg]
+    extras: Mapping[str, tf.Tensor] = {}
 
     @classmethod
     def spec(cls) -> "Batch":
@@ -81,12 +72,6 @@ class Batch(NamedTuple):
             weights=tf.TensorSpec([None], tf.float32),
             keys=per_row,
         )
-
-
-class _BatchWithExtras(collections.namedtuple("Batch", "audio labels weights keys extras"), Batch):  # type: ignore[misc]
-    """A class of its own, so that a batch without extras still unpacks into four values."""
-
-    __slots__ = ()
 
 
 class LossOutput(NamedTuple):
@@ -112,7 +97,6 @@ class _KeyScope:
     running: bool = False
     calls: dict[str, list[int]] = dataclasses.field(default_factory=dict)
     """For each name, the ids of the sublayers that were called under it, in order."""
-    by_layer: bool = True
 
 
 @dataclasses.dataclass
@@ -170,7 +154,7 @@ class Context:
     def _for_layer(self, name: str, layer: object) -> Iterator["Context"]:
         """Yields the context for one call of `layer`."""
         scope = self._scope
-        if not (self.training and scope.by_layer):
+        if not self.training:
             yield self
             return
         calls = scope.calls.setdefault(name, [])
@@ -190,11 +174,6 @@ class Context:
             yield inner
         finally:
             inner._scope.running = False
-
-    def _counting_keys(self) -> "Context":
-        """Numbers the keys through the whole pass instead, as the runs that release 0.1.0 started do."""
-        self._scope = _KeyScope(by_layer=False)
-        return self
 
     def _key(self, draw: str, shard: tf.Tensor | int) -> tf.Tensor:
         stream = zlib.crc32(f"{self.seed}/{draw}".encode()) >> 1

@@ -1,4 +1,4 @@
-"""Trains a model, or goes on with the run in --model_dir.
+"""Trains a model, or resumes the run in --model_dir.
 
 examples:
   rnnt train --gin_file=demo.gin
@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--dry_run", action="store_true", help="try the costliest batch, estimate the time, write nothing"
     )
     flags.add_argument(
-        "--allow_changes", action="store_true", help="go on though the rate, batch, data or frozen parts have changed"
+        "--allow_changes", action="store_true", help="resume though the rate, batch, data or frozen parts have changed"
     )
     command.add_override_flags(flags)
     command.add_devices_flag(flags)
@@ -36,7 +36,7 @@ def _train(flags: argparse.Namespace) -> None:
     began = time.monotonic()  # TRAIN_MINUTES includes importing TensorFlow.
     from rnnt.metrics import read_metrics
     from rnnt.runners import Runner
-    from rnnt.runners.build import assemble
+    from rnnt.runners.build import build_parts
     from rnnt.runners.dry_run import dry_run
     from rnnt.runners.evaluation_job import serve_as_evaluator
     from rnnt.runners.hooks.final_report import describe_fine_tuning, describe_outcome
@@ -48,15 +48,23 @@ def _train(flags: argparse.Namespace) -> None:
         for line in serve_as_evaluator(config, folder.path, flags.devices, flags.audio_root, flags.skip_bad):
             print(line, flush=True)
         return
-    parts = assemble(config, folder, flags.devices, flags.audio_root, flags.skip_bad, None, flags.allow_changes, began)
+    parts = build_parts(
+        config,
+        folder,
+        flags.devices,
+        audio_root=flags.audio_root,
+        skip_bad=flags.skip_bad,
+        allow_changes=flags.allow_changes,
+        began=began,
+    )
     if flags.dry_run:
         print(dry_run(parts))
         return
     Runner(parts).train()
-    if not (parts.validation.sets and parts.hosts.is_chief):
+    if not (parts.eval_sets and parts.hosts.is_chief):
         return
     if parts.recipe.evaluate_source:
-        print(describe_fine_tuning(folder, parts.recipe, list(parts.validation.sets)))
+        print(describe_fine_tuning(folder, parts.recipe, list(parts.eval_sets)))
     if parts.recipe.from_scratch and (outcome := folder.outcome()):
         print(describe_outcome(outcome, read_metrics(folder.path)))
 

@@ -146,7 +146,9 @@ def _write_manifest(
     from rnnt.cli.transcript_io import manifest_lines
 
     inputs, ahead = itertools.tee(inputs)
-    for result, each in zip(recognizer._recognize(each.audio for each in ahead), inputs, strict=True):
+    transcriber = recognizer._transcriber
+    results = transcriber.recognize((each.audio for each in ahead), transcriber.backend.hotwords, in_segments=True)
+    for result, each in zip(results, inputs, strict=True):
         if result.error is None:
             output.print("".join(manifest_lines(each.utterance(), result, flags.model_dir)))
         yield result.error

@@ -35,9 +35,9 @@ def test_it_is_fast_only_with_the_instructions_and_onednn(cpu, monkeypatch):
 
 def test_a_recognizer_holds_its_matrices_in_it_and_says_where_that_is_slow(cpu, caplog):
     cpu.write_text(SLOW)
-    exact = Recognizer.load(FIXTURES / "tdt")._engine
+    exact = Recognizer.load(FIXTURES / "tdt")._backend
     assert "will be slow" not in caplog.text
-    rounded = Recognizer.load(FIXTURES / "tdt", overrides=["PRECISION=mixed_bfloat16"])._engine
+    rounded = Recognizer.load(FIXTURES / "tdt", overrides=["PRECISION=mixed_bfloat16"])._backend
     assert "mixed_bfloat16 will be slow here, since this CPU has no bfloat16 instructions" in caplog.text
     assert rounded.model.encoder.blocks[0].first.expand.kernel.dtype == "bfloat16"
     ours, theirs = (tf.cast(each.decoder.encode(batch(clips()[:2])).zeroed(), tf.float32) for each in (rounded, exact))
@@ -57,6 +57,6 @@ def test_fine_tuning_chooses_it_aloud_and_only_for_training(flags, wide, chosen,
     assert layer.compute_dtype == layer.kernel.dtype == ("bfloat16" if chosen else "float32")
     if chosen:
         runner.save()
-        tuned, source = (Recognizer.load(each)._engine.model.encoder for each in (runner.model_dir, FIXTURES / "tdt"))
+        tuned, source = (Recognizer.load(each)._backend.model.encoder for each in (runner.model_dir, FIXTURES / "tdt"))
         assert tuned.compute_dtype == "float32"
         np.testing.assert_array_equal(tuned.blocks[0].first.expand.kernel, source.blocks[0].first.expand.kernel)

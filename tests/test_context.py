@@ -88,8 +88,6 @@ def test_a_recomputation_whose_masks_cannot_be_told_is_refused(part, message):
         tape.gradient(output, ONES)
 
 
-def test_a_batch_has_four_fields_until_it_has_extras():
-    *_, keys = plain = Batch(1, 2, 3, 4)
-    doubled = tf.nest.map_structure(lambda x: 2 * x, plain.with_extras({"speaker": 5}))
-    assert (keys, plain.extras, doubled.keys, doubled.extras) == (4, {}, 8, {"speaker": 10})
-    assert isinstance(doubled, Batch) and doubled.with_extras({}) == (2, 4, 6, 8)
+def test_a_batchs_extras_travel_with_it():
+    doubled = tf.nest.map_structure(lambda x: 2 * x, Batch(1, 2, 3, 4, {"speaker": 5}))
+    assert (Batch(1, 2, 3, 4).extras, doubled.keys, doubled.extras) == ({}, 8, {"speaker": 10})

@@ -10,7 +10,6 @@ import soundfile
 
 from rnnt import Recognizer, compare, evaluate, lm
 from rnnt.decoding.arpa import read_arpa
-from rnnt.runs.folder import load_recipe
 from tests import support
 from tests.inference import runs
 
@@ -101,7 +100,7 @@ def test_lm_learns_from_texts_and_corpora_or_prints_their_tokens(trained, comman
     sentences = [line.replace(" ", "").replace("▁", " ").strip() for line in lines]
     assert sentences == ["one two", *(row["text"].lower() for row in rows)]
     command(lm, run, *sources, f"--output={tmp_path}/lm")
-    pieces = ["<s>", "</s>", *load_recipe(str(trained.model_dir)).tokenizer.pieces[1:]]
+    pieces = ["<s>", "</s>", *trained.model_recipe.tokenizer.pieces[1:]]
     sections = read_arpa(f"{tmp_path}/lm", {piece: i for i, piece in enumerate(pieces)})
     assert len(sections) == 4 and len(sections[0].words) == len(pieces)
 

@@ -17,6 +17,7 @@ from rnnt.errors import UserError
 from rnnt.inference import export
 from rnnt.optimizers import LinearSchedule
 from rnnt.runners import build, resolve, time_budget, training_data
+from rnnt.runners.hooks import stopping
 from rnnt.runners.hooks.final_report import write_ngram
 from rnnt.runs.folder import RunFolder
 from tests import support
@@ -134,7 +135,7 @@ def clock(monkeypatch):
         return update(*arguments)
 
     monkeypatch.setattr(training_data.Stepper, "update", slow_update)
-    for module in (build, training_data, time_budget):
+    for module in (build, training_data, time_budget, stopping):
         monkeypatch.setattr(module, "time", clock)
     return clock
 

@@ -55,7 +55,7 @@ def test_muon_is_the_same_on_replicas_with_micro_batches_and_near_it_in_float16(
         weight = runner.trainer.trainable_weights["model/encoder/blocks/0/first/expand/kernel"]
         before = weight.numpy()
         runner.train(1)
-        copies = runner._hosts.strategy.experimental_local_results(weight.value)
+        copies = runner.hosts.strategy.experimental_local_results(weight.value)
         np.testing.assert_array_equal(copies[0], copies[-1])
         return (before - weight.numpy()) / runner.recipe.optimizer.learning_rate(0)
 

@@ -22,10 +22,10 @@ from rnnt.data.loader import pad
 from rnnt.data.sources import load_corpus
 from rnnt.data.text import TextNormalizer
 from rnnt.data.tokenizers import Tokenizer
-from rnnt.decoding import BeamSearch, GreedySearch, HotwordScorer, SearchOptions
+from rnnt.decoding import BeamSearch, GreedySearch, HotwordScorer, SearchOptions, SearchResults
 from rnnt.decoding.decoder import Decoder, unbatch
 from rnnt.decoding.hotwords import HotwordTables
-from rnnt.inference.model_backend import RunEngine
+from rnnt.inference.model_backend import ModelBackend
 from rnnt.models import Transducer
 from rnnt.ops.graph import compile_step
 from rnnt.scoring.wer import Scored
@@ -37,13 +37,17 @@ normalize = TextNormalizer()
 
 def transcriber(
     model: Transducer, tokenizer: Tokenizer, frames: Sequence[np.ndarray], beam: int
-) -> Callable[[HotwordTables], list[str]]:
+) -> Callable[[HotwordTables | None], list[str]]:
     """Returns a function from hotwords to the text of each clip's [T, D] frames."""
     decoder = Decoder(model, GreedySearch() if beam == 1 else BeamSearch(beam))
     spec = Padded(tf.TensorSpec([None, None, frames[0].shape[1]]), tf.TensorSpec([None], tf.int32))
-    search = compile_step(decoder.search_whole, spec, HotwordTables.spec(tokenizer.size))
+    plain = compile_step(decoder.search_whole, spec)
+    boosted = compile_step(decoder.search_whole, spec, HotwordTables.spec(tokenizer.size))
 
-    def transcribe(hotwords: HotwordTables) -> list[str]:
+    def search(encoded: Padded, hotwords: HotwordTables | None) -> SearchResults:
+        return plain(encoded) if hotwords is None else boosted(encoded, hotwords)
+
+    def transcribe(hotwords: HotwordTables | None) -> list[str]:
         found = []
         for start in range(0, len(frames), BATCH):
             lengths = [len(each) for each in frames[start : start + BATCH]]
@@ -72,7 +76,7 @@ def measure(
     settings: Iterable[tuple[int, float]],
 ) -> Iterator[dict[str, Any]]:
     """Yields a row for each beam and weight of `settings`. A weight of 0 stands for no hotwords."""
-    references, none = [normalize(each) for each in references], HotwordTables.empty(tokenizer.size)
+    references, none = [normalize(each) for each in references], None
     counts = collections.Counter(word for line in text for word in normalize(line).split())
     searches = {1: transcriber(model, tokenizer, frames, 1)}
     greedy = searches[1](none)
@@ -108,16 +112,15 @@ def main() -> None:
     parser.add_argument("--beams", type=int, nargs="+", default=[1, 4])
     parser.add_argument("--weights", type=float, nargs="+", default=[0, 1, 2])
     flags = parser.parse_args()
-    run = RunEngine(flags.model_dir, None, [], SearchOptions())
+    run = ModelBackend.load(flags.model_dir, None, [], SearchOptions())
     clips = sorted(load_corpus(flags.data), key=lambda clip: clip.duration)
     encode = compile_step(run.decoder.encode, Batch.spec().audio)
-    with run.config.active():
-        encoded = (encode(pad([read_utterance(clip, run.sample_rate)], np.float32)) for clip in clips)
-        frames = [np.asarray(values[0, : lengths[0]], np.float32) for values, lengths in encoded]
-        text = (line for _, line in lines_of_named_file(flags.text))
-        settings = [(beam, weight) for beam in flags.beams for weight in flags.weights]
-        for row in measure(run.model, run.tokenizer, frames, [clip.text for clip in clips], text, settings):
-            print(json.dumps(row), flush=True)
+    encoded = (encode(pad([read_utterance(clip, run.sample_rate)], np.float32)) for clip in clips)
+    frames = [np.asarray(values[0, : lengths[0]], np.float32) for values, lengths in encoded]
+    text = (line for _, line in lines_of_named_file(flags.text))
+    settings = [(beam, weight) for beam in flags.beams for weight in flags.weights]
+    for row in measure(run.model, run.tokenizer, frames, [clip.text for clip in clips], text, settings):
+        print(json.dumps(row), flush=True)
 
 
 if __name__ == "__main__":

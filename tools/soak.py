@@ -22,9 +22,9 @@ def updates(steps: int) -> dict[str, Any]:
         resident = list[float]()
         runner.hooks = [lambda *_: resident.append(memory_mb("VmRSS"))]
         runner.train()
-    epoch, trainer = len(runner._stepper.data.epoch(0)), runner.trainer
+    epoch, trainer = len(runner.stepper.data.epoch(0)), runner.trainer
     functions = {"accumulate": trainer._accumulate, "reduce": trainer._reduce, "apply": trainer._apply}
-    evaluator = runner._validation.evaluator.runner
+    evaluator = runner._parts.backend.runner
     functions |= {"decode": evaluator._compiled, "eval_loss": evaluator._compiled_loss}
     return {
         "updates": runner.step,

@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import multiprocessing
-import os
 import platform
 import statistics
 import tempfile
@@ -21,12 +20,11 @@ from rapidfuzz.distance import Levenshtein
 
 from rnnt import __version__
 from rnnt.config.config import Config
-from rnnt.config.registry import build
+from rnnt.config.parser import GinText
 from rnnt.decoding.options import SearchOptions
 from rnnt.errors import Failure, PeerLost, UserError
-from rnnt.recipe import ModelRecipe
-from rnnt.runners.build import Parts, assemble
-from rnnt.runners.evaluator import Evaluator
+from rnnt.runners.build import Parts, build_parts
+from rnnt.runners.evaluator import Evaluator, ReplicatedBackend
 from rnnt.runners.faults import Watchdog
 from rnnt.runners.strategy import Hosts, describe, make_strategy
 from rnnt.runs.folder import RunFolder
@@ -152,9 +150,7 @@ def config_for(devices: str, precision: str, overrides: Sequence[str]) -> Config
     own = [*_BINDINGS, f"PRECISION = '{precision}'"]
     if devices.startswith("tpu") or Config(["demo.gin"], overrides).value("Recipe.jit_compile"):
         own.append("ModelRecipe.static_shapes = @StaticShapes()")
-    with tempfile.TemporaryDirectory() as folder:  # As overrides, those that the user's leave unused would be refused.
-        files.write(path := os.path.join(folder, "check.gin"), "\n".join(own))
-        return Config(["demo.gin", path], overrides)
+    return Config(["demo.gin", GinText("The check's config", "\n".join(own))], overrides)
 
 
 def measure_reference(overrides: Sequence[str]) -> Reference:
@@ -163,7 +159,7 @@ def measure_reference(overrides: Sequence[str]) -> Reference:
     The searches get a model that has learnt the clips by heart. An untrained one's choices are near ties, which
     rounding would decide.
     """
-    parts = _assemble("cpu", "float32", overrides)
+    parts = _build("cpu", "float32", overrides)
     trainer, batches = parts.stepper.trainer, _batches(parts)
     initial = trainer.state()
     with parts.config.active():
@@ -177,10 +173,10 @@ def measure_reference(overrides: Sequence[str]) -> Reference:
 
 def measure(devices: str, precision: str, overrides: Sequence[str], reference: Reference) -> Measured:
     """Measures on some devices, from the reference's weights. Every host must call it."""
-    return _measure(_assemble(devices, precision, overrides), reference.initial, reference.fitted)
+    return _measure(_build(devices, precision, overrides), reference.initial, reference.fitted)
 
 
-def _assemble(devices: str, precision: str, overrides: Sequence[str]) -> Parts:
+def _build(devices: str, precision: str, overrides: Sequence[str]) -> Parts:
     lines = files.read_text(files.resolve("rnnt://demo/train.jsonl")).splitlines()[:_CLIPS]
     rows = [json.loads(line) for line in lines]
     config, root = config_for(devices, precision, overrides), files.resolve("rnnt://demo")
@@ -189,7 +185,7 @@ def _assemble(devices: str, precision: str, overrides: Sequence[str]) -> Parts:
     log.setLevel(logging.WARNING)  # A run's opening lines would fall between the report's.
     try:
         with tempfile.TemporaryDirectory() as unused:
-            return assemble(config, RunFolder(unused), devices, root, False, {"train_data": rows})
+            return build_parts(config, RunFolder(unused), devices, audio_root=root, train_data=rows)
     finally:
         log.setLevel(level)
 
@@ -213,14 +209,14 @@ def _measure(parts: Parts, initial: Arrays, fitted: Arrays) -> Measured:
         changes = {name.removeprefix("weights/"): after[name] - initial[name] for name in weights}
 
         trainer.restore(fitted)
-        recipe: ModelRecipe = build(ModelRecipe)
-        recipe.tokenizer, transcripts = parts.run.tokenizer, {}
+        transcripts = {}
         for name, options in _SEARCHES.items():
-            evaluator = Evaluator(recipe, parts.model, parts.hosts, options=options)
+            backend = ReplicatedBackend(parts.model_recipe, parts.model, options, parts.run.clip_seconds, parts.hosts)
+            evaluator = Evaluator(backend, parts.hosts)
             evaluator.score(data.corpus)  # It traces, and compiles for these shapes.
-            evaluator.runner.seconds = 0.0
+            backend.runner.seconds = 0.0
             scored = evaluator.score(data.corpus)
-            transcripts[name], seconds[name] = [each.hypothesis for each in scored], evaluator.runner.seconds
+            transcripts[name], seconds[name] = [each.hypothesis for each in scored], backend.runner.seconds
     return Measured(loss, gradients, changes, np.array([each.loss for each in scored]), transcripts, seconds)
 
 

@@ -16,7 +16,7 @@ from rnnt.data.sources import audio_paths
 from rnnt.data.sources.manifest import manifest_line
 from rnnt.decoding.transcript import Transcript, Word, join_words
 from rnnt.errors import UserError
-from rnnt.inference.formats import json_line, render, safe_name
+from rnnt.inference.formats import json_line, render, safe_name, word_record
 from rnnt.inference.transcription import Recognition, Segment
 from rnnt.system import files
 from rnnt.system.outputs import STANDARD_OUTPUT, Outputs
@@ -172,7 +172,7 @@ class Output:
         live.characters += len(new)
 
     def _print_words(self, fields: Mapping[str, Any], first: int, words: Sequence[Word]) -> None:
-        listed = [dataclasses.asdict(word) for word in words]
+        listed = [word_record(word) for word in words]
         self.print(json_line({**fields, "first_word": first, "text": join_words(words), "words": listed}))
 
     def write_failure(self, fields: Mapping[str, Any], error: UserError) -> None:

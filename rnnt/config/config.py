@@ -9,12 +9,12 @@ import importlib
 import logging
 import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import gin
 
 from rnnt.config import registry, syntax, validation
-from rnnt.config.parser import Statements, is_in_base, read_config
+from rnnt.config.parser import GinText, Statements, read_config
 from rnnt.config.parser import shipped_configs as shipped_configs
 from rnnt.errors import UserError
 
@@ -80,7 +80,9 @@ class Config:
         UserError: If a file is missing or is not gin's syntax, an override is malformed, or a macro is misspelt.
     """
 
-    def __init__(self, gin_files: Iterable[str], overrides: Iterable[str] = (), search_path: Sequence[str] = ()):
+    def __init__(
+        self, gin_files: Iterable[str | GinText], overrides: Iterable[str] = (), search_path: Sequence[str] = ()
+    ):
         self._statements = read_config(gin_files, overrides, search_path)
         self._bindings = self._statements.bindings
         self._inference_only = False
@@ -106,7 +108,7 @@ class Config:
         """
         failures = import_modules(source._statements)
         imports = {text: each for text, each in source._statements.imports.items() if text not in failures}
-        own = {key: each for key, each in self._bindings.items() if not is_in_base(each.origin)}
+        own = {key: each for key, each in self._bindings.items() if each.kind != "base"}
         inherited = {key: source._bindings[key] for key in reachable(roots, source._bindings)}
         return self._with(imports | self._statements.imports, self._bindings | inherited | own)
 
@@ -128,11 +130,14 @@ class Config:
         return config
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self, allow_none: bool = False) -> Iterator[None]:
         """Within the block gin holds these bindings and no others; after it, gin holds what it did before.
 
         Blocks nest, also within a component's constructor. Entering a config that is already entered parses nothing,
         and adds to the same record of used bindings.
+
+        Args:
+            allow_none: As for `check_values`.
 
         Raises:
             UserError: If a module, component, setting or macro does not exist, if a value fails `check_values`, or
@@ -141,7 +146,7 @@ class Config:
         is_first = not self._state.is_entered
         if is_first:
             self._state = GinState()
-            self.check_values()
+            self.check_values(allow_none)
         try:
             with self._state.installed():
                 if is_first and self._inference_only:
@@ -229,7 +234,14 @@ class Config:
         default = registry.defaults(name).get(setting) if name else None
         return default.__name__ if isinstance(default, type) else syntax.expand(default, self._bindings)
 
-    def settings(self, roots: Iterable[str] | None = None, ignoring: Sequence[str] = ()) -> dict[str, str]:
+    def build(self, key: str) -> Any:
+        """Returns a bound setting's value as its component would get it, with the components that it names built."""
+        if key not in self._bindings:
+            return self.value(key)
+        with self.active(allow_none=True):
+            return copy.deepcopy(gin.query_parameter(key))  # Copying is how gin evaluates a reference.
+
+    def settings(self, roots: Iterable[str] | None = None, ignoring: Sequence[str] = ()) -> dict[str, Any]:
         """Lists what the config would build, for `differences` to compare. Its components need not be registered.
 
         Args:
@@ -237,7 +249,7 @@ class Config:
             ignoring: Macros to leave as names, so that their values do not count.
 
         Returns:
-            By key, the text of the value of each root and of each setting of the components that the roots lead to,
+            By key, the value of each root and of each setting of the components that the roots lead to,
             with defaults filled in and macros replaced.
         """
         import_modules(self._statements)
@@ -352,17 +364,17 @@ def reachable(keys: Iterable[str], bindings: syntax.Bindings) -> set[str]:
     return found
 
 
-def effective_settings(bindings: syntax.Bindings, roots: Iterable[str], ignoring: Sequence[str]) -> dict[str, str]:
-    """Returns the text of each setting that `roots` lead to, by key. `Config.settings` describes the arguments."""
-    found: dict[str, str] = {}
-    of_defaults: dict[str, str] = {}
+def effective_settings(bindings: syntax.Bindings, roots: Iterable[str], ignoring: Sequence[str]) -> dict[str, Any]:
+    """Returns the value of each setting that `roots` lead to, by key. `Config.settings` describes the arguments."""
+    found: dict[str, Any] = {}
+    of_defaults: dict[str, Any] = {}
     pending = list(roots)
     while pending:
         if (key := pending.pop()) in found:
             continue
         binding = bindings.get(key) or bindings.get(syntax.without_scope(key))
         value = syntax.expand(binding.value if binding else _default(key), bindings, ignoring)
-        found[key] = repr(value)
+        found[key] = value
         for name in syntax.components_in(value):
             keys = _keys_of(name, bindings)
             if binding:
@@ -372,19 +384,24 @@ def effective_settings(bindings: syntax.Bindings, roots: Iterable[str], ignoring
     return of_defaults | found
 
 
-def differences(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
-    """Lists what changed between two results of `Config.settings`.
+class Difference(NamedTuple):
+    """A setting that two configs give different values."""
 
-    Args:
-        before: The settings of the earlier config.
-        after: The settings of the later one.
+    key: str
+    before: Any
+    after: Any
 
-    Returns:
-        A line `KEY: OLD -> NEW` for each key that both have with different values. So a replaced component gives
-        one line, and not another for each of its settings.
+    def __str__(self) -> str:
+        return f"{self.key}: {self.before!r} -> {self.after!r}"
+
+
+def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Difference]:
+    """Lists what changed between two results of `Config.settings`, by key.
+
+    Only keys that both have count. So a replaced component is one difference, and not another for each of its settings.
     """
-    keys = sorted(key for key in before.keys() & after.keys() if before[key] != after[key])
-    return [f"{key}: {before[key]} -> {after[key]}" for key in keys]
+    found = [Difference(key, before[key], after[key]) for key in sorted(before.keys() & after.keys())]
+    return [each for each in found if each.before is not each.after and each.before != each.after]
 
 
 def _keys_of(name: str, bindings: syntax.Bindings) -> list[str]:

@@ -49,17 +49,23 @@ def shipped_configs() -> list[str]:
     return [os.path.relpath(path, _SHIPPED) for path in files.glob(f"{_SHIPPED}/**/*.gin")]
 
 
-def is_in_base(origin: str) -> bool:
-    """Says whether a binding's origin is a line of the shipped `base.gin`."""
-    return os.path.realpath(origin.rpartition(", line ")[0]) == os.path.realpath(os.path.join(_SHIPPED, "base.gin"))
-
-
 def shipped_summary(name: str) -> str:
     """Returns the comment on the first line of `name`, which is one of `shipped_configs()`."""
     return files.read_text(os.path.join(_SHIPPED, name)).splitlines()[0].removeprefix("# ")
 
 
 _KEY = re.compile(r"[A-Za-z_][\w./]*")
+
+
+class GinText(NamedTuple):
+    """Gin statements that the package itself has written, which `Config` takes in the place of a file.
+
+    Attributes:
+        name: What messages call them.
+    """
+
+    name: str
+    text: str
 
 
 class Statements(NamedTuple):
@@ -76,13 +82,17 @@ class Statements(NamedTuple):
     overridden: list[str]
 
 
-def read_config(gin_files: Iterable[str], overrides: Iterable[str], search_path: Sequence[str]) -> Statements:
+def read_config(gin_files: Iterable[str | GinText], overrides: Iterable[str], search_path: Sequence[str]) -> Statements:
     """Reads the files in order, and then applies the overrides. `Config` describes the arguments and errors."""
     config = Statements({}, {}, [])
     written: list[tuple[str, Binding]] = []
     for name in gin_files:
-        path = find_config(os.fspath(name), ["", *search_path], "--gin_file")
-        for statement, origin, kind in _read_file(path, search_path, ()):
+        if isinstance(name, GinText):
+            statements = _read_text(name, "other", search_path, ())
+        else:
+            path = find_config(os.fspath(name), ["", *search_path], "--gin_file")
+            statements = _read_file(path, search_path, ())
+        for statement, origin, kind in statements:
             if isinstance(statement, config_parser.ImportStatement):
                 config.imports[statement.format()] = Import(statement.module, origin)
             elif isinstance(statement, config_parser.BindingStatement):
@@ -105,7 +115,13 @@ def _read_file(path: str, search_path: Sequence[str], including: tuple[str, ...]
         text = files.read_text(path)
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    kind = _kind(path)
+    return _read_text(GinText(path, text), _kind(path), search_path, including)
+
+
+def _read_text(
+    source: GinText, kind: str, search_path: Sequence[str], including: tuple[str, ...]
+) -> Iterator[tuple[Any, str, Any]]:
+    path, text = source
     for statement in syntax.parse(text, path):
         origin = f"{path}, line {statement.location.line_num}"
         if isinstance(statement, config_parser.IncludeStatement):
@@ -119,6 +135,8 @@ def _kind(path: str) -> str:
     folder, name = os.path.split(path)
     if name == "config.gin" and files.exists(os.path.join(folder, "run.json")):
         return "stored"
+    if os.path.realpath(path) == os.path.realpath(os.path.join(_SHIPPED, "base.gin")):
+        return "base"
     return "other" if is_shipped(path) else "own"
 
 

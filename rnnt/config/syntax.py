@@ -36,12 +36,13 @@ class Binding(NamedTuple):
     """The right side of `KEY = VALUE`, and the file and line or the override that it came from.
 
     Attributes:
-        kind: "own" for a line of a user's file, "stored" for one of a run folder's config, and otherwise "other".
+        kind: "own" for a line of a user's file, "stored" for one of a run folder's config, "base" for one of
+            `base.gin`, and otherwise "other".
     """
 
     value: Any
     origin: str
-    kind: Literal["own", "stored", "other"] = "other"
+    kind: Literal["own", "stored", "base", "other"] = "other"
 
 
 class Import(NamedTuple):

@@ -46,7 +46,7 @@ class Loader:
         skipped: The indices of the unreadable utterances.
         extras: For each extra column, [N] values for the N utterances of `corpus`. They go into `Batch.extras`.
         skip_log: Is told once of each unreadable utterance.
-        rounding: Without `shapes`, it pads each batch to a shape that recurs.
+        rounding: Without `shapes`, it pads each batch to a shape that recurs. With neither, to its longest row.
     """
 
     corpus: Corpus
@@ -111,7 +111,8 @@ class Loader:
             labels=pad([example[1] if example else [] for example in examples], np.int32, labels),
             weights=real.astype(np.float32),
             keys=np.pad(draws.keys, filler),
-        ).with_extras(extras)
+            extras=extras,
+        )
 
     def _example(self, index: int, speed: float, key: int) -> tuple[np.ndarray, list[int]] | None:
         utterance = self.corpus[index]

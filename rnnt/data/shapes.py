@@ -8,9 +8,9 @@ from typing import NamedTuple
 import gin
 import numpy as np
 
+from rnnt.config.ranges import Count
 from rnnt.config.validation import checked
 from rnnt.data.corpus import Corpus
-from rnnt.errors import UserError
 
 __all__ = ["StaticShapes"]
 
@@ -36,16 +36,9 @@ class StaticShapes:
 
     Attributes:
         count: More shapes mean less padding, and more compilations.
-
-    Raises:
-        UserError: If `count` is below 1.
     """
 
-    count: int = 8
-
-    def __post_init__(self) -> None:
-        if self.count < 1:
-            raise UserError(f"StaticShapes.count is {self.count}; it must be at least 1.")
+    count: Count = 8
 
     def ladder(
         self, durations: np.ndarray, labels: np.ndarray, speeds: Sequence[float], budget: float, parts: int

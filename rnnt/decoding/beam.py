@@ -8,18 +8,17 @@ from typing import NamedTuple
 import gin
 import tensorflow as tf
 
+from rnnt.config.ranges import Count
 from rnnt.config.validation import checked
 from rnnt.decoding.beam_step import Beam, Stepper, Trellis
 from rnnt.decoding.search import (
     Frames,
-    Hypotheses,
     Scorer,
     Search,
     SearchResults,
     concatenate_labels,
     concatenate_valid,
     expand_all,
-    search_offline,
 )
 from rnnt.errors import UserError
 from rnnt.models.transducer import Transducer
@@ -60,51 +59,30 @@ class BeamSearch(Search):
 
     Attributes:
         beam: Hypotheses kept. With 1, and a model without durations, the search is greedy.
-        nbest: Hypotheses that `results` and `ranked` return; by default `beam`.
+        nbest: Hypotheses that `results` returns; by default `beam`.
         max_symbols: The most labels on one frame, so that search ends even if the blank is never likely.
         token_bonus: Added to the score for each label. It offsets a language model's liking for short texts.
         scorers: Such as a language model and hotwords.
         settle_frames: In a stream, the age in encoder frames at which the best hypothesis's labels become final.
 
     Raises:
-        UserError: If a count is not a whole number of at least 1, or `nbest` exceeds `beam`.
+        UserError: If `nbest` exceeds `beam`.
     """
 
-    beam: int = 4
-    nbest: int | None = None
-    max_symbols: int = 10
+    beam: Count = 4
+    nbest: Count | None = None
+    max_symbols: Count = 10
     token_bonus: float = 0.0
     scorers: Sequence[Scorer] = ()
-    settle_frames: int = 100
+    settle_frames: Count = 100
 
     def __post_init__(self) -> None:
-        counts = {name: getattr(self, name) for name in ("beam", "max_symbols", "settle_frames")}
-        for name, value in (counts | {"nbest": self._places}).items():
-            if not isinstance(value, int) or value < 1:
-                raise UserError(f"BeamSearch.{name} is {value!r}; it must be a whole number of at least 1.")
         if self._places > self.beam:
             raise UserError(f"A beam of {self.beam} cannot give the {self.nbest} best. Pass --beam={self.nbest}.")
 
     @property
     def _places(self) -> int:
         return self.beam if self.nbest is None else self.nbest
-
-    def __call__(self, model: Transducer, encoded: Padded) -> Hypotheses:
-        """Returns the best hypothesis of each of the whole utterances in the [B, T, D] frames `encoded`."""
-        return Hypotheses(*(part[:, 0] for part in self.ranked(model, encoded)[0]))
-
-    def ranked(self, model: Transducer, encoded: Padded) -> tuple[Hypotheses, tf.Tensor]:
-        """Searches whole utterances.
-
-        Args:
-            model: Its predictor and joiner score the hypotheses.
-            encoded: [B, T, D] encoder frames.
-
-        Returns:
-            The N best hypotheses, with [B, N, ...] fields, and their [B, N] scores, as `results` gives them.
-        """
-        results = search_offline(self, model, encoded)
-        return Hypotheses(*results[:4]), results.scores
 
     def initial_state(self, model: Transducer, batch_size: tf.Tensor | int) -> State:
         """Returns a beam for each of `batch_size` utterances, with the empty text in its first slot."""

@@ -13,6 +13,7 @@ import gin
 import numpy as np
 import tensorflow as tf
 
+from rnnt.config.ranges import Count
 from rnnt.config.validation import checked
 from rnnt.decoding.search import (
     Frames,
@@ -24,7 +25,6 @@ from rnnt.decoding.search import (
     expand_all,
     start_states,
 )
-from rnnt.errors import UserError
 from rnnt.models.base import Joiner
 from rnnt.models.transducer import Transducer
 from rnnt.ops.graph import choose_rows, shaped_like
@@ -120,25 +120,14 @@ class GreedySearch(Search):
         scorers: Such as a language model and hotwords. They help to choose among the labels wherever the model prefers
             a label to the blank. They have no say in that, since a search that cannot go back would turn every
             penalty into a deletion.
-
-    Raises:
-        UserError: If a count is below 1.
     """
 
-    max_symbols: int = 10
-    lookahead: int = 6
+    max_symbols: Count = 10
+    lookahead: Count = 6
     scorers: Sequence[Scorer] = ()
 
-    def __post_init__(self) -> None:
-        if min(self.max_symbols, self.lookahead) < 1:
-            raise UserError("GreedySearch.max_symbols and GreedySearch.lookahead must be at least 1.")
-
-    def __call__(self, model: Transducer, encoded: Padded) -> Hypotheses:
-        """Returns the labels of each of the whole utterances in the [B, T, D] frames `encoded`."""
-        return self.resume(model, encoded, self.initial_state(model, tf.shape(encoded.values)[0]))[0]
-
     def initial_state(self, model: Transducer, batch_size: tf.Tensor | int) -> GreedyState:
-        """Returns the state of `batch_size` utterances before their first frame, for `advance` or `resume`."""
+        """Returns the state of `batch_size` utterances before their first frame."""
         zeros = tf.zeros([batch_size], tf.int32)
         scorers = start_states(self.scorers, batch_size)
         return GreedyState(zeros + BLANK, model.predictor.initial_state(batch_size), zeros, scorers)
@@ -146,11 +135,7 @@ class GreedySearch(Search):
     def advance(self, model: Transducer, encoded: Padded, state: State) -> State:
         """Searches the next [B, T, D] frames. The state that it returns holds every label since the last `flush`."""
         position = state.position if isinstance(state, _Progress) else state
-        if type(self).resume is GreedySearch.resume:
-            hypotheses, durations, position = self._search(model, encoded, position)
-        else:  # A subclass's own loop, whose result has no room for durations.
-            (hypotheses, position), durations = self.resume(model, encoded, position), None
-        labels = SearchResults.of(hypotheses, durations)
+        labels, position = self._search(model, encoded, position)
         if not isinstance(state, _Progress):
             return _Progress(position, labels, encoded.lengths)
         labels = labels._replace(frames=labels.frames + state.frames_seen[:, None, None])
@@ -169,24 +154,8 @@ class GreedySearch(Search):
         """
         return self.results(state), state.position
 
-    def resume(self, model: Transducer, encoded: Padded, state: GreedyState) -> tuple[Hypotheses, GreedyState]:
-        """Searches the next chunk of each utterance: `advance` and `flush` in one call.
-
-        Args:
-            model: Its predictor and joiner choose the labels.
-            encoded: [B, T, D] the chunk's encoder frames.
-            state: From `initial_state`, or from the call before.
-
-        Returns:
-            The chunk's labels, whose frames count from its start, and the state after it.
-        """
-        hypotheses, _, state = self._search(model, encoded, state)
-        return hypotheses, state
-
-    def _search(
-        self, model: Transducer, encoded: Padded, state: GreedyState
-    ) -> tuple[Hypotheses, tf.Tensor | None, GreedyState]:
-        """As `resume`, with the labels' [B, U] durations in between, if the joiner predicts them."""
+    def _search(self, model: Transducer, encoded: Padded, state: GreedyState) -> tuple[SearchResults, GreedyState]:
+        """Returns the labels of a chunk, whose frames count from its start, and the position after it."""
         frames = Frames.of(model.joiner.project_encoder(encoded.zeroed()), encoded.lengths)
         batch_size = state.frame.shape[0] or tf.shape(state.frame)[0]  # An export needs it static.
         width = tf.shape(encoded.values)[1] * self.max_symbols + 1  # The last place only ever takes a blank.
@@ -208,7 +177,7 @@ class GreedySearch(Search):
         state = state._replace(
             token=tf.cast(state.token, tf.int32), frame=tf.cast(state.frame - frames.lengths, tf.int32)
         )
-        return found, durations if model.joiner.durations else None, state
+        return SearchResults.of(found, durations if model.joiner.durations else None), state
 
     def _turn(
         self,

@@ -9,11 +9,10 @@ from collections.abc import Callable
 from rnnt.data.tokenizers import Tokenizer
 from rnnt.decoding.beam import BeamSearch
 from rnnt.decoding.greedy import GreedySearch
-from rnnt.decoding.hotwords import Hotwords, HotwordScorer
+from rnnt.decoding.hotwords import Hotwords, HotwordScorer, HotwordTables
 from rnnt.decoding.ngram import NgramScorer
-from rnnt.decoding.search import Scorer, SearchLike
+from rnnt.decoding.search import Search
 from rnnt.errors import UserError
-from rnnt.models.base import Joiner
 
 _LM_WEIGHT = 0.3
 _HOTWORD_WEIGHT = 2.0
@@ -32,8 +31,8 @@ class SearchOptions:
         lm_weight: Of its log-probabilities; 0.3 by default.
         hotwords: A file of phrases, or a list of them. One that ends as "Paris :3" has its own weight.
         hotword_weight: The bonus for each token of the other phrases; 2 by default.
-        chunk_ms: A streaming encoder's attention chunk, or else the chunk of a sliding window. `build` leaves it and
-            the next two to the caller, who runs the encoder.
+        chunk_ms: A streaming encoder's attention chunk, or else the chunk of a sliding window. It and the next two
+            are for the back end, which runs the encoder.
         left_context_ms: The audio that a sliding window holds before its chunk.
         right_context_ms: And after it.
         token_bonus: Added to a beam search's score for each token, against the deletions that `lm` causes.
@@ -75,30 +74,50 @@ class SearchOptions:
         """Reads the options from a parsed command line, in which each is an attribute."""
         return cls(**{field.name: getattr(flags, field.name, None) for field in dataclasses.fields(cls)})
 
-    def build(
-        self, default_search: SearchLike, tokenizer: Tokenizer, normalizer: Callable[[str], str], joiner: Joiner
-    ) -> SearchLike:
-        """Makes the search that the options describe.
+    def make_search(self, configured: Search, tokenizer: Tokenizer, has_durations: bool) -> Search:
+        """Makes the search that the options describe, with their language model. Hotwords are an input of it.
 
         Args:
-            default_search: The config's `ModelRecipe.search`. It is returned as it is unless an option asks for
-                another, which then inherits its settings.
-            tokenizer: The model's, which spells the hotwords and names the language model's words.
-            normalizer: Brings a hotword to the form of the model's transcripts.
-            joiner: The model's, for its `durations`. Every search takes every joiner.
+            configured: The config's `ModelRecipe.search`. It is returned as it is unless an option asks for another,
+                which then inherits its settings.
+            tokenizer: The model's, whose pieces are the language model's words.
+            has_durations: Whether the model is a TDT.
 
         Raises:
-            UserError: If the language model or hotwords are unusable, or `lm_weight` has no language model to weigh.
+            UserError: If the language model is unusable, or `lm_weight` has none to weigh.
         """
         if self.lm_weight is not None and self.lm is None:
             raise UserError("--lm_weight does nothing without --lm. Pass both or neither.")
-        search = self._choose(default_search, bool(getattr(joiner, "durations", ())))
-        if not isinstance(search, GreedySearch | BeamSearch):
+        search = self._choose(configured, has_durations)
+        if self.lm is None:
             return search
-        scorers = self._scorers(tokenizer, normalizer)
-        return dataclasses.replace(search, scorers=(*search.scorers, *scorers)) if scorers else search
+        weight = _LM_WEIGHT if self.lm_weight is None else self.lm_weight
+        return search.with_scorer(NgramScorer(os.fspath(self.lm), tokenizer.pieces, weight))
 
-    def _choose(self, default: SearchLike, has_durations: bool) -> SearchLike:
+    def make_hotwords(self, tokenizer: Tokenizer, normalizer: Callable[[str], str]) -> HotwordTables | None:
+        """Returns the hotwords as a search takes them, or None if there are none.
+
+        Args:
+            tokenizer: The model's, which spells them.
+            normalizer: Brings a phrase to the form of the model's transcripts.
+
+        Raises:
+            UserError: If a phrase is unusable, or a file holds none.
+        """
+        if self.hotwords is None:
+            return None
+        is_file = isinstance(self.hotwords, str | os.PathLike)
+        if not is_file and not list(self.hotwords):  # type: ignore[arg-type]
+            return None
+        weight = _HOTWORD_WEIGHT if self.hotword_weight is None else self.hotword_weight
+        return HotwordScorer(self.hotwords, tokenizer, normalizer, weight).tables
+
+    def asks_for_window(self, can_stream: bool) -> bool:
+        """Whether the options describe a sliding window, rather than the attention chunk of a streaming model."""
+        has_context = self.left_context_ms is not None or self.right_context_ms is not None
+        return has_context or (self.chunk_ms is not None and not can_stream)
+
+    def _choose(self, default: Search, has_durations: bool) -> Search:
         needs_beam = any(option is not None for option in (self.nbest, self.lm, self.hotwords, self.token_bonus))
         if self.beam is None and not needs_beam:
             return default
@@ -113,16 +132,3 @@ class SearchOptions:
         usual = _TDT_HOTWORD_BEAM if has_durations and self.hotwords is not None and base is not default else base.beam
         beam = self.beam or max(usual, self.nbest or 1)
         return dataclasses.replace(base, beam=beam, nbest=self.nbest, token_bonus=token_bonus)
-
-    @property
-    def _hotword_weight(self) -> float:
-        return _HOTWORD_WEIGHT if self.hotword_weight is None else self.hotword_weight
-
-    def _scorers(self, tokenizer: Tokenizer, normalizer: Callable[[str], str]) -> list[Scorer]:
-        scorers: list[Scorer] = []
-        if self.lm is not None:
-            weight = _LM_WEIGHT if self.lm_weight is None else self.lm_weight
-            scorers.append(NgramScorer(os.fspath(self.lm), tokenizer.pieces, weight))
-        if self.hotwords is not None:
-            scorers.append(HotwordScorer(self.hotwords, tokenizer, normalizer, self._hotword_weight))
-        return scorers

@@ -3,11 +3,13 @@
 Dimension letters: B utterances, T encoder frames, N hypotheses of an utterance, U labels.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+import copy
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, Self, final
 
 import tensorflow as tf
 
+from rnnt.errors import UserError
 from rnnt.models.transducer import Transducer
 from rnnt.structs import Padded, State
 
@@ -131,13 +133,25 @@ class Search:
         """
         raise NotImplementedError
 
+    def with_scorer(self, scorer: Scorer) -> Self:
+        """Returns a copy whose `scorers` end with one more. That is how a language model and hotwords reach a search.
+
+        Raises:
+            UserError: If the search has no attribute `scorers`.
+        """
+        if not hasattr(self, "scorers"):
+            raise UserError(
+                f"{type(self).__name__} has no `scorers`, so it takes neither hotwords nor a language model. "
+                "Give it that attribute, or load the model with beam=4."
+            )
+        search = copy.copy(self)
+        vars(search)["scorers"] = (*self.scorers, scorer)
+        return search
+
+    @final
     def __call__(self, model: Transducer, encoded: Padded) -> Hypotheses:
         """Returns the best hypothesis of each of the whole utterances in the [B, T, D] frames `encoded`."""
         return search_offline(self, model, encoded).best()
-
-
-SearchLike = Search | Callable[[Transducer, Padded], Hypotheses]
-"""A `Search`, or a function that searches whole utterances."""
 
 
 def search_offline(search: Search, model: Transducer, encoded: Padded) -> SearchResults:

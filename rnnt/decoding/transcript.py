@@ -5,7 +5,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
@@ -34,13 +34,7 @@ class Word:
     start: float
     end: float
     confidence: float
-    separator: ClassVar[str] = " "
-
-
-class JoinedWord(Word):
-    """A word that follows the one before it without a space."""
-
-    separator = ""
+    separator: str = dataclasses.field(default=" ", repr=False)
 
 
 def join_words(words: Iterable[Word]) -> str:
@@ -179,5 +173,6 @@ def timed_word(tokenizer: Tokenizer, hypothesis: Hypothesis, span: WordSpan, tim
     spoken = [i for i, token in enumerate(tokens) if not is_punctuation(tokenizer.pieces[token].strip(WORD_START))]
     first, last = (spoken[0], spoken[-1]) if spoken else (0, -1)
     end = frames[last] + max(durations[last], 1)
-    kind = JoinedWord if span.joined else Word
-    return kind(span.text, timeline.at(frames[first]), timeline.at(end), round(math.exp(sum(log_probs)), 4))
+    confidence = round(math.exp(sum(log_probs)), 4)
+    separator = "" if span.joined else " "
+    return Word(span.text, timeline.at(frames[first]), timeline.at(end), confidence, separator)

@@ -11,14 +11,15 @@ import tensorflow as tf
 from rnnt.data.loader import pad
 from rnnt.data.text import TextNormalizer
 from rnnt.data.tokenizers import WORD_START
-from rnnt.decoding import BeamSearch, GreedySearch, SearchOptions
-from rnnt.decoding.backend import Chunker, ChunkLabels, ChunkSearch, Window, asks_for_window, sliding_chunker
-from rnnt.decoding.decoder import CallHotwords, Decoder, Hypothesis, unbatch
+from rnnt.decoding import GreedySearch, SearchOptions
+from rnnt.decoding.backend import Backend, Clip, Decoded
+from rnnt.decoding.chunker import Chunker, ChunkSearch, Window, hotword_input, hotword_signature
+from rnnt.decoding.decoder import Decoder, Hypothesis, unbatch
 from rnnt.decoding.hotwords import HotwordTables
 from rnnt.errors import UserError
 from rnnt.exports.folder import ExportFolder, Settings
-from rnnt.exports.runtimes import Call, backend, import_for, unreadable
-from rnnt.models import Joiner, Transducer
+from rnnt.exports.runtimes import Call, import_for, runtime_of, unreadable
+from rnnt.models import Transducer
 from rnnt.ops.graph import compile_step
 from rnnt.structs import BLANK, Context, Padded, State
 from rnnt.system import files
@@ -109,84 +110,102 @@ def _in_graph(call: Call, widths: Mapping[str, int], format: str) -> Callable[..
     return op
 
 
-class ExportEngine:
-    """An `Engine` that takes one clip at a time.
-
-    Plain greedy search is built into the export. Any other runs here, on the export's encoder, predictor and joiner.
-    """
-
-    batch_seconds = 0.0
+class _ExportedBackend(Backend):
+    """What the back ends of all formats read from an export's folder."""
 
     def __init__(self, folder: ExportFolder, options: SearchOptions) -> None:
-        self._path, self._settings = folder.path, folder.settings()
-        is_chunked = self._settings.chunk_ms is not None or self._settings.stream is not None
-        self._options, self.slides = options, asks_for_window(options, is_chunked)
-        if not self.slides and options.chunk_ms not in (None, self._settings.chunk_ms):
-            raise UserError(
-                f"{self._path} is an export, with its chunk built in, so it cannot take --chunk_ms={options.chunk_ms}. "
-                "Export the run with it, or leave it out."
-            )
-        self.tokenizer = folder.load_tokenizer(self._settings.tokenizer)
-        self.sample_rate, self.frame_seconds = self._settings.sample_rate, self._settings.frame_seconds
-        self._built_in = GreedySearch(self._settings.max_symbols)
-        normalizer = TextNormalizer(case="keep", punctuation="keep")  # Hotwords match whatever those are.
-        search = options.build(self._built_in, self.tokenizer, normalizer, cast(Joiner, self._settings))
-        self.nbest = search.nbest if isinstance(search, BeamSearch) else None
-        self.hotwords = CallHotwords(search, options, self.tokenizer, normalizer)
-        streams = None not in (self._settings.chunk_ms, self._settings.stream)
-        self.decodes_as_stream = self.slides or (streams and isinstance(search, GreedySearch))
-        self._function = functools.cache(backend(self._settings.format).load(folder.path))
-        self._function("transcribe" if self._is_built_in(self.hotwords.default) and not self.slides else "encoder")
+        settings = folder.settings()
+        tokenizer = folder.load_tokenizer(settings.tokenizer)
+        normalizer = TextNormalizer(**settings.normalizer) if settings.normalizer else None
+        self._built_in = GreedySearch(settings.max_symbols)
+        super().__init__(tokenizer, normalizer, options, self._built_in, bool(settings.durations))
+        self.sample_rate = settings.sample_rate
+        self.frame_seconds = settings.frame_seconds
+        self._path = folder.path
+        self._settings = settings
 
     def segment_seconds(self) -> float:
         return self._settings.segment_seconds
 
-    def decode(self, clips: Sequence[np.ndarray], hotwords: HotwordTables | None = None) -> list[list[Hypothesis]]:
-        if self._is_built_in(hotwords := hotwords or self.hotwords.default):
-            return [[hypothesis_of(self._function("transcribe")(audio=clip))] for clip in clips]
-        encoded = (self._function("encoder")(audio=clip)["encoded"] for clip in clips)
-        return [
-            unbatch(self._search_whole(Padded(x[None], np.array([len(x)], np.int32)), hotwords))[0] for x in encoded
-        ]
 
-    def chunker(self) -> Chunker:
-        return self._chunker
+class ExportBackend(_ExportedBackend):
+    """Runs a SavedModel, TFLite or ONNX export, one clip at a time.
 
-    @functools.cached_property
-    def _chunker(self) -> Chunker:
-        if self.slides or (sizes := self._settings.stream) is None:
-            encoder = self._function("encoder")
-            return sliding_chunker(
-                self, lambda clips: [encoder(audio=clip)["encoded"] for clip in clips], self._search, self._options
+    Plain greedy search is built into the export. Any other runs here, on the export's encoder, predictor and joiner.
+    """
+
+    def __init__(self, folder: ExportFolder, options: SearchOptions) -> None:
+        super().__init__(folder, options)
+        settings = self._settings
+        has_chunk = settings.chunk_ms is not None
+        has_stream = settings.stream is not None
+        self.slides = options.asks_for_window(has_chunk or has_stream)
+        if not self.slides and options.chunk_ms not in (None, settings.chunk_ms):
+            raise UserError(
+                f"{self._path} is an export, with its chunk built in, so it cannot take --chunk_ms={options.chunk_ms}. "
+                "Export the run with it, or leave it out."
             )
-        initial = np.zeros([1, sizes["state_size"]], np.float32)
-        after, delay = sizes["window"] - sizes["advance"], sizes.get("delay", 0)
+        self.decodes_as_stream = self.slides or (has_chunk and has_stream and isinstance(self.search, GreedySearch))
+        self._function = functools.cache(runtime_of(settings.format).load(folder.path))
+        self._search_graph = functools.cache(self._trace_search)
+        # So that a damaged export fails now, rather than as the fault of the first recording.
+        self._function("transcribe" if self._is_built_in(self.hotwords) and not self.slides else "encoder")
+
+    def decode(self, clips: Sequence[Clip], hotwords: HotwordTables | None = None) -> list[Decoded]:
+        return [Decoded(self._hypotheses(clip.samples, hotwords)) for clip in clips]
+
+    def _hypotheses(self, samples: np.ndarray, hotwords: HotwordTables | None) -> list[Hypothesis]:
+        if self._is_built_in(hotwords):
+            return [hypothesis_of(self._function("transcribe")(audio=samples))]
+        frames = self._encode(samples)
+        encoded = Padded(frames[None], np.array([len(frames)], np.int32))
+        results = self._search_graph(hotwords is not None)(encoded, hotword_input(hotwords))
+        return unbatch(results)[0]
+
+    def _encode(self, samples: np.ndarray) -> np.ndarray:
+        return self._function("encoder")(audio=samples)["encoded"]
+
+    def _make_chunker(self) -> Chunker:
+        sizes = self._settings.stream
+        if self.slides or sizes is None:
+            return self._sliding_chunker(lambda clips: [self._encode(clip) for clip in clips], self._chunk_search())
+        advance = sizes["advance"]
+        after = sizes["window"] - advance
+        delay = sizes.get("delay", 0)
         if "chunk" not in sizes:
-            return Chunker(sizes["advance"], after, initial, self._step_built_in, delay, None, self._check_built_in)
+            return Chunker(advance, after, self._built_in_state, self._step_built_in, delay)
+        return self._chunk_search().chunker(self._encode_chunks, self._stream_state(), advance, after, delay)
 
-        def encode(windows: Sequence[Window]) -> list[tuple[np.ndarray, State]]:
-            return [(x["encoded"][: x["valid_frames"][0]], x["new_state"]) for x in map(self._stream, windows)]
+    def _encode_chunks(self, windows: Sequence[Window]) -> list[tuple[np.ndarray, State]]:
+        chunks = []
+        for outputs in map(self._stream, windows):
+            frames = outputs["encoded"][: outputs["valid_frames"][0]]
+            chunks.append((frames, outputs["new_state"]))
+        return chunks
 
-        return self._search.after(encode, initial, advance=sizes["advance"], after=after, delay=delay)
-
-    def _step_built_in(self, windows: Sequence[Window]) -> list[tuple[ChunkLabels, State]]:
+    def _step_built_in(self, windows: Sequence[Window]) -> list[tuple[list[Hypothesis], State]]:
         """For an export whose `stream` does not say which of its frames are real, so that no other search can."""
-        return [(ChunkLabels(hypothesis_of(outputs)), outputs["new_state"]) for outputs in map(self._stream, windows)]
+        return [([hypothesis_of(outputs)], outputs["new_state"]) for outputs in map(self._stream, windows)]
 
-    def _check_built_in(self, hotwords: HotwordTables) -> None:
+    def _built_in_state(self, hotwords: HotwordTables | None) -> np.ndarray:
         if not self._is_built_in(hotwords):
             raise UserError(
                 f"{self._path} is from an earlier release, and streams only with plain greedy search. "
                 "Export the run again, or leave out --beam, --nbest, --lm and --hotwords."
             )
+        return self._stream_state()
+
+    def _stream_state(self) -> np.ndarray:
+        assert self._settings.stream
+        return np.zeros([1, self._settings.stream["state_size"]], np.float32)
 
     def _stream(self, window: Window) -> dict[str, np.ndarray]:
         assert self._settings.stream
         audio, length = pad([window.samples], np.float32, self._settings.stream["window"])
         return self._function("stream")(audio=audio[0], length=length, state=window.state)
 
-    def _is_built_in(self, hotwords: HotwordTables) -> bool:
-        return self.hotwords.search == self._built_in and not len(hotwords.advance)
+    def _is_built_in(self, hotwords: HotwordTables | None) -> bool:
+        return hotwords is None and self.search == self._built_in
 
     @functools.cached_property
     def _model(self) -> ExportedModel:
@@ -194,16 +213,16 @@ class ExportEngine:
 
     @functools.cached_property
     def _decoder(self) -> Decoder:
-        return Decoder(cast(Transducer, self._model), self.hotwords.search, nbest=bool(self.nbest))
+        return Decoder(cast(Transducer, self._model), self.search, nbest=bool(self.nbest))
 
-    @functools.cached_property
-    def _search(self) -> ChunkSearch:
+    def _chunk_search(self) -> ChunkSearch:
         return ChunkSearch(self._decoder, tf.TensorSpec([self._model.width]), self.tokenizer.size, compile_step)
 
-    @functools.cached_property
-    def _search_whole(self) -> Callable:
+    def _trace_search(self, with_hotwords: bool) -> Callable:
+        decoder = self._decoder
         encoded = Padded(tf.TensorSpec([1, None, self._model.width]), tf.TensorSpec([1], tf.int32))
-        return compile_step(self._decoder.search_whole, encoded, HotwordTables.spec(self.tokenizer.size))
+        hotwords = hotword_signature(with_hotwords, self.tokenizer.size)
+        return compile_step(lambda frames, given: decoder.search_whole(frames, *given), encoded, hotwords)
 
 
 def hypothesis_of(outputs: Mapping[str, np.ndarray]) -> Hypothesis:
@@ -232,22 +251,16 @@ def _loading(folder: str, settings: Settings) -> tuple[str, dict[str, Any]]:
     return "OfflineRecognizer", arguments | {"model_type": "nemo_transducer"}
 
 
-class SherpaEngine:
-    """An `Engine` with sherpa-onnx's own features and greedy search, so that it gives what a user of those gets."""
-
-    batch_seconds = 0.0
-    decodes_as_stream = slides = False
-    nbest: int | None = None
+class SherpaBackend(_ExportedBackend):
+    """Runs an export with sherpa-onnx's own features and greedy search, so that it gives what a user of those gets."""
 
     def __init__(self, folder: ExportFolder, options: SearchOptions) -> None:
-        self._path, self._settings = folder.path, folder.settings()
-        usual = {"beam": 1, "chunk_ms": self._settings.chunk_ms}
+        self._path = folder.path
+        usual = {"beam": 1, "chunk_ms": folder.settings().chunk_ms}
         for name, value in dataclasses.asdict(options).items():
             if value not in (None, usual.get(name)):
                 raise self._refusal(f"takes no --{name}")
-        self.tokenizer = folder.load_tokenizer(self._settings.tokenizer)
-        self.sample_rate, self.frame_seconds = self._settings.sample_rate, self._settings.frame_seconds
-        self.hotwords = CallHotwords(GreedySearch(), options, self.tokenizer, str)
+        super().__init__(folder, options)
         self._ids = {piece: token for token, piece in enumerate(self.tokenizer.pieces)}
         library = import_for("sherpa_onnx", "sherpa_onnx")
         with files.local_copy(folder.path) as local:
@@ -257,15 +270,13 @@ class SherpaEngine:
             except (AssertionError, RuntimeError, ValueError) as error:
                 raise unreadable(folder.path, error) from error
 
-    def segment_seconds(self) -> float:
-        return self._settings.segment_seconds
-
-    def decode(self, clips: Sequence[np.ndarray], hotwords: HotwordTables | None = None) -> list[list[Hypothesis]]:
-        if hotwords is not None and len(hotwords.advance):
+    def decode(self, clips: Sequence[Clip], hotwords: HotwordTables | None = None) -> list[Decoded]:
+        if hotwords is not None:
             raise self._refusal("takes no hotwords")
-        return [[self._streamed(clip) if self._settings.stream else self._whole(clip)] for clip in clips]
+        recognize = self._streamed if self._settings.stream else self._whole
+        return [Decoded([recognize(clip.samples)]) for clip in clips]
 
-    def chunker(self) -> Chunker:
+    def _make_chunker(self) -> Chunker:
         raise self._refusal("takes only whole recordings")
 
     def _whole(self, clip: np.ndarray) -> Hypothesis:

@@ -12,17 +12,21 @@ import keras
 import tensorflow as tf
 
 from rnnt import __version__
+from rnnt.config.config import Config
 from rnnt.data.text import TextNormalizer
 from rnnt.decoding import GreedySearch, SearchOptions
+from rnnt.decoding.backend import segment_seconds_for
+from rnnt.decoding.decoder import Decoder
 from rnnt.errors import UserError
 from rnnt.exports import verify
 from rnnt.exports.folder import ExportFolder, Settings
 from rnnt.exports.functions import Functions
-from rnnt.exports.runtimes import Traced, backend
-from rnnt.inference.model_backend import RunEngine
+from rnnt.exports.runtimes import Traced, runtime_of
 from rnnt.models import Transducer
 from rnnt.models.layers import Linear
 from rnnt.module import layers_within
+from rnnt.pretrained.open import open_model
+from rnnt.recipe import ModelRecipe
 from rnnt.runs.folder import NGRAM_FILE, ModelFolder
 from rnnt.system import files
 
@@ -34,6 +38,17 @@ _log = logging.getLogger(__name__)
 
 _FILE_LIMIT = 2**31  # Of a flat buffer.
 _LARGE_BYTES = 2**28
+
+
+class _Source(NamedTuple):
+    """The model that is exported, in float32 and with greedy search."""
+
+    folder: ModelFolder
+    config: Config
+    recipe: ModelRecipe
+    model: Transducer
+    decoder: Decoder
+    checkpoint: str
 
 
 class _Layout(NamedTuple):
@@ -82,12 +97,11 @@ def export(
             raise UserError("This format holds only weights. Leave out --quantize, --stream, --chunk_ms and overrides.")
         export_to_transformers(model_dir, output, checkpoint, overwrite)
         return
-    runtime, folder = backend("onnx" if format == "sherpa_onnx" else format), ExportFolder(output)
+    runtime, folder = runtime_of("onnx" if format == "sherpa_onnx" else format), ExportFolder(output)
     if quantize and format == "saved_model":
         raise UserError("A SavedModel has no int8 form. Leave out --quantize, or choose --format=tflite or onnx.")
     folder.check_replaceable(overwrite)
-    options = SearchOptions(beam=1, chunk_ms=chunk_ms)
-    run = RunEngine(model_dir, checkpoint, [*overrides, "ModelRecipe.precision='float32'"], options)
+    run = _open_source(model_dir, checkpoint, overrides, chunk_ms)
     if format == "tflite" and (size := 4 * run.model.encoder.count_params()) >= _FILE_LIMIT:
         raise UserError(
             f"The encoder of {model_dir} has {size / 1e9:.1f} GB of weights, and converting to {format} needs them in "
@@ -97,7 +111,7 @@ def export(
     functions, tokens, make_probes, write = _layout(run, format, chunk)
     settings = _settings(run, functions, format, quantize, chunk_ms, chunk)
     with run.config.active(), tf.device("CPU"):  # An accelerator's own rounding would blur the comparison.
-        probes = make_probes(functions.trace(), settings, run.tokenizer.size)
+        probes = make_probes(functions.trace(), settings, run.recipe.tokenizer.size)
     with tempfile.TemporaryDirectory() as staged:
         with run.config.active():
             _prepare_layers(run.model)
@@ -106,13 +120,28 @@ def export(
             write(portable, staged, quantize, _large_matrices(run.model))
         with tf.device("CPU"):
             error = verify.compare(runtime.load(staged), probes, quantize)
-        run.tokenizer.save(os.path.join(staged, "tokenizer"))
+        run.recipe.tokenizer.save(os.path.join(staged, "tokenizer"))
         files.write(os.path.join(staged, "tokens.txt"), tokens)
         folder.publish(staged, settings, overwrite)
     _log.info(
         "Wrote %s. In %d calls, its outputs are within %.1g of the checkpoint's.", folder.path, len(probes), error
     )
     _warn_of_missing_ngram(run.folder, format)
+
+
+def _open_source(
+    model_dir: str | os.PathLike[str], checkpoint: str | int | None, overrides: Sequence[str], chunk_ms: float | None
+) -> _Source:
+    options = SearchOptions(beam=1, chunk_ms=chunk_ms)
+    folder = open_model(model_dir)
+    config = folder.config([*overrides, "ModelRecipe.precision='float32'"])
+    with config.active():
+        recipe, model = folder.build_model()
+        config.refuse_unused()
+    search = options.make_search(recipe.search, recipe.tokenizer, bool(model.joiner.durations))
+    decoder = Decoder(model, search, model.chunk_frames(chunk_ms))
+    description = folder.load_weights(model, checkpoint)
+    return _Source(folder, config, recipe, model, decoder, description)
 
 
 def _warn_of_missing_ngram(source: ModelFolder, format: str) -> None:
@@ -129,19 +158,19 @@ def _warn_of_missing_ngram(source: ModelFolder, format: str) -> None:
         _log.warning("To use it with the export, give `rnnt transcribe` these flags: %s", shlex.join(flags))
 
 
-def _layout(run: RunEngine, format: str, chunk: int | None) -> _Layout:
+def _layout(run: _Source, format: str, chunk: int | None) -> _Layout:
     """With a `chunk`, of encoder frames, the export streams."""
     if format != "sherpa_onnx":
-        tokens = "".join(f"{piece} {number}\n" for number, piece in enumerate(run.tokenizer.pieces))
-        return _Layout(Functions(run.decoder, chunk), tokens, verify.make_probes, backend(format).write)
+        tokens = "".join(f"{piece} {number}\n" for number, piece in enumerate(run.recipe.tokenizer.pieces))
+        return _Layout(Functions(run.decoder, chunk), tokens, verify.make_probes, runtime_of(format).write)
     from rnnt.exports import sherpa  # It needs the onnx extra.
 
     functions = sherpa.SherpaFunctions(run.model, chunk or run.decoder.chunk, streaming=bool(chunk))
     write = functools.partial(sherpa.write, functions)
-    return _Layout(functions, sherpa.token_table(run.tokenizer.pieces), sherpa.make_probes, write)
+    return _Layout(functions, sherpa.token_table(run.recipe.tokenizer.pieces), sherpa.make_probes, write)
 
 
-def _stream_chunk(run: RunEngine, stream: bool, chunk_ms: float | None) -> int | None:
+def _stream_chunk(run: _Source, stream: bool, chunk_ms: float | None) -> int | None:
     """The encoder frames in a step of the exported stream, if there is one. It refuses what no export can do."""
     if not isinstance(run.decoder.search, GreedySearch):
         raise UserError("An export searches greedily. Pass --gin.ModelRecipe.search='@GreedySearch()'.")
@@ -150,7 +179,7 @@ def _stream_chunk(run: RunEngine, stream: bool, chunk_ms: float | None) -> int |
             "An export's own search takes no scorers. Pass --gin.GreedySearch.scorers='()', and give --lm or "
             "--hotwords when you load the export."
         )
-    if stream or chunk_ms:
+    if stream:
         run.model.check_streams()
     return (run.decoder.chunk or run.model.encoder.default_chunk) if stream else None
 
@@ -169,7 +198,7 @@ def _prepare_layers(model: keras.layers.Layer) -> None:
 
 
 def _settings(
-    run: RunEngine,
+    run: _Source,
     functions: "Functions | SherpaFunctions",
     format: str,
     quantize: bool,
@@ -188,15 +217,15 @@ def _settings(
         format=format,
         quantized=quantize,
         source={"checkpoint": run.checkpoint, "rnnt": __version__, "tensorflow": tf.__version__},
-        tokenizer=type(run.tokenizer).__name__,
-        sample_rate=run.sample_rate,
-        frame_seconds=run.frame_seconds,
-        segment_seconds=run.segment_seconds(),
+        tokenizer=type(run.recipe.tokenizer).__name__,
+        sample_rate=run.model.frontend.sample_rate,
+        frame_seconds=run.model.frame_seconds,
+        segment_seconds=segment_seconds_for(run.folder.record().get("clip_seconds")),
         chunk_ms=chunk_ms,
         max_symbols=run.decoder.search.max_symbols,
         durations=list(run.model.joiner.durations),
         zero_duration_blank=run.model.joiner.zero_duration_blank,
         predictor_state_size=functions.predictor_state.size,
         stream=stream,
-        normalizer=run.normalizer.settings if type(run.normalizer) is TextNormalizer else None,
+        normalizer=run.recipe.normalizer.settings if type(run.recipe.normalizer) is TextNormalizer else None,
     )

@@ -47,7 +47,7 @@ class Functions:
         self._decoder, self._model, self._stream_chunk = decoder, decoder.model, stream_chunk
         self.predictor_state = FlatState(decoder.model.predictor.initial_state(1))
         if stream_chunk is not None:
-            self.stream_state = FlatState(decoder.initial_stream_state())
+            self.stream_state = FlatState((decoder.model.initial_state(1), decoder.initial_search_state()))
 
     def trace(self) -> dict[str, tf.types.experimental.PolymorphicFunction]:
         """Each by its name, traced for the model as it is now."""
@@ -84,14 +84,14 @@ class Functions:
         return {"log_probs": joiner.log_probs(logits), **durations}
 
     def stream(self, audio: tf.Tensor, length: tf.Tensor, state: tf.Tensor) -> Tensors:
-        encoded, results, after = self._decoder.decode_chunk(
-            Padded(audio[None], length), self.stream_state.unpack(state)
-        )
+        encoder_state, search_state = self.stream_state.unpack(state)
+        encoded, encoder_state = self._model.encode_chunk(Padded(audio[None], length), encoder_state)
+        (final,), search_state = self._decoder.search_chunk(encoded, search_state)
         frames = self._project(Padded(encoded.zeroed(), length))
         return {
-            **self._labels(results.final),
+            **self._labels(final),
             "encoded": frames,
-            "new_state": tf.reshape(self.stream_state.pack(after), state.shape),
+            "new_state": tf.reshape(self.stream_state.pack((encoder_state, search_state)), state.shape),
             "valid_frames": encoded.lengths,
         }
 

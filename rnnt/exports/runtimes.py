@@ -20,7 +20,7 @@ Call = Callable[..., dict[str, np.ndarray]]
 """An exported function: arrays by name in, and arrays by name out."""
 
 
-class Backend(Protocol):
+class Runtime(Protocol):
     """The module of a format."""
 
     def write(self, functions: Traced, folder: str, quantize: bool, large: Sequence[keras.Variable] = ()) -> None:
@@ -30,11 +30,11 @@ class Backend(Protocol):
         """From a function's name to the function, run by the format's own runtime."""
 
 
-def backend(format: str) -> Backend:
+def runtime_of(format: str) -> Runtime:
     if format not in FORMATS:
         choices = ", ".join([*FORMATS, "sherpa_onnx", "transformers"])
         raise UserError(f"There is no export format {format!r}. Choose one of {choices}.")
-    return cast(Backend, import_for(format, f"rnnt.exports.{format}"))
+    return cast(Runtime, import_for(format, f"rnnt.exports.{format}"))
 
 
 def import_for(format: str, module: str) -> ModuleType:

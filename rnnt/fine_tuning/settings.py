@@ -1,18 +1,16 @@
 """Which weights a run takes from another model, and which of them it trains."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal
 
 import gin
 import keras
-import numpy as np
 
 from rnnt.config.ranges import Natural
 from rnnt.config.validation import checked
 from rnnt.errors import UserError
 from rnnt.fine_tuning import lora
-from rnnt.fine_tuning.transfer import LoadingPlan, Transfer
 from rnnt.models.layers import Linear
 from rnnt.module import by_part, freeze_weight, is_frozen, layers_within, named_weights, select, within
 
@@ -77,26 +75,10 @@ class FineTuning:
         loads = self.new_vocabulary or self.extend_vocabulary or self.inherit_model or self.adapter_rank or self.fresh
         if self.source is None and (self.parts is not None or self.checkpoint is not None or loads):
             raise UserError("FineTuning has settings for loading, but no run to load. Pass --gin.INIT_FROM=RUN.")
-        if not isinstance(self.adapter_rank, int) or self.adapter_rank < 0:
-            raise UserError(f"ADAPTER_RANK is {self.adapter_rank!r}. Give a whole number, or 0 to train the weights.")
         if self.adapted is not None and not self.adapter_rank:
             raise UserError("FineTuning.adapted names parts, but ADAPTER_RANK is 0. Raise it, or leave them out.")
-        if self.frozen_dtype not in ("float32", "bfloat16"):
-            raise UserError(f"FineTuning.frozen_dtype is {self.frozen_dtype!r}; choose 'float32' or 'bfloat16'.")
         if self.new_vocabulary and self.extend_vocabulary:
             raise UserError("FineTuning has both new_vocabulary and extend_vocabulary. Set only one of them.")
-
-    def load(self, objective: keras.layers.Layer, arrays: Mapping[str, np.ndarray]) -> Transfer:
-        """Gives the chosen parts of `objective` their values from the source's checkpoint.
-
-        Args:
-            objective: The new run's, with its model.
-            arrays: The source's weights by name. Each is looked up once, so they may be read on demand.
-
-        Raises:
-            UserError: If `parts` names none that both have, or a chosen weight has another shape in the source.
-        """
-        return LoadingPlan(self, objective, arrays).load()
 
     def freeze(self, objective: keras.layers.Layer, inherited: Collection[str] = ()) -> None:
         """Freezes what is not to be trained, and adds the adapters. Call it in the scope that built `objective`.

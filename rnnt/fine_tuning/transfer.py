@@ -2,32 +2,32 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
+from rnnt.config.syntax import Reference
 from rnnt.data.tokenizers import UNKNOWN, WORD_START, Tokenizer
 from rnnt.errors import UserError
+from rnnt.fine_tuning.settings import FineTuning
 from rnnt.models.layers import Embedding, TokenLogits
 from rnnt.module import by_part, layers_within, named_weights, select, whole_parts, within
 from rnnt.ops.devices import assign_large
 from rnnt.structs import BLANK
 from rnnt.system.parallel import thread_map
 
-if TYPE_CHECKING:
-    from rnnt.fine_tuning.settings import FineTuning
-
-
-Settings = Mapping[str, Mapping[str, str]]
-"""For "frontend", "encoder" and "joiner": the text of each of its settings, and under "class" of its name."""
+Settings = Mapping[str, Mapping[str, Any]]
+"""For "frontend", "encoder" and "joiner": the value of each of its settings, and under "class" its reference."""
 
 # A part, those of its settings that change what some weights stand for, and those weights.
 _REFUSED = (
     ("encoder", ("heads", "positions"), "encoder/blocks/*/attention"),
     ("joiner", ("activation", "durations"), "joiner/to_logits"),
 )
-_CENTERED, _CAUSAL, _HAT = "@ConformerEncoder", "@StreamingConformerEncoder", "@HatJoiner"
+_CENTERED = Reference("ConformerEncoder")
+_CAUSAL = Reference("StreamingConformerEncoder")
+_HAT = Reference("HatJoiner")
 
 
 class Change(NamedTuple):
@@ -52,7 +52,7 @@ def changed_meanings(source: Settings, here: Settings) -> list[Change]:
     def differences(part: str) -> dict[str, str]:
         shared = sorted(source[part].keys() & here[part].keys())
         return {
-            name: f"the {part}'s {name} is {source[part][name]} there and {here[part][name]} here"
+            name: f"the {part}'s {name} is {source[part][name]!r} there and {here[part][name]!r} here"
             for name in shared
             if source[part][name] != here[part][name]
         }
@@ -172,7 +172,7 @@ class LoadingPlan:
 
     def __init__(
         self,
-        settings: "FineTuning",
+        settings: FineTuning,
         objective: keras.layers.Layer,
         arrays: Mapping[str, np.ndarray],
         changes: Sequence[Change] = (),

@@ -1,36 +1,150 @@
 """Forced alignment: the times of a known transcript's words, in a recording of any length."""
 
+import dataclasses
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
+import tensorflow as tf
 from rapidfuzz.distance import Levenshtein
 
+from rnnt.data.audio import read_utterance
+from rnnt.data.corpus import Utterance
 from rnnt.data.text import tokenize
 from rnnt.data.tokenizers import UNKNOWN, Tokenizer
+from rnnt.decoding.backend import Clip
+from rnnt.decoding.decoder import Hypothesis
 from rnnt.decoding.transcript import Transcript, Word, WordSpan, attach_punctuation, split_unspaced, timed_word
 from rnnt.errors import UserError
-from rnnt.inference.model_backend import RunEngine
-from rnnt.inference.recording import SHORTEST_SECONDS, Clip, Recording
-from rnnt.inference.transcription import decode_clips, timeline_of
+from rnnt.inference.model_backend import ModelBackend
+from rnnt.inference.recording import SHORTEST_SECONDS, Audio
+from rnnt.inference.transcription import Transcriber
+from rnnt.losses import lattice_scores
+from rnnt.ops.graph import compile_step
+from rnnt.structs import Padded
+
+Moves = Sequence[tuple[int, int]]
 
 
-def align(engine: RunEngine, recording: Recording, text: str) -> Transcript:
-    """Aligns the words of the normalised text. A long recording's words are first shared out among its segments."""
-    spans = attach_punctuation(WordSpan(word, slice(0)) for word in engine.normalizer(text).split())
-    words, clips = [span.text for span in spans], list(recording.clips())
+@dataclasses.dataclass(frozen=True, repr=False)
+class Lattice:
+    """One utterance under a model. `rnnt.plots.alignment` draws it.
+
+    Attributes:
+        features: [frames, bins] the encoder's input.
+        tokens: The U pieces of the transcript.
+        occupancy: [T, U+1] the probability that the alignment is on frame t with u tokens emitted.
+    """
+
+    utterance: Utterance
+    samples: np.ndarray
+    sample_rate: int
+    features: np.ndarray
+    tokens: list[str]
+    occupancy: np.ndarray
+    frame_seconds: float
+
+
+def lattice_of(backend: ModelBackend, utterance: Utterance) -> Lattice:
+    """Returns where a model believes the tokens of an utterance's transcript to lie, over all alignments."""
+    model = backend.model
+    labels = backend.recipe.encode(utterance.text)
+    samples = read_utterance(utterance, backend.sample_rate)
+    arcs = backend.arcs(samples, labels)
+    with tf.device("CPU"):
+        features = model.frontend(Padded(tf.constant(samples[None]), tf.constant([len(samples)]))).values[0]
+        occupancy = _occupancy_graph(tuple(model.joiner.moves))(arcs)
+    tokens = [backend.tokenizer.pieces[label] for label in labels]
+    return Lattice(
+        utterance, samples, backend.sample_rate, features.numpy(), tokens, occupancy.numpy(), backend.frame_seconds
+    )
+
+
+@functools.cache
+def _occupancy_graph(moves: tuple[tuple[int, int], ...]) -> Callable[[np.ndarray], tf.Tensor]:
+    def graph(arcs: tf.Tensor) -> tf.Tensor:
+        shape = tf.shape(arcs)
+        scores = lattice_scores(arcs[None], shape[:1], shape[1:2] - 1, moves)
+        return tf.reduce_sum(scores.occupancy[0], axis=-1)
+
+    return compile_step(graph, tf.TensorSpec([None, None, len(moves)]))
+
+
+def align(transcriber: Transcriber, audio: Audio, text: str, sample_rate: int | None) -> Transcript:
+    """Aligns the words of the normalised text. A long recording's words are first divided among its segments."""
+    backend = transcriber.backend
+    if not isinstance(backend, ModelBackend):
+        raise UserError("An export cannot align. Give the run folder that it was made from.")
+    tokenizer = backend.tokenizer
+    clips = list(transcriber.open(audio, sample_rate).clips())
+    spans = attach_punctuation(WordSpan(word, slice(0)) for word in backend.recipe.normalizer(text).split())
+    words = [span.text for span in spans]
     if words and not clips:
         raise UserError(
             f"The audio is silent or shorter than {SHORTEST_SECONDS:g} s, so it cannot hold the transcript. "
             "Check that the two belong together."
         )
-    spans, spellings = _split(engine.tokenizer, words, _spell(engine.tokenizer, words))
-    homes = _home_clips(engine, clips, spellings) if words and len(clips) > 1 else [0] * len(spans)
+    spans, spellings = _split(tokenizer, words, _spell(tokenizer, words))
+    homes = _home_clips(backend, clips, spellings) if words and len(clips) > 1 else [0] * len(spans)
     timed: list[Word] = []
     for home, group in itertools.groupby(homes):
-        share = slice(len(timed), len(timed) + len(list(group)))
-        timed += _align_clip(engine, clips[home], spans[share], spellings[share])
+        part = slice(len(timed), len(timed) + len(list(group)))
+        tokens = _joined(spellings[part])
+        aligned = best_path(backend.arcs(clips[home].samples, tokens), tokens, backend.model.joiner.moves)
+        timeline = transcriber.timeline(clips[home])
+        for span, labels in zip(spans[part], _spans(spellings[part]), strict=True):
+            timed.append(timed_word(tokenizer, aligned, span._replace(labels=labels), timeline))
     return Transcript.of(timed)
+
+
+def best_path(arcs: np.ndarray, tokens: list[int], moves: Moves = ((1, 0), (0, 1))) -> Hypothesis:
+    """The likeliest of the paths that `lattice_scores` sums over, by Viterbi's algorithm.
+
+    Args:
+        arcs: [T, U+1, K] one utterance's log-scores of leaving cell (t, u) by each move, with no padding.
+        tokens: The U labels.
+        moves: The (frames, labels) that each kind of arc advances.
+
+    Returns:
+        The tokens with their frames, and the path's log-probability. A token's own is summed over its durations.
+
+    Raises:
+        UserError: If no path leads through the lattice.
+    """
+    score, arrived_by = _sweep(arcs, moves)
+    if not np.isfinite(score):
+        raise UserError(
+            f"No alignment puts {arcs.shape[1] - 1} tokens on {len(arcs)} frames. "
+            "Check that the transcript belongs to the audio."
+        )
+    emitting = [kind for kind, (_, emitted) in enumerate(moves) if emitted]
+    t, u, frames, log_probs, durations = len(arcs), arcs.shape[1] - 1, [], [], []
+    while u:
+        skipped, emitted = moves[arrived_by[t, u]]
+        t, u = t - skipped, u - emitted
+        if emitted:
+            frames.append(t)
+            durations.append(skipped)
+            log_probs.append(float(np.logaddexp.reduce(arcs[t, u, emitting])))
+    return Hypothesis(tokens, frames[::-1], log_probs[::-1], durations[::-1], score)
+
+
+def _sweep(arcs: np.ndarray, moves: Moves) -> tuple[float, np.ndarray]:
+    """The best path's score, and [T+1, U+1] the kind of the best arc into each cell, one anti-diagonal at a time."""
+    length, positions, _ = arcs.shape
+    best = np.full((length + 1, positions), -np.inf)
+    best[0, 0] = 0.0
+    arrived_by = np.zeros(best.shape, np.int16)
+    for diagonal in range(length + positions - 1):
+        for kind, (skipped, emitted) in enumerate(moves):
+            # An arc must stay inside the lattice, and only one that emits nothing may land past the last frame.
+            u = np.arange(max(diagonal + skipped + emitted - length, 0), min(diagonal + 1, positions - emitted))
+            t = diagonal - u
+            scores, target = best[t, u] + arcs[t, u, kind], (t + skipped, u + emitted)
+            arrived_by[target] = np.where(scores > best[target], kind, arrived_by[target])
+            best[target] = np.maximum(scores, best[target])
+    return float(best[-1, -1]), arrived_by
 
 
 def _spell(tokenizer: Tokenizer, words: list[str]) -> list[list[int]]:
@@ -57,17 +171,12 @@ def _split(
     return spans, [tokens[span.labels] for span in spans]
 
 
-def _align_clip(engine: RunEngine, clip: Clip, words: list[WordSpan], spellings: list[list[int]]) -> list[Word]:
-    aligned, timeline = engine.align(clip.samples, _joined(spellings)), timeline_of(engine, clip)
-    spans = (word._replace(labels=labels) for word, labels in zip(words, _spans(spellings), strict=True))
-    return [timed_word(engine.tokenizer, aligned, span, timeline) for span in spans]
-
-
-def _home_clips(engine: RunEngine, clips: list[Clip], spellings: list[list[int]]) -> list[int]:
+def _home_clips(backend: ModelBackend, clips: list[Clip], spellings: list[list[int]]) -> list[int]:
     """The clip of each word: where it or a substitute is recognised, and else between its neighbours."""
-    recognized, places = [], []  # A place is a clip's number plus the share of it that has passed.
-    for number, (clip, (best, *_)) in enumerate(zip(clips, decode_clips(engine, clips), strict=True)):
-        frames = len(clip.samples) / engine.sample_rate / engine.frame_seconds
+    recognized, places = [], []  # A place is a clip's number plus the fraction of it that has passed.
+    for number, (clip, decoded) in enumerate(zip(clips, backend.decode(clips, backend.hotwords), strict=True)):
+        best = decoded.hypotheses[0]
+        frames = len(clip.samples) / backend.sample_rate / backend.frame_seconds
         recognized += best.tokens
         places += [number + frame / frames for frame in best.frames]
     tokens = _joined(spellings)

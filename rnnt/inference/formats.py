@@ -84,7 +84,8 @@ def _phrases_of_run(run: Sequence[Word]) -> Iterator[Word]:
             yield phrase
             phrase = word
         else:
-            phrase = type(phrase)(phrase.word + word.word, phrase.start, word.end, phrase.confidence * word.confidence)
+            confidence = phrase.confidence * word.confidence
+            phrase = Word(phrase.word + word.word, phrase.start, word.end, confidence, phrase.separator)
     yield phrase
 
 
@@ -166,8 +167,7 @@ def render(
         case "text":
             return transcript.text + "\n"
         case "json":
-            record = {key: x for key, x in dataclasses.asdict(transcript).items() if key in ("text", "words") or x}
-            return json_line({**(fields or {}), **record})
+            return json_line({**(fields or {}), **_transcript_record(transcript)})
         case "srt":
             return "".join(_srt_cue(number, cue) for number, cue in enumerate(cues(transcript.words), 1))
         case "vtt":
@@ -177,6 +177,20 @@ def render(
         case "textgrid":
             return _textgrid(transcript.words, seconds)
     raise UserError(f"There is no format {format!r}. Choose text, json, srt, vtt, ctm or textgrid.")
+
+
+def word_record(word: Word) -> dict[str, Any]:
+    """Returns a word as JSON has it."""
+    return {"word": word.word, "start": word.start, "end": word.end, "confidence": word.confidence}
+
+
+def _transcript_record(transcript: Transcript) -> dict[str, Any]:
+    record: dict[str, Any] = {"text": transcript.text, "words": [word_record(word) for word in transcript.words]}
+    if transcript.nbest:
+        record["nbest"] = [dataclasses.asdict(alternative) for alternative in transcript.nbest]
+    if transcript.is_endpoint:
+        record["is_endpoint"] = True
+    return record
 
 
 def json_line(record: Mapping[str, Any]) -> str:

@@ -4,20 +4,18 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from rnnt.data.text import is_pretrained
 from rnnt.decoding import SearchOptions
-from rnnt.decoding.backend import Engine
-from rnnt.decoding.hotwords import Hotwords, HotwordTables
+from rnnt.decoding.backend import Backend
+from rnnt.decoding.hotwords import Hotwords
 from rnnt.decoding.transcript import Transcript
 from rnnt.errors import UserError
-from rnnt.exports.export_backend import ExportEngine, SherpaEngine
+from rnnt.exports.export_backend import ExportBackend, SherpaBackend
 from rnnt.exports.folder import ExportFolder
 from rnnt.inference import alignment
-from rnnt.inference.model_backend import RunEngine
-from rnnt.inference.recording import Audio, Recording, check_segment_seconds
+from rnnt.inference.model_backend import ModelBackend
+from rnnt.inference.recording import Audio, check_segment_seconds
 from rnnt.inference.stream import ENDPOINT_SECONDS, Block, Stream, feed_together
-from rnnt.inference.transcription import Recognition, recognize
-from rnnt.system.parallel import prefetch
+from rnnt.inference.transcription import Transcriber
 
 
 class Recognizer:
@@ -31,14 +29,21 @@ class Recognizer:
 
     Attributes:
         sample_rate: The model's. Other audio is resampled to it.
-        segment_seconds: A longer recording is cut in its pauses, into segments of at most this length.
     """
 
-    def __init__(self, engine: Engine, segment_seconds: float | None = None) -> None:
-        check_segment_seconds(segment_seconds)
-        self._engine = engine
-        self.sample_rate = engine.sample_rate
-        self.segment_seconds = segment_seconds or engine.segment_seconds()
+    def __init__(self, backend: Backend, segment_seconds: float | None = None) -> None:
+        self._backend = backend
+        self._transcriber = Transcriber(backend, segment_seconds)
+        self.sample_rate = backend.sample_rate
+
+    @property
+    def segment_seconds(self) -> float:
+        """A longer recording is cut in its pauses, into segments of at most this length. It may be set."""
+        return self._transcriber.segment_seconds
+
+    @segment_seconds.setter
+    def segment_seconds(self, seconds: float) -> None:
+        self._transcriber = Transcriber(self._backend, seconds)
 
     @classmethod
     def load(
@@ -65,16 +70,8 @@ class Recognizer:
         Raises:
             UserError: If `model_dir` is no model, or the model cannot take one of the other arguments.
         """
-        options, exported = SearchOptions(**search), ExportFolder(model_dir)
-        if not exported.exists():
-            return cls(RunEngine(model_dir, checkpoint, overrides, options), segment_seconds)
-        if checkpoint is not None or overrides:
-            raise UserError(
-                f"{exported.path} is an export, with its checkpoint and config built in. "
-                "Pass --checkpoint and gin overrides to `rnnt export` instead."
-            )
-        engine = SherpaEngine if exported.settings().format == "sherpa_onnx" else ExportEngine
-        return cls(engine(exported, options), segment_seconds)
+        check_segment_seconds(segment_seconds)
+        return cls(open_backend(model_dir, checkpoint, overrides, SearchOptions(**search)), segment_seconds)
 
     def transcribe(
         self,
@@ -128,9 +125,9 @@ class Recognizer:
         """
         if isinstance(recordings, str | os.PathLike | bytes):
             raise UserError("transcribe_many takes a list of recordings. For one, call transcribe.")
-        tables = self._engine.hotwords.tables(hotwords, hotword_weight)
-        for result in self._recognize(recordings, sample_rate, self._engine.decodes_as_stream, tables):
-            yield result.transcript()
+        tables = self._backend.hotwords_for(hotwords, hotword_weight)
+        for result in self._transcriber.recognize(recordings, tables, sample_rate):
+            yield result.error or result.transcript()
 
     def stream(
         self,
@@ -153,9 +150,9 @@ class Recognizer:
         Raises:
             UserError: If the search cannot stream, or an argument is unusable.
         """
-        tables = self._engine.hotwords.tables(hotwords, hotword_weight)
+        tables = self._backend.hotwords_for(hotwords, hotword_weight)
         rate = self.sample_rate if sample_rate is None else sample_rate
-        return Stream(self._engine, rate, tables, endpoint_seconds, self.segment_seconds)
+        return Stream(self._backend, rate, tables, endpoint_seconds, self.segment_seconds)
 
     def feed_streams(self, blocks: Mapping[Stream, Block | None]) -> dict[Stream, Transcript]:
         """Advances many streams in one batch, which is faster than one at a time and gives each the same result.
@@ -171,7 +168,7 @@ class Recognizer:
             UserError: If a stream is another recognizer's, or refuses its block. The streams before that one have then
                 taken theirs, and recognise them in their next call.
         """
-        if any(stream._chunker is not self._engine.chunker() for stream in blocks):
+        if any(stream._chunker is not self._backend.chunker for stream in blocks):
             raise UserError("One of these streams belongs to another recognizer. Give it to that one.")
         return feed_together(blocks)
 
@@ -189,27 +186,21 @@ class Recognizer:
         Raises:
             UserError: If the model is an export, or the audio is unreadable, silent or too short for the text.
         """
-        if not isinstance(self._engine, RunEngine):
-            raise UserError("An export cannot align. Give the run folder that it was made from.")
-        return alignment.align(self._engine, self._open(audio, sample_rate), text)
+        return alignment.align(self._transcriber, audio, text, sample_rate)
 
-    def _recognize(
-        self,
-        recordings: Iterable[Audio],
-        sample_rate: int | None = None,
-        as_stream: bool = False,
-        hotwords: HotwordTables | None = None,
-    ) -> Iterator[Recognition]:
-        def attempt(audio: Audio) -> Recording | UserError:
-            try:
-                return self._open(audio, sample_rate)
-            except UserError as error:
-                return error
 
-        with prefetch(attempt, recordings) as opened:
-            yield from recognize(self._engine, opened, as_stream, self.segment_seconds, hotwords)
-
-    def _open(self, audio: Audio, sample_rate: int | None) -> Recording:
-        return Recording(
-            audio, sample_rate, self.sample_rate, self.segment_seconds, is_pretrained(self._engine.tokenizer)
+def open_backend(
+    model_dir: str | os.PathLike[str], checkpoint: str | int | None, overrides: Sequence[str], options: SearchOptions
+) -> Backend:
+    """Opens an export in its own runtime, and any other model in TensorFlow. `Recognizer.load` has the arguments."""
+    folder = ExportFolder(model_dir)
+    if not folder.exists():
+        return ModelBackend.load(model_dir, checkpoint, overrides, options)
+    if checkpoint is not None or overrides:
+        raise UserError(
+            f"{folder.path} is an export, with its checkpoint and config built in. "
+            "Pass --checkpoint and gin overrides to `rnnt export` instead."
         )
+    if folder.settings().format == "sherpa_onnx":
+        return SherpaBackend(folder, options)
+    return ExportBackend(folder, options)

@@ -5,7 +5,6 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from rnnt.data.audio.read import read_blocks, read_utterance
 from rnnt.data.audio.samples import convert_samples
 from rnnt.data.corpus import Utterance
 from rnnt.data.problems import ignore
+from rnnt.decoding.backend import Clip
 from rnnt.errors import UserError
 
 Audio = str | os.PathLike[str] | bytes | np.ndarray | Utterance | NamedFile
@@ -22,71 +22,78 @@ Audio = str | os.PathLike[str] | bytes | np.ndarray | Utterance | NamedFile
 SHORTEST_SECONDS = 0.1
 """Less audio holds no word, though a model might make one up."""
 
-USUAL_SEGMENT_SECONDS = 20.0
-"""For a model that does not say how long its training clips were."""
 
-WHOLE_SECONDS = 60.0
-"""Evaluation cuts no shorter utterance. The usual test sets have no longer one, and their scores are of whole ones."""
-
-_STRETCH = 1.25  # Nearly every clip like the training clips is then decoded whole, as in evaluation.
 _ARRAY_BLOCK = 1 << 19
 _HELD_SECONDS = 120  # A corpus's longer files are read in blocks.
-
-
-class Clip(NamedTuple):
-    start: int
-    """The place of its first sample in the recording."""
-    samples: np.ndarray
 
 
 class Recording:
     """Audio that has been read through once, and found to be in order.
 
     Args:
+        audio: In any form that `Recognizer` takes.
         its_rate: The sample rate of `audio`, if that is an array.
         sample_rate: The model's.
+        segment_seconds: The most that a segment of a long recording lasts.
         pretrained: Whether the model is a pretrained one. It then gets segments of whole phrases, and neither digital
             silence nor clips of steady noise.
+        whole_seconds: A recording of up to this length is not cut; by default `segment_seconds`.
 
     Attributes:
         seconds: Its length.
-        is_long: Whether it lasts longer than `segment_seconds`.
+        is_long: Whether it lasts longer than `whole_seconds`.
         blocks: Each call reads it from the start, at the model's rate.
     """
 
     def __init__(
-        self, audio: Audio, its_rate: int | None, sample_rate: int, segment_seconds: float, pretrained: bool = False
+        self,
+        audio: Audio,
+        its_rate: int | None,
+        sample_rate: int,
+        segment_seconds: float,
+        pretrained: bool = False,
+        whole_seconds: float | None = None,
     ) -> None:
         self.blocks = _reader(audio, its_rate, sample_rate)
-        self._sample_rate, self._pretrained = sample_rate, pretrained
-        blocks, head, count = self.blocks(), [np.zeros(0, np.float32)], 0
-        while count <= segment_seconds * sample_rate and (block := next(blocks, None)) is not None:
+        self._sample_rate = sample_rate
+        self._pretrained = pretrained
+        self._reference = audio.text if isinstance(audio, Utterance) else None
+
+        longest = (whole_seconds or segment_seconds) * sample_rate
+        blocks = self.blocks()
+        head = [np.zeros(0, np.float32)]
+        count = 0
+        for block in blocks:
             head.append(block)
             count += len(block)
-        self.is_long = count > segment_seconds * sample_rate
-        self._spans = [(0, count)]
+            if count > longest:
+                break
+        self.is_long = count > longest
         if self.is_long:
             self._spans, count = vad.segments(itertools.chain(head, blocks), sample_rate, segment_seconds, pretrained)
         else:
+            self._spans = [(0, count)]
             self.blocks = functools.partial(iter, head)
         self.seconds = count / sample_rate
 
     def clips(self) -> Iterator[Clip]:
         """A short recording whole, or a long one's segments; but none that is silent or too short for a word."""
-        clips, rate = _cut(self.blocks(), self._spans), self._sample_rate
-        if self._pretrained:
-            clips = (
-                part
-                for clip in clips
-                for part in _without_dead_air(clip, rate)
-                if not vad.is_steady(part.samples, rate)
-            )
-        return (clip for clip in clips if len(clip.samples) >= SHORTEST_SECONDS * rate and clip.samples.any())
+        if self.is_long:
+            return self._speech()
+        clips = list(self._speech())
+        if len(clips) == 1:
+            clips = [clips[0]._replace(reference=self._reference)]
+        return iter(clips)
 
-
-def segment_seconds_for(clip_seconds: float | None) -> float:
-    """Returns the longest segment that suits a model, given the length that nearly all its training clips keep to."""
-    return max(float(math.ceil(_STRETCH * clip_seconds)), 2.0) if clip_seconds else USUAL_SEGMENT_SECONDS
+    def _speech(self) -> Iterator[Clip]:
+        rate = self._sample_rate
+        for segment in _cut(self.blocks(), self._spans):
+            parts = _without_dead_air(segment, rate) if self._pretrained else [segment]
+            for clip in parts:
+                if len(clip.samples) < SHORTEST_SECONDS * rate or not clip.samples.any():
+                    continue
+                if not (self._pretrained and vad.is_steady(clip.samples, rate)):
+                    yield clip
 
 
 def check_segment_seconds(seconds: float | None) -> None:

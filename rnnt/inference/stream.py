@@ -13,7 +13,8 @@ from rnnt.data.audio.samples import BlockConverter
 from rnnt.data.audio.vad import Cut, Event, Pause, Sound, StreamingVad
 from rnnt.data.text import is_pretrained
 from rnnt.data.tokenizers import Tokenizer
-from rnnt.decoding.backend import ChunkLabels, Engine, Window
+from rnnt.decoding.backend import Backend
+from rnnt.decoding.chunker import Window
 from rnnt.decoding.decoder import Hypothesis
 from rnnt.decoding.hotwords import HotwordTables
 from rnnt.decoding.transcript import (
@@ -52,12 +53,9 @@ class StreamText:
         """Says from when the frames of the next labels count."""
         self._timeline = Timeline(self._timeline.frame_seconds, start)
 
-    def add(self, labels: ChunkLabels, first_frame: int) -> None:
-        """Takes the labels of the chunk that starts on that frame."""
-        final, *tentative = (
-            each._replace(frames=[first_frame + frame for frame in each.frames])
-            for each in (labels.final, *labels.tentative)
-        )
+    def add(self, labels: Sequence[Hypothesis], first_frame: int) -> None:
+        """Takes the final labels of the chunk that starts on that frame, and then its tentative hypotheses."""
+        final, *tentative = (each._replace(frames=[first_frame + frame for frame in each.frames]) for each in labels)
         self._open, self._tentative = self._open.then(final), tentative
         if final.tokens:
             self._close(max((span.labels.start for span in word_spans(self._tokenizer, self._open.tokens)), default=0))
@@ -149,7 +147,7 @@ class Stream:
 
     def __init__(
         self,
-        engine: Engine,
+        backend: Backend,
         sample_rate: int,
         hotwords: HotwordTables | None = None,
         endpoint_seconds: float = ENDPOINT_SECONDS,
@@ -157,18 +155,19 @@ class Stream:
     ) -> None:
         if not 0.1 <= endpoint_seconds < math.inf:
             raise UserError(f"--endpoint_seconds is {endpoint_seconds}; it must be a finite number of at least 0.1.")
-        self._chunker, self._hotwords = engine.chunker(), hotwords or engine.hotwords.default
-        self._chunker.check_search(self._hotwords)
-        self._rate, self._frame_seconds, self._pause = engine.sample_rate, engine.frame_seconds, endpoint_seconds
+        self._chunker = backend.chunker
+        self._hotwords = hotwords
+        self._initial_state = self._chunker.initial_state(hotwords)
+        self._rate, self._frame_seconds, self._pause = backend.sample_rate, backend.frame_seconds, endpoint_seconds
         self._converter = BlockConverter(sample_rate, self._rate)
         if self._chunker.before is None:
-            self._gate = StreamingVad(self._rate, endpoint_seconds, segment_seconds, segment_seconds)
+            self._vad = StreamingVad(self._rate, endpoint_seconds, segment_seconds, segment_seconds)
         else:  # A window never outgrows the model, and would only lose its context at a short pause.
             chunk_seconds = self._chunker.advance / self._rate
-            self._gate = StreamingVad(
-                self._rate, endpoint_seconds, math.inf, chunk_seconds, is_pretrained(engine.tokenizer)
+            self._vad = StreamingVad(
+                self._rate, endpoint_seconds, math.inf, chunk_seconds, is_pretrained(backend.tokenizer)
             )
-        self._text = StreamText(engine.tokenizer, engine.frame_seconds, engine.nbest)
+        self._text = StreamText(backend.tokenizer, backend.frame_seconds, backend.nbest)
         self._events: collections.deque[Event] = collections.deque()
         self._clip: _Clip | None = None
         self._paused_at = math.inf  # In seconds, if the model has yet to reach that pause.
@@ -216,10 +215,10 @@ class Stream:
             return
         samples = self._converter.flush() if block is None else self._converter.convert(block)
         self._samples, self._has_sound = self._samples + len(samples), self._has_sound or bool(samples.any())
-        self._events.extend(self._gate.push(samples))
+        self._events.extend(self._vad.push(samples))
         if block is None:
             self._finished = True
-            self._events.extend(self._gate.finish())
+            self._events.extend(self._vad.finish())
 
     def _next_window(self) -> Window | None:
         """Works through the events until the model has something to do."""
@@ -240,7 +239,7 @@ class Stream:
             case Sound(start, samples):
                 if self._clip is None:
                     self._text.begin(start / self._rate)
-                    self._clip = _Clip(start, self._chunker.initial_state)
+                    self._clip = _Clip(start, self._initial_state)
                 self._clip.samples = np.concatenate([self._clip.samples, samples])
             case Cut() if self._clip:
                 self._clip.is_cut = True
@@ -257,7 +256,7 @@ class Stream:
         is_last = clip.is_cut and chunker.before is not None and clip.waiting <= size
         return Window(clip.samples[: clip.context + size], clip.context, is_last, clip.state, self._hotwords)
 
-    def _apply(self, window: Window, labels: ChunkLabels, state: State) -> None:
+    def _apply(self, window: Window, labels: Sequence[Hypothesis], state: State) -> None:
         clip = self._clip
         assert clip
         self._text.add(labels, round(clip.position / self._rate / self._frame_seconds))
@@ -311,7 +310,7 @@ class _Clip:
 
 
 def feed_together(blocks: Mapping[Stream, Block | None]) -> dict[Stream, Transcript]:
-    """Gives streams of one engine their next blocks, or None to finish, and runs their windows in batches."""
+    """Gives streams of one backend their next blocks, or None to finish, and runs their windows in batches."""
     for stream, block in blocks.items():
         stream._accept(block)
     busy = list(blocks)

@@ -2,8 +2,7 @@
 
 import dataclasses
 import os
-import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import huggingface_hub
@@ -11,6 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from rnnt.config.config import Config
+from rnnt.config.parser import GinText
 from rnnt.data.tokenizers import HuggingFaceTokenizer
 from rnnt.errors import UserError
 from rnnt.fine_tuning import lora
@@ -61,11 +61,7 @@ class PretrainedFolder(ModelFolder):
         return metadata.get("license_name") or metadata.get("license")
 
     def training_config(self, overrides: Iterable[str] = ()) -> Config:
-        with tempfile.TemporaryDirectory() as folder:
-            path = os.path.join(folder, "pretrained.gin")
-            with open(path, "w", encoding="utf-8") as file:
-                file.write(self._config_text)
-            return Config([path], overrides)
+        return Config([GinText(f"The config of {self.name}", self._config_text)], overrides)
 
     def weights(self, checkpoint: str | int | None = None) -> tuple[ConvertedWeights, str]:
         if checkpoint not in (None, "best", "last"):
@@ -106,20 +102,8 @@ class PretrainedFolder(ModelFolder):
         return tokenizer.pieces
 
 
-Opener = Callable[[str], ModelFolder]
-
-
 class TunedRun(RunFolder):
-    """A run folder whose `weights` are whole and plain, whatever its checkpoints leave to its source or to adapters.
-
-    Args:
-        path: The folder.
-        open_model: Opens the source.
-    """
-
-    def __init__(self, path: str | os.PathLike[str], open_model: Opener) -> None:
-        super().__init__(path)
-        self._open_model = open_model
+    """A run folder whose `weights` are whole and plain, whatever its checkpoints leave to its source or to adapters."""
 
     def weights(self, checkpoint: str | int | None = None) -> tuple[Mapping[str, np.ndarray], str]:
         own, description = super().weights(checkpoint)
@@ -138,7 +122,7 @@ class TunedRun(RunFolder):
         needs = f"{self.path} holds only what it changed of {link['name']}"
         advice = f'Put the source back as it was, or if it has moved, correct its name under "base" in {record}.'
         try:
-            source = self._open_model(link["name"])
+            source = open_model(link["name"])
             digest = source.pin(link["checkpoint"])["digest"]
         except UserError as error:
             raise UserError(f"{needs}, which cannot be opened: {error}\n{advice}") from error
@@ -191,7 +175,7 @@ def open_model(name: str | os.PathLike[str]) -> ModelFolder:
         UserError: If a pretrained model does not exist, or is not supported.
         Failure: If its download fails.
     """
-    run = TunedRun(name, open_model)
+    run = TunedRun(name)
     on_hub = run.path.startswith("hf://")
     if not on_hub and (os.path.exists(run.file("run.json")) or not os.path.exists(run.file("config.json"))):
         return run

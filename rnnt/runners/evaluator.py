@@ -1,219 +1,255 @@
-"""Scores a corpus: each utterance exactly once, on any number of replicas and hosts."""
+"""Scores a corpus by the path that `rnnt transcribe` takes: each utterance once, on any replicas and hosts."""
 
-import functools
+import contextlib
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from rnnt.data.audio import read_utterance
-from rnnt.data.audio.vad import trim_dead_air
 from rnnt.data.corpus import Corpus, Utterance
-from rnnt.data.loader import Loader, pad
-from rnnt.data.plan import Draws, batches_by_length
+from rnnt.data.loader import SLACK_SECONDS, pad
+from rnnt.data.plan import batches_by_length
 from rnnt.data.problems import SkipLog
-from rnnt.data.shapes import Rounding, rounded
-from rnnt.data.text import is_pretrained
+from rnnt.data.shapes import Shape, rounded
+from rnnt.data.text import TextNormalizer
+from rnnt.decoding.backend import Backend, Clip, Decoded
+from rnnt.decoding.hotwords import HotwordTables
 from rnnt.decoding.options import SearchOptions
-from rnnt.decoding.transcript import best_continuations
 from rnnt.errors import UserError
-from rnnt.inference.recording import WHOLE_SECONDS, Recording, segment_seconds_for
+from rnnt.inference.model_backend import ModelBackend
+from rnnt.inference.transcription import Transcriber
 from rnnt.models.transducer import Transducer
 from rnnt.recipe import ModelRecipe
-from rnnt.runners.eval_runner import Decoded, EvalRunner
+from rnnt.runners.eval_runner import EvalRunner
 from rnnt.runners.faults import naming_the_batch
 from rnnt.runners.strategy import Hosts
 from rnnt.scoring.wer import Alternative, Normalizer, Scored, default_normalization, scoring_normalizer
 from rnnt.structs import Batch
-from rnnt.system import parallel
-from rnnt.system.parallel import prefetch
 
 _log = logging.getLogger(__name__)
 
-
+_WHOLE_SECONDS = 60.0  # The usual test sets have no longer utterance, and their published scores are of whole ones.
 _LESS_MEMORY = "Lower ModelRecipe.batch_seconds, or cut the longest recordings into segments."
 
-_Found = tuple[int, float | None, list[Decoded]]
-"""An utterance's index, its loss, and the result of each of its segments."""
 
+class ReplicatedBackend(ModelBackend):
+    """Decodes on all of this host's replicas, and gives each clip that has a reference its loss.
 
-class Evaluator:
-    """Decodes corpora with a model, and pairs each hypothesis with its reference.
+    Make it and use it while the config is active. Its other arguments are those of `ModelBackend`.
 
     Args:
-        recipe: Gives the tokenizer, the normaliser, the search, the loss and the size of a batch.
-        model: Built within the scope of `hosts.strategy`. Each call of `score` uses its weights as they are then.
-        hosts: Fraction the batches out.
-        skip_bad: Whether to leave out unreadable audio with a warning, rather than raise.
-        options: Where the search differs from the recipe's.
-        normalize: "model", "basic", "english" or "none". By default `default_normalization` chooses.
-        clip_seconds: The length that nearly all training clips stay within, from which a segment's follows.
-        segment_seconds: If given, every longer utterance is cut into segments of at most this length.
+        hosts: In whose strategy's scope the model was built.
 
     Attributes:
         runner: The `EvalRunner`.
+        overhead_seconds: Spent so far on losses and on tracing.
+    """
+
+    def __init__(
+        self, recipe: ModelRecipe, model: Transducer, options: SearchOptions, clip_seconds: float | None, hosts: Hosts
+    ) -> None:
+        super().__init__(recipe, model, options, clip_seconds)
+        self.batch_seconds *= hosts.local_replicas
+        self.overhead_seconds = 0.0
+        if recipe.static_shapes and not self.slides:
+            self.decodes_as_stream = False  # A stream's graphs run on one device, in shapes of their own.
+        self._hosts = hosts
+        self._shapes: Sequence[Shape] = ()
+        search = self.search if self.hotwords is None else self.search.with_scorer(self.hotwords)
+        with recipe.building():
+            loss = recipe.eval_loss()
+        self.runner = EvalRunner(model, loss, search, hosts.strategy, self.decoder.chunk, self.decoder.nbest)
+
+    def choose_shapes(self, corpus: Corpus, whole_seconds: float, segment_seconds: float) -> None:
+        """With `ModelRecipe.static_shapes`, chooses the few shapes to which the clips of a corpus are padded."""
+        if not self.recipe.static_shapes:
+            return
+        is_long = corpus.durations > whole_seconds
+        seconds = np.where(is_long, segment_seconds, corpus.durations)
+        tokens = np.array([len(self.recipe.encode(text)) for text in corpus.texts()])
+        labels = np.where(is_long, 0, tokens)
+        replicas = self._hosts.local_replicas
+        self._shapes = self.recipe.static_shapes.ladder(seconds, labels, [1], self.batch_seconds, replicas)
+
+    def decode(self, clips: Sequence[Clip], hotwords: HotwordTables | None = None) -> list[Decoded]:
+        assert hotwords is self.hotwords, "They are part of the runner's search."
+        results: dict[int, Decoded] = {}
+        for rows, shape in self._plan(clips):
+            parts = np.array_split(rows, self._hosts.local_replicas)
+            batches = [self._batch([clips[row] for row in part], shape) for part in parts]
+            for part, decoded in zip(parts, self._step(batches), strict=True):
+                for row, result in zip(part.tolist(), decoded, strict=False):  # Filler rows come last.
+                    results[row] = result._replace(loss=None) if clips[row].reference is None else result
+        return [results[row] for row in range(len(clips))]
+
+    def _plan(self, clips: Sequence[Clip]) -> Iterator[tuple[np.ndarray, Shape | None]]:
+        """The clips of each step over all replicas, with their static shape if there are any."""
+        seconds = np.array([len(clip.samples) / self.sample_rate for clip in clips])
+        if not self._shapes:
+            characters = np.array([len(clip.reference or "") for clip in clips])
+            for rows in batches_by_length(seconds, self.batch_seconds, characters):
+                yield rows, None
+            return
+        limits = [shape.seconds + SLACK_SECONDS for shape in self._shapes[:-1]]
+        homes = np.searchsorted(limits, seconds)
+        for number, shape in enumerate(self._shapes):
+            rows = np.flatnonzero(homes == number)
+            count = shape.rows * self._hosts.local_replicas
+            for start in range(0, len(rows), count):
+                yield rows[start : start + count], shape
+
+    def _batch(self, clips: Sequence[Clip], shape: Shape | None) -> Batch:
+        """It has at least one row, which may be filler: TensorFlow's kernels crash on none."""
+        audio = [clip.samples for clip in clips]
+        labels = [self.recipe.encode(clip.reference) if clip.reference else [] for clip in clips]
+        if shape:
+            rows = shape.rows
+            most_samples = math.ceil((shape.seconds + SLACK_SECONDS) * self.sample_rate)
+            most_labels = shape.labels
+        else:
+            rows = max(len(clips), 1)
+            most_samples = rounded(max(map(len, audio), default=1))
+            most_labels = rounded(max(map(len, labels), default=1), 8)
+        filler: list[list] = [[]] * (rows - len(clips))
+        return Batch(
+            audio=pad([*audio, *filler], np.float32, most_samples),
+            labels=pad([*labels, *filler], np.int32, most_labels),
+            weights=(np.arange(rows) < len(clips)).astype(np.float32),
+            keys=np.zeros(rows, np.int32),
+        )
+
+    def _step(self, batches: Sequence[Batch]) -> list[list[Decoded]]:
+        compiling = not self.runner.traces or bool(self._shapes)
+        began = time.perf_counter()
+        decoding_before = self.runner.seconds
+        with (
+            self._hosts.watchdog.watching("evaluating", slow=compiling),
+            naming_the_batch(batches, self.sample_rate, _LESS_MEMORY),
+        ):
+            decoded = self.runner.step(batches)
+        self.overhead_seconds += time.perf_counter() - began - (self.runner.seconds - decoding_before)
+        return decoded
+
+
+class _Found(NamedTuple):
+    """An utterance's result, in a form that hosts can exchange."""
+
+    row: int
+    text: str
+    loss: float | None
+    nbest: list[tuple[str, float]]
+
+
+class Evaluator:
+    """Transcribes corpora, and pairs each transcript with its reference.
+
+    Args:
+        backend: A run's model or an export. Only a `ReplicatedBackend` gives losses.
+        hosts: Divide the utterances among them.
+        skip_bad: Whether to leave out unreadable audio with a warning, rather than raise.
+        normalize: "model", "basic", "english" or "none". By default `default_normalization` chooses.
+        segment_seconds: If given, every longer utterance is cut into segments of at most this length.
+
+    Attributes:
         whole_seconds: A longer utterance is cut at its pauses, and has no loss.
+        real_time_factor: Of the last `score` on this host: the seconds from audio files to transcripts for each second
+            of audio, without the loss.
+
+    Raises:
+        UserError: If `normalize` is "model", and the back end does not know its normaliser.
     """
 
     def __init__(
         self,
-        recipe: ModelRecipe,
-        model: Transducer,
+        backend: Backend,
         hosts: Hosts,
         skip_bad: bool = False,
-        options: SearchOptions | None = None,
         normalize: str | None = None,
-        clip_seconds: float | None = None,
         segment_seconds: float | None = None,
     ) -> None:
-        self._recipe, self._hosts, self._skip_bad = recipe, hosts, skip_bad
-        self._sample_rate, self._normalize = model.frontend.sample_rate, normalize
-        options = options or SearchOptions()
-        self._nbest, self._segment_seconds = options.nbest or 0, segment_seconds or segment_seconds_for(clip_seconds)
-        self.whole_seconds = segment_seconds or max(self._segment_seconds, WHOLE_SECONDS)
-        chunk = model.chunk_frames(options.chunk_ms)
-        search = options.build(recipe.search, recipe.tokenizer, recipe.normalizer, model.joiner)
-        with recipe.building():
-            self.runner = EvalRunner(model, recipe.eval_loss(), search, hosts.strategy, chunk, bool(options.nbest))
+        if backend.normalizer is None and normalize == "model":
+            raise UserError("This export does not know its run's normaliser. Choose another --normalize.")
+        self.backend = backend
+        self._hosts = hosts
+        self._skip_bad = skip_bad
+        self._normalize = normalize
+        cuts_all = segment_seconds or backend.slides
+        self._transcriber = Transcriber(backend, segment_seconds, 0.0 if cuts_all else _WHOLE_SECONDS)
+        self.whole_seconds = self._transcriber.whole_seconds
+        self.real_time_factor = 0.0
 
     def normalization(self, corpus: Corpus) -> str:
         """Returns the name of the normalisation that `score` applies to this corpus."""
-        recipe = self._recipe
-        return self._normalize or default_normalization(recipe.tokenizer, recipe.normalizer, corpus.texts())
+        if self._normalize:
+            return self._normalize
+        if self.backend.normalizer is None:
+            return "basic"
+        return default_normalization(self.backend.tokenizer, self.backend.normalizer, corpus.texts())
+
+    def warm_up(self, corpus: Corpus) -> None:
+        """Traces the graphs on the shortest utterance, so that tracing is no part of `real_time_factor`."""
+        self._choose_shapes(corpus)
+        shortest = corpus[int(np.argmin(corpus.durations))]
+        if shortest.duration <= self.whole_seconds:  # Against a longer one, tracing counts for little.
+            list(self._transcriber.recognize([shortest], self.backend.hotwords))
 
     def score(self, corpus: Corpus) -> list[Scored]:
-        """Decodes each utterance. Every host must call it, and each gets all the results.
+        """Transcribes each utterance. Every host must call it, and each gets all the results.
 
         Returns:
             A result for each readable utterance, in the corpus's order. Its loss is of the reference as training
-            would tokenize it, whatever the normalisation; or None if it lasts longer than `whole_seconds`.
+            would tokenize it, whatever the normalisation; or None unless the model got the utterance as one clip.
 
         Raises:
             UserError: If audio is unreadable, without `skip_bad`.
             OutOfMemory: If a batch does not fit on its device.
         """
-        normalize = scoring_normalizer(self.normalization(corpus), self._recipe.normalizer)
-        is_long, skip_log = corpus.durations > self.whole_seconds, SkipLog()
-        found = [
-            *self._in_segments(corpus, np.flatnonzero(is_long), skip_log),
-            *self._whole(corpus, np.flatnonzero(~is_long), skip_log),
-        ]
-        skip_log.summarize()
-        from_all_hosts = sorted(row for share in self._hosts.exchange(found) for row in share)
-        return [self._scored(corpus[index], loss, segments, normalize) for index, loss, segments in from_all_hosts]
-
-    def _whole(self, corpus: Corpus, indices: np.ndarray, skip_log: SkipLog) -> Iterator[_Found]:
-        """Decodes this host's share of those utterances."""
-        if not len(indices):
-            return
-        recipe, hosts, durations = self._recipe, self._hosts, corpus.durations[indices]
-        loader = Loader(corpus, recipe.encode, self._sample_rate, skip_bad=self._skip_bad, skip_log=skip_log)
-        loader.rounding = Rounding()
-        if is_pretrained(recipe.tokenizer):
-            loader.read = lambda utterance, rate: trim_dead_air(read_utterance(utterance, rate), rate)
-        budget = recipe.batch_seconds * hosts.local_replicas
-        if recipe.static_shapes:
-            labels = loader.label_counts()[indices]
-            loader.shapes = recipe.static_shapes.ladder(durations, labels, [1], budget, hosts.local_replicas)
-        planned = batches_by_length(durations, budget, corpus.text_lengths[indices], bool(loader.shapes))
-        mine = [Draws.plain(indices[rows]) for rows in planned[hosts.index :: hosts.count]]
-        with prefetch(lambda draws: loader.batches(draws, hosts.local_replicas), mine) as loaded:
-            for draws in mine:
-                with hosts.watchdog.watching("waiting for data"):
-                    batches = next(loaded)
-                for part, batch, rows in zip(draws.split(len(batches)), batches, self._step(batches), strict=True):
-                    real = zip(part.indices.tolist(), batch.weights, rows, strict=False)
-                    yield from ((index, row.loss, [row]) for index, weight, row in real if weight)
-
-    def _in_segments(self, corpus: Corpus, indices: np.ndarray, skip_log: SkipLog) -> Iterator[_Found]:
-        """Cuts and decodes this host's share of those utterances."""
-        recipe, hosts, rate, seconds = self._recipe, self._hosts, self._sample_rate, self._segment_seconds
-        if len(indices):
+        normalize = scoring_normalizer(self.normalization(corpus), self.backend.normalizer or TextNormalizer())
+        if count := np.count_nonzero(corpus.durations > self.whole_seconds):
             _log.info(
                 "Utterances over %g s (%d of %d) are cut into segments of up to %g s, and left out of the loss.",
-                self.whole_seconds, len(indices), len(corpus), seconds,
+                self.whole_seconds, count, len(corpus), self._transcriber.segment_seconds,
             )  # fmt: skip
-        is_static = bool(recipe.static_shapes)
-        decoder = SegmentDecoder(self._step, rate, seconds, recipe.batch_seconds, hosts.local_replicas, is_static)
-        for index in indices[hosts.index :: hosts.count].tolist():
-            try:
-                with hosts.watchdog.watching("waiting for data"):
-                    recording = Recording(corpus[index], None, rate, seconds, is_pretrained(recipe.tokenizer))
-                yield index, None, list(decoder.decode(recording))
-            except UserError as error:
-                if not self._skip_bad:
-                    raise
-                skip_log.add(error)
+        self._choose_shapes(corpus)
+        longest_first = np.argsort(-corpus.durations, kind="stable")  # So a lack of memory shows at once.
+        rows = longest_first[self._hosts.index :: self._hosts.count].tolist()
 
-    def _step(self, batches: Sequence[Batch]) -> list[list[Decoded]]:
-        compiling = not self.runner.traces or bool(self._recipe.static_shapes)
-        with (
-            self._hosts.watchdog.watching("evaluating", slow=compiling),
-            naming_the_batch(batches, self._sample_rate, _LESS_MEMORY),
-        ):
-            return self.runner.step(batches)
+        began = self._clock()
+        found = list(self._transcribe(corpus, rows))
+        self.real_time_factor = (self._clock() - began) / max(float(corpus.durations[rows].sum()), 1e-9)
 
-    def _scored(
-        self, utterance: Utterance, loss: float | None, segments: Sequence[Sequence], normalize: Normalizer
-    ) -> Scored:
-        """Each segment is a `Decoded`, which comes from another host as a plain list."""
-        decode = self._recipe.tokenizer.decode
-        hypothesis = " ".join(decode(tokens) for _, tokens, _ in segments)
-        ranked = [[Alternative(decode(tokens), score) for tokens, score in nbest] for _, _, nbest in segments]
-        best = functools.reduce(functools.partial(best_continuations, count=self._nbest), ranked) if ranked else []
-        nbest = tuple(Alternative(normalize(each.text), each.score) for each in best)
-        return Scored(utterance.id, utterance.speaker, normalize(utterance.text), normalize(hypothesis), loss, nbest)
+        from_all_hosts = sorted(_Found(*each) for part in self._hosts.exchange(found) for each in part)
+        return [_scored(corpus[each.row], each, normalize) for each in from_all_hosts]
+
+    def _transcribe(self, corpus: Corpus, rows: list[int]) -> Iterator[_Found]:
+        skip_log = SkipLog()
+        utterances = (corpus[row] for row in rows)
+        with contextlib.closing(self._transcriber.recognize(utterances, self.backend.hotwords)) as results:
+            for row in rows:
+                with self._hosts.watchdog.watching("waiting for data", slow=self.backend.decodes_as_stream):
+                    result = next(results)
+                if result.error is None:
+                    nbest = [(each.text, each.score) for each in result.nbest]
+                    yield _Found(row, result.transcript().text, result.loss, nbest)
+                elif self._skip_bad:
+                    skip_log.add(result.error)
+                else:
+                    raise result.error
+        skip_log.summarize()
+
+    def _choose_shapes(self, corpus: Corpus) -> None:
+        if isinstance(self.backend, ReplicatedBackend):
+            self.backend.choose_shapes(corpus, self.whole_seconds, self._transcriber.segment_seconds)
+
+    def _clock(self) -> float:
+        """It stands still while losses are computed."""
+        overhead = self.backend.overhead_seconds if isinstance(self.backend, ReplicatedBackend) else 0.0
+        return time.perf_counter() - overhead
 
 
-_POOLED_BATCHES = 8  # So much audio is held, and sorted by length, at a time.
-
-
-class SegmentDecoder:
-    """Batches a recording's segments for an `EvalRunner`. Its memory does not grow with the recording.
-
-    Args:
-        step: `EvalRunner.step`.
-        sample_rate: The model's.
-        segment_seconds: No segment is longer.
-        batch_seconds: The most padded audio for one replica.
-        replicas: Of this host.
-        static_shapes: Whether to pad every batch to the same shape.
-    """
-
-    def __init__(
-        self,
-        step: Callable[[Sequence[Batch]], list[list[Decoded]]],
-        sample_rate: int,
-        segment_seconds: float,
-        batch_seconds: float,
-        replicas: int,
-        static_shapes: bool,
-    ) -> None:
-        self._step, self._sample_rate, self._replicas = step, sample_rate, replicas
-        self._budget, self._rows = batch_seconds * replicas, max(int(batch_seconds // segment_seconds), 1)
-        self._static_samples = math.ceil(segment_seconds * sample_rate) if static_shapes else None
-
-    def decode(self, recording: Recording) -> Iterator[Decoded]:
-        """Yields the result of each segment in order. Its loss is of no labels, and means nothing."""
-        for pool in parallel.blocks(recording.clips(), _POOLED_BATCHES * self._rows * self._replicas):
-            decoded: dict[int, Decoded] = {}
-            for rows in self._plan(np.array([len(clip.samples) for clip in pool]) / self._sample_rate):
-                parts = np.array_split(rows, self._replicas)
-                results = self._step([self._batch([pool[row].samples for row in part]) for part in parts])
-                for part, found in zip(parts, results, strict=True):
-                    decoded.update(zip(part.tolist(), found, strict=False))
-            yield from (decoded[row] for row in range(len(pool)))
-
-    def _plan(self, seconds: np.ndarray) -> list[np.ndarray]:
-        if self._static_samples:
-            return np.array_split(np.arange(len(seconds)), math.ceil(len(seconds) / self._rows / self._replicas))
-        return batches_by_length(seconds, self._budget)
-
-    def _batch(self, clips: list[np.ndarray]) -> Batch:
-        """It has at least one row, which may be filler."""
-        rows = self._rows if self._static_samples else max(len(clips), 1)
-        samples = self._static_samples or rounded(max(map(len, clips), default=1))
-        audio = pad([*clips, *[[]] * (rows - len(clips))], np.float32, samples)
-        weights = (np.arange(rows) < len(clips)).astype(np.float32)
-        return Batch(audio, pad([[]] * rows, np.int32), weights, np.zeros(rows, np.int32))
+def _scored(utterance: Utterance, found: _Found, normalize: Normalizer) -> Scored:
+    nbest = tuple(Alternative(normalize(text), score) for text, score in found.nbest)
+    return Scored(utterance.id, utterance.speaker, normalize(utterance.text), normalize(found.text), found.loss, nbest)

@@ -1,4 +1,4 @@
-"""Fills in what a config leaves to its source model, its corpus and the machine."""
+"""Resolves a config: fills in, as values, what it leaves to its source model, its corpus and the machine."""
 
 import logging
 from typing import Literal
@@ -7,6 +7,7 @@ import tensorflow as tf
 from tqdm import tqdm
 
 from rnnt.config.config import Config
+from rnnt.config.syntax import Reference
 from rnnt.data.corpus import Corpus
 from rnnt.errors import UserError
 from rnnt.pretrained.open import open_model
@@ -42,9 +43,11 @@ def with_source_model(config: Config, folder: RunFolder) -> Config:
         raise UserError("Name the model to fine-tune: --gin.INIT_FROM=hf://OWNER/NAME, or a run folder.")
     begun = bool(folder.checkpoints.steps())
     source = (folder if begun else open_model(str(name))).training_config()
-    learns = source.settings(["ModelRecipe.tokenizer"])["ModelRecipe.tokenizer"] != "@HuggingFaceTokenizer()"
-    keeps_tokenizer = learns or not config.value("FineTuning.new_vocabulary")
-    return config.inheriting(source, [*_INHERITED, *["ModelRecipe.tokenizer"] * keeps_tokenizer])
+    learns = source.value("ModelRecipe.tokenizer") != Reference("HuggingFaceTokenizer", call=True)
+    roots = list(_INHERITED)
+    if learns or not config.value("FineTuning.new_vocabulary"):
+        roots.append("ModelRecipe.tokenizer")
+    return config.inheriting(source, roots)
 
 
 def describe_machine(hosts: Hosts) -> sizing.Machine:
@@ -73,8 +76,11 @@ def with_one_length(config: Config) -> Config:
     return config
 
 
-def with_sizes(config: Config, corpus: Corpus, machine: sizing.Machine, resumed: RunFolder | None) -> Config:
+def with_sizes(config: Config, corpus: Corpus, hosts: Hosts, resumed: RunFolder | None) -> Config:
     """Returns the config with its open macros chosen, and logs them. A run that has begun keeps those that it chose."""
+    if not sizing.open_macros(config):
+        return config
+    machine = describe_machine(hosts)
     choices = sizing.choose(config, corpus, machine)
     if resumed:
         stored = resumed.training_config()

@@ -5,66 +5,104 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rnnt.errors import Interrupted
-from rnnt.runners import build
-from rnnt.runners.eval_runner import Lattice
+import numpy as np
+
+from rnnt.data.corpus import Corpus
+from rnnt.errors import Interrupted, UserError
+from rnnt.inference.alignment import Lattice, lattice_of
+from rnnt.metrics import Row
+from rnnt.recipe import choose_set, named_sets
+from rnnt.runners.build import Parts, build_parts
+from rnnt.runners.checkpoint_manager import CheckpointManager
 from rnnt.runners.faults import stop_signals
-from rnnt.runners.hooks.base import Hook, as_hook
-from rnnt.runners.hooks.checkpoint import Checkpointing
-from rnnt.runners.hooks.logs import Profiler, RateJumpWarning, TrainingLog, custom_row
-from rnnt.runners.hooks.stopping import DivergenceCheck
-from rnnt.runners.hooks.validation import ScheduledEvaluation
-from rnnt.runners.tensorboard import Examples, MetricsLog
-from rnnt.runners.time_budget import Deadline
+from rnnt.runners.hooks.base import Hook, Scores, as_hook
+from rnnt.runners.hooks.checkpoint import Checkpointing, Validation
+from rnnt.runners.hooks.final_report import FinalReport
+from rnnt.runners.hooks.logs import Profiler, RateJumpWarning, TrainingLog
+from rnnt.runners.hooks.stopping import Deadline, DivergenceCheck
+from rnnt.runners.tensorboard import MetricsLog
 from rnnt.runs import resume
+from rnnt.scoring.wer import summarize
 from rnnt.structs import Batch
 
 _log = logging.getLogger(__name__)
 
 
+def default_hooks() -> list[Hook]:
+    """Returns new instances of the built-in hooks, in the order in which a `Runner` calls them."""
+    return [
+        TrainingLog(),
+        DivergenceCheck(),
+        Checkpointing(),
+        Validation(),
+        RateJumpWarning(),
+        Profiler(),
+        Deadline(),
+        FinalReport(),
+    ]
+
+
 class Runner:
     """Trains and evaluates the model of one config in one run folder. Make one with `from_gin`.
 
-    The loop makes updates and calls hooks. Logs, checkpoints, evaluation and the profiler are hooks like a user's.
+    The loop makes updates and calls hooks. Logs, checkpoints and evaluation are hooks too, which use nothing but what
+    is public here. So any of them can be replaced.
 
     Attributes:
         model: The `Transducer`.
         objective: The model with its losses: a layer from a `Batch` and a `Context` to a `LossOutput`.
         trainer: The `TrainRunner` that makes the updates.
         recipe: The run's `Recipe`.
+        model_recipe: Its `ModelRecipe`, with the `tokenizer` and the `normalizer`.
+        config: The config as the run stores it. `text()` gives it as gin, and `value(key)` one macro or setting.
         hooks: The hooks that were given in Python. The list may be changed between calls of `train`.
+        builtin_hooks: Those that log, save and evaluate. This list may be changed too.
         until: The step to which `train` is running, or last ran.
-        model_dir: The run folder.
+        training_seconds: How long a call of `train` may make updates; infinite without TRAIN_MINUTES.
+        model_dir: The run folder's path.
+        folder: The run folder, for reading: `checkpoints.steps()`, `checkpoints.ranking()` and `file(name)`.
         is_chief: Whether this is the host that writes files.
+        hosts: The processes of the run: their `count`, this one's `index`, the `strategy`, and `exchange(message)`.
+        stepper: Feeds the trainer. It has the `position` in the corpus, and the last update's `draws` and `timing`.
+        eval_sets: The corpora of EVAL_DATA, by name.
+        evaluator: `score(corpus)` gives each utterance's `reference`, `hypothesis` and `loss`, without the EMA.
+        tensorboard: Writes the run's events. Only the chief may use it.
     """
 
-    def __init__(self, parts: build.Parts, hooks: Sequence[Hook | Callable] = ()) -> None:
-        run = parts.run
-        self.recipe, self.model, self.objective = parts.recipe, parts.model, parts.objective
-        self._config, self._hosts, self._stepper = parts.config, parts.hosts, parts.stepper
-        self._validation, self._conclusion = parts.validation, parts.conclusion
-        self.trainer, self.until = self._stepper.trainer, self.recipe.train_steps
-        self.model_dir, self.is_chief = run.folder.path, self._hosts.is_chief
-        self.hooks = list(hooks)
+    def __init__(
+        self,
+        parts: Parts,
+        hooks: Sequence[Hook | Callable] = (),
+        builtin_hooks: Sequence[Hook | Callable] | None = None,
+    ) -> None:
+        self.model = parts.model
+        self.objective = parts.objective
+        self.stepper = parts.stepper
+        self.trainer = parts.stepper.trainer
+        self.recipe = parts.recipe
+        self.model_recipe = parts.model_recipe
+        self.config = parts.run.config
+        self.until = parts.recipe.train_steps
+        self.training_seconds = parts.training_seconds
+        self.folder = parts.run.folder
+        self.model_dir = self.folder.path
+        self.hosts = parts.hosts
+        self.is_chief = parts.hosts.is_chief
+        self.eval_sets = parts.eval_sets
+        self.evaluator = parts.evaluator
 
-        metrics = MetricsLog(self.model_dir)
-        examples = Examples(metrics.board, self._validation.inspector, self.recipe.examples if self.is_chief else 0)
-        self._log = TrainingLog(metrics, self._stepper, self._hosts, run.config)
-        self._checkpointing = Checkpointing(run, self._stepper, self._hosts, self.recipe)
-        self._evaluation = ScheduledEvaluation(
-            self._validation, self._checkpointing, self._hosts, examples, self._log.write
-        )
-        self._own_hooks = [
-            self._log,
-            DivergenceCheck(self._stepper, self._checkpointing, self.recipe.max_skips),
-            self._checkpointing,
-            self._evaluation,
-            RateJumpWarning(),
-            Profiler(self.recipe.profile_steps),
-            Deadline(parts.training_seconds),
-        ]
-        self._user_hooks = self._gather_hooks()
-        self._stop_requested = self._save_requested = False
+        self._parts = parts
+        self._checkpoints = CheckpointManager(parts.run, parts.stepper, parts.hosts, parts.recipe)
+        self._metrics = MetricsLog(self.model_dir)
+        self.tensorboard = self._metrics.tensorboard
+        self._stop_requested = False
+        self._save_requested = False
+
+        if builtin_hooks is None:
+            builtin_hooks = self.recipe.builtin_hooks
+        self.builtin_hooks = list(default_hooks() if builtin_hooks is None else builtin_hooks)
+        self.hooks = list(hooks)
+        self._gather_hooks()
 
     @classmethod
     def from_gin(
@@ -81,6 +119,7 @@ class Runner:
         train_data: Any = None,
         eval_data: Any = None,
         allow_changes: bool = False,
+        builtin_hooks: Sequence[Hook | Callable] | None = None,
     ) -> "Runner":
         """Builds what the config describes, and loads the folder's last checkpoint if it has one. Writes nothing.
 
@@ -97,22 +136,36 @@ class Runner:
             hooks: Called after those of `Recipe.hooks`.
             train_data: In the place of TRAIN_DATA: whatever `load_corpus` takes, such as a sequence of mappings.
             eval_data: In the place of EVAL_DATA: the same, or a dict of such sets by name.
-            allow_changes: Goes on with the folder's run though its rate, batch, data or frozen parts have changed.
+            allow_changes: Resumes the folder's run though its rate, batch, data or frozen parts have changed.
+            builtin_hooks: In the place of `Recipe.builtin_hooks`, which by default are `default_hooks()`.
 
         Raises:
             UserError: If the config or a corpus is faulty, or the folder holds a run with other settings.
         """
-        given = {name: x for name, x in {"train_data": train_data, "eval_data": eval_data}.items() if x is not None}
         config, folder = resume.locate(gin_files, overrides, model_dir, search_path)
-        parts = build.assemble(config, folder, devices, audio_root, skip_bad, given, allow_changes)
-        runner = cls(parts, hooks)
-        runner._checkpointing.resume()
+        parts = build_parts(
+            config,
+            folder,
+            devices,
+            audio_root=audio_root,
+            skip_bad=skip_bad,
+            train_data=train_data,
+            eval_data=eval_data,
+            allow_changes=allow_changes,
+        )
+        runner = cls(parts, hooks, builtin_hooks)
+        runner._checkpoints.resume()
         return runner
 
     @property
     def step(self) -> int:
         """The number of updates attempted so far."""
         return self.trainer.step
+
+    @property
+    def saved_step(self) -> int | None:
+        """The step of the last checkpoint that was saved or loaded, or None."""
+        return self._checkpoints.saved_step
 
     def train(self, until: int | None = None) -> None:
         """Trains, and saves at the end. It makes no update if the run has got that far.
@@ -128,8 +181,9 @@ class Runner:
             UserError: If another trainer is at work in the folder, or audio cannot be read. Updates so far are saved.
         """
         self.until = self.recipe.train_steps if until is None else until
-        self._user_hooks, self._stop_requested = self._gather_hooks(), False
-        with self._config.active(), self._checkpointing.training(self.until), stop_signals() as signals:
+        self._stop_requested = False
+        self._gather_hooks()
+        with self._parts.config.active(), self._checkpoints.training(self.until), stop_signals() as signals:
             if self.step >= self.until:
                 _log.info("%s is at step %d; there is nothing to train.", self.model_dir, self.step)
             try:
@@ -138,42 +192,44 @@ class Runner:
                 self._call_hooks("on_error", error)
                 raise
         if cause:
-            raise Interrupted(f"{cause} stopped training at step {self.step}, which is saved. Run again to go on.")
+            raise Interrupted(f"{cause} stopped training at step {self.step}, which is saved. Run again to resume.")
 
     def _loop(self, signals: list[str]) -> str | None:
         """Returns the name of the signal that cut training short, if one did."""
         cause = None
         self._call_hooks("on_start")
-        with self._stepper.updates(self.until, stop=signals) as updates:
+        with self.stepper.updates(self.until, stop=signals) as updates:
             while not (stopped := self._agree_to_stop()) and not cause and self.step < self.until:
                 update = next(updates)
                 if update.stop and self.step < self.until:
                     cause = signals.pop(0) if signals else "A signal to another worker"
+                self._checkpoints.poll()
                 self._call_hooks("on_update", update)
-        has_ended = not cause and self.step > 0 and (stopped or self.step >= self.recipe.train_steps)
-        concludes = has_ended and self._conclusion.is_wanted
-        if concludes:
-            self._evaluation.evaluate(self)
+        is_complete = stopped or self.step >= self.recipe.train_steps
+        if is_complete and self.step > 0 and not cause:
+            self._call_hooks("on_finish")
         self._call_hooks("on_end")
         self._agree_to_stop()
-        if concludes:
-            self._conclusion.write()
         return cause
 
     def stop(self) -> None:
         """Asks `train` to save and return before the next update. A call on any one host stops all, at one step."""
         self._stop_requested = True
 
-    def save(self) -> None:
+    def save(self, wait: bool = True) -> None:
         """Saves a checkpoint of the present step. A hook that changes weights calls it to have the change stored.
 
         On a host other than the chief it asks the chief to save before the next update.
 
+        Args:
+            wait: If false, a large checkpoint is written while training goes on. Every host must then make the call.
+
         Raises:
             UserError: Outside `train`, if another trainer is at work in the folder or has saved to it meanwhile.
         """
-        self._save_requested = not self.is_chief
-        self._checkpointing.save()
+        if wait and not self.is_chief:
+            self._save_requested = True
+        self._checkpoints.save(wait)
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Writes a row with the split "custom" and the present step to `metrics.jsonl`, and to TensorBoard.
@@ -186,27 +242,55 @@ class Runner:
         Raises:
             UserError: If a value is none of those, or a name is "step" or "split".
         """
-        row = custom_row(self.step, values)
-        if self.is_chief:
-            with self._checkpointing.writing():
-                self._log.write(row)
+        row: Row = {"split": "custom", "step": self.step}
+        for name, value in values.items():
+            if name in row:
+                raise UserError(f"runner.log cannot take the name {name!r}, which every row has. Choose another.")
+            array = np.asarray(value)
+            if array.size != 1 or not isinstance(array.item(), str | int | float):
+                raise UserError(f"runner.log takes one number or text for each name, but {name!r} is {value!r}.")
+            row[name] = array.item()
+        self.write_metrics(row)
 
-    def evaluate(self, data: Any = None) -> dict[str, Any]:
-        """Scores the present weights, or their moving average if the run keeps one. Every host must call it.
+    def write_metrics(self, row: Row) -> None:
+        """On the chief, writes a row of plain values, with its own "split" and "step", as `log` does."""
+        if self.is_chief:
+            with self._checkpoints.writing(), self.hosts.watchdog.watching("writing metrics"):
+                self._metrics.write(row)
+
+    def record_evaluation(self, scores: Scores) -> None:
+        """Ranks the checkpoint of the present step, which must have been saved, and calls each `on_evaluation`.
+
+        Every host must call it.
 
         Args:
-            data: Whatever `load_corpus` takes, or a dict of such sets by name. By default the sets of EVAL_DATA.
+            scores: For each of `eval_sets`, what `evaluate` gives.
+        """
+        if self.is_chief:
+            self._checkpoints.wait()
+            name = choose_set("Recipe.best_set", self.recipe.best_set, self.eval_sets)
+            facts = {"data": self.eval_sets[name].fingerprint(), "metric": self.recipe.best_metric}
+            self.folder.checkpoints.annotate(self.step, scores[name] | facts)
+        self._call_hooks("on_evaluation", scores)
+
+    def evaluate(self, data: Any = None) -> dict[str, Any]:
+        """Scores the present weights, or their EMA if the run keeps one. Every host must call it.
+
+        Args:
+            data: Whatever `load_corpus` takes, or a dict of such sets by name. By default EVAL_DATA.
 
         Returns:
-            The mean `loss`, `wer` and `cer` as fractions, and the numbers of `utterances` and `words`. Every set is
-            scored: `scores[name]["wer"]` is that of a named set, and `scores["wer"]` that of the first. The result
-            lists its sets if `data` is a dict, and otherwise the first set's scores.
+            The mean `loss`, `wer` and `cer` as fractions, and the numbers of `utterances` and `words`. For a dict of
+            sets, a dict of such scores by name: `scores[name]["wer"]`.
 
         Raises:
             UserError: If a corpus is faulty, or `data` is not given and the run has no EVAL_DATA.
         """
-        with self._config.active(), self.trainer.averaged_weights():
-            return self._validation.evaluate(data)
+        corpora = self._corpora(data)
+        with self._parts.config.active(), self.trainer.averaged_weights():
+            scores = {name: summarize(self.evaluator.score(corpus)) for name, corpus in corpora.items()}
+        given = self.recipe.eval_data if data is None else data
+        return scores if given and isinstance(given, Mapping) else scores["eval"]
 
     def lattice(self, index: int = 0, data: Any = None) -> Lattice:
         """Aligns one utterance with its transcript, for plotting. It uses the same weights as `evaluate`.
@@ -221,27 +305,36 @@ class Runner:
         Raises:
             UserError: If `data` is not given and the run has no EVAL_DATA.
         """
-        corpus = next(iter(self._validation.corpora(data).values()))
-        with self._config.active(), self.trainer.averaged_weights():
-            return self._validation.inspector.lattice(corpus[index])
+        corpus = next(iter(self._corpora(data).values()))
+        with self._parts.config.active(), self.trainer.averaged_weights():
+            return lattice_of(self._parts.backend, corpus[index])
 
     def next_batch(self) -> Batch:
         """Returns the whole next update as one batch, to pass through `objective` by hand. The run does not move on."""
-        return self._stepper.next_batch()
+        return self.stepper.next_batch()
 
-    def _gather_hooks(self) -> list[Hook]:
-        return [as_hook(hook) for hook in (*self.recipe.hooks, *self.hooks)]
+    def _corpora(self, data: Any) -> Mapping[str, Corpus]:
+        sets = self.eval_sets
+        if data is not None:
+            sets = {name: self._parts.load_corpus(source) for name, source in named_sets(data).items()}
+        if not sets:
+            raise UserError("There is nothing to evaluate on. Set EVAL_DATA, or pass a corpus.")
+        return sets
+
+    def _gather_hooks(self) -> None:
+        self._builtin = [as_hook(hook) for hook in self.builtin_hooks]
+        self._added = [as_hook(hook) for hook in (*self.recipe.hooks, *self.hooks)]
 
     def _call_hooks(self, method: str, *arguments: Any) -> None:
-        """A user's hook starts before it can be told of an evaluation, and ends before the last checkpoint."""
-        own, users = self._own_hooks, self._user_hooks
-        for hook in (*users, *own) if method in ("on_start", "on_end") else (*own, *users):
+        """An added hook starts before it can be told of an evaluation, and ends before the last checkpoint."""
+        hooks = self._added + self._builtin if method in ("on_start", "on_end") else self._builtin + self._added
+        for hook in hooks:
             getattr(hook, method)(self, *arguments)
 
     def _agree_to_stop(self) -> bool:
         """Shares what hooks asked for on any host: saves if one asked to, and says whether one asked to stop."""
-        stop, save = self._hosts.any([self._stop_requested, self._save_requested])
+        stop, save = self.hosts.any([self._stop_requested, self._save_requested])
         self._save_requested = False
         if save:
-            self._checkpointing.save()
+            self._checkpoints.save()
         return stop

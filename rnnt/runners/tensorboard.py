@@ -1,30 +1,23 @@
-"""What TensorBoard shows of a run."""
+"""What TensorBoard shows of a run, and the log that writes a row of metrics both there and to metrics.jsonl."""
 
 import contextlib
-import logging
 import math
 import os
 import re
 import tempfile
 import textwrap
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorboard.plugins.hparams import api as hparams
-from tqdm import tqdm
 
-from rnnt.data.corpus import Corpus
+from rnnt.inference.alignment import Lattice
 from rnnt.metrics import Row, append_metrics
-from rnnt.runners.eval_runner import Inspector, Lattice
 from rnnt.scoring.wer import Scored
 from rnnt.system import files
 from rnnt.system.files import as_os_error
-
-_log = logging.getLogger(__name__)
-
 
 _PICTURE_SIZE = 240, 720
 _REMOTE_FILE_BYTES = 1 << 17  # An object cannot grow, so each write sends its whole file again.
@@ -107,63 +100,12 @@ class MetricsLog:
     """Writes each row to a folder's metrics.jsonl, and its numbers to TensorBoard."""
 
     def __init__(self, folder: str) -> None:
-        self._folder, self.board = folder, TensorBoardWriter(folder)
+        self._folder = folder
+        self.tensorboard = TensorBoardWriter(folder)
 
     def write(self, row: Row) -> None:
         append_metrics(self._folder, row)
-        self.board.scalars(row)
-
-
-class Progress:
-    """A bar on a terminal, and plain lines elsewhere.
-
-    The time left follows from the pace so far, evaluations and checkpoints included. Start-up and tracing are not.
-    """
-
-    def __init__(self, start: int, until: int, shown: bool) -> None:
-        self._start, self._step, self._until = start, start, until
-        self._last_end, self._timed_seconds, self._timed_updates = time.monotonic(), 0.0, 0
-        self._text = ""
-        self._bar = tqdm(
-            initial=start,
-            total=until,
-            disable=None if shown else True,
-            dynamic_ncols=True,
-            bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]",
-        )
-
-    @contextlib.contextmanager
-    def showing(self) -> Iterator[None]:
-        if self._bar.disable:
-            yield
-            return
-        from tqdm.contrib.logging import logging_redirect_tqdm  # Its import warns in a notebook without ipywidgets.
-
-        with self._bar, logging_redirect_tqdm([logging.getLogger("rnnt")]):
-            yield
-
-    def advance(self, traced: bool) -> None:
-        """Counts an update that has just ended, and in which the step was `traced` or was not."""
-        began, self._last_end = self._last_end, time.monotonic()
-        if self._step > self._start and not traced:
-            self._timed_seconds += self._last_end - began
-            self._timed_updates += 1
-        self._step += 1
-        self._bar.set_postfix_str(self._status(), refresh=False)
-        self._bar.update()
-
-    def report(self, row: Mapping[str, Any]) -> None:
-        text = f"loss {row['loss']:.3f}, {row['audio_per_second']:.1f} s of audio/s, data wait {row['data_wait']:.0%}"
-        self._text = text + f", {row['skipped']} skipped" * bool(row["skipped"])
-        self._bar.set_postfix_str(self._status(), refresh=False)
-        if self._bar.disable:
-            _log.info("step %d/%d: %s", row["step"], self._until, self._status())
-
-    def _status(self) -> str:
-        if not self._timed_updates:
-            return self._text
-        left = self._timed_seconds / self._timed_updates * (self._until - self._step)
-        return f"{self._text}, {tqdm.format_interval(left)} left".removeprefix(", ")
+        self.tensorboard.scalars(row)
 
 
 def describe_scores(scores: Mapping[str, float]) -> str:
@@ -173,28 +115,3 @@ def describe_scores(scores: Mapping[str, float]) -> str:
         f"WER {scores['wer']:.2%}, CER {scores['cer']:.2%}, loss {loss} "
         f"({scores['utterances']:,} utterances, {scores['words']:,} words)"
     )
-
-
-_MAX_SECONDS = 20  # A longer one would make a poor picture.
-
-
-class Examples:
-    def __init__(self, board: TensorBoardWriter, inspector: Inspector, count: int) -> None:
-        self._board, self._inspector, self._count = board, inspector, count
-        self._with_audio: set[str] = set()
-
-    def show(self, step: int, name: str, corpus: Corpus, results: Sequence[Scored]) -> None:
-        """`results` are those of `corpus`, less any that were skipped."""
-        if not self._count:
-            return
-        scored = {result.id: result for result in results}
-        rows = [row for row, key in enumerate(corpus.ids()) if key in scored and corpus.durations[row] <= _MAX_SECONDS]
-        places = np.linspace(0, len(rows), min(self._count, len(rows)), endpoint=False).astype(int)
-        utterances = [corpus[rows[place]] for place in places]
-        if utterances:
-            self._board.transcripts(step, name, [scored[utterance.id] for utterance in utterances])
-        for utterance in utterances:
-            self._board.alignment(
-                step, self._inspector.lattice(utterance), with_audio=utterance.id not in self._with_audio
-            )
-            self._with_audio.add(utterance.id)

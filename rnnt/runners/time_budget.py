@@ -1,22 +1,18 @@
-"""TRAIN_MINUTES: a short trial that turns minutes into a number of updates, and a deadline should the pace drop."""
+"""TRAIN_MINUTES: a short trial that turns minutes into a number of updates."""
 
 import logging
 import math
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
-from rnnt.runners.hooks.base import Hook
-from rnnt.runners.hooks.validation import Validation
+from rnnt.data.corpus import Corpus
+from rnnt.recipe import Recipe
+from rnnt.runners.evaluator import Evaluator
 from rnnt.runners.strategy import Hosts
-from rnnt.runners.train_runner import Update
 from rnnt.runners.training_data import Stepper
-
-if TYPE_CHECKING:
-    from rnnt.runners.runner import Runner
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +25,7 @@ _TRIAL_BATCHES = 24
 _SLOW_UPDATE_SECONDS = 3.0  # Preparing kernels adds little to such an update.
 _EVALUATION_SECONDS = 20.0, 300.0  # Of audio: what training gets through in a second, within these bounds.
 _EVALUATION_FRACTION = 0.05
-_MIN_STEPS = 10
+MIN_STEPS = 10
 
 
 class Pace(NamedTuple):
@@ -56,37 +52,44 @@ class Pace(NamedTuple):
         """The updates that fit beside `evaluations` evaluations, and one more every `eval_every` updates."""
         each = self.update + (self.evaluation / eval_every if eval_every else 0.0)
         steps = math.floor((seconds - self.duration(0, evaluations)) / each)
-        if steps < _MIN_STEPS:
+        if steps < MIN_STEPS:
             _log.warning(
                 "Start-up and evaluation leave no time to train, so the run makes %d updates and overruns "
-                "TRAIN_MINUTES. Raise that, or make EVAL_DATA smaller.", _MIN_STEPS,
+                "TRAIN_MINUTES. Raise that, or make EVAL_DATA smaller.", MIN_STEPS,
             )  # fmt: skip
-        return max(steps, _MIN_STEPS)
+        return max(steps, MIN_STEPS)
 
 
 def measure_pace(
     stepper: Stepper,
-    validation: Validation,
+    evaluator: Evaluator,
+    eval_sets: Mapping[str, Corpus],
     conclusion_cost: Callable[[float, float], float],
     hosts: Hosts,
+    recipe: Recipe,
     budget: float,
 ) -> Pace:
     """Times real updates and evaluation, and then restores the state. Every host must call it, and gets the same pace.
 
     Args:
         stepper: At step 0.
-        validation: The run's.
+        evaluator: The run's.
+        eval_sets: The run's, by name.
         conclusion_cost: From evaluation's real-time factor and its seconds of tracing to `Pace.conclusion`.
         hosts: The slowest sets the pace.
+        recipe: The run's, with a guess at its length.
         budget: The seconds of the whole command, of which the timed updates take a fortieth.
     """
+    if recipe.from_scratch and recipe.train_steps > len(stepper.data.epoch(0)):
+        with hosts.watchdog.watching("waiting for data", slow=True):
+            stepper.data.fill_cache()  # Or the first epoch's decoding would count for every epoch.
     _log.info("Timing a few updates.")
     state = stepper.state()
     update = _time_updates(stepper, hosts, float(np.clip(_TRIAL_FRACTION * budget, *_TRIAL_SECONDS)))
     stepper.restore(state)  # First, so that what a barely trained model emits does not set the decoding time.
     sample_seconds = float(np.clip(stepper.timing.audio / update, *_EVALUATION_SECONDS))
-    real_time_factor, tracing = _time_evaluation(validation, sample_seconds)
-    audio = sum(float(corpus.durations.sum()) for corpus in validation.sets.values())
+    real_time_factor, tracing = _time_evaluation(evaluator, eval_sets, sample_seconds)
+    audio = sum(float(corpus.durations.sum()) for corpus in eval_sets.values())
     pace = Pace(update, real_time_factor * audio, conclusion_cost(real_time_factor, tracing))
     return Pace(*np.max(hosts.exchange(pace), axis=0).tolist())
 
@@ -110,37 +113,16 @@ def _time_updates(stepper: Stepper, hosts: Hosts, seconds: float) -> float:
     return max(hosts.exchange(float(np.mean(times))))
 
 
-def _time_evaluation(validation: Validation, sample_seconds: float) -> tuple[float, float]:
+def _time_evaluation(
+    evaluator: Evaluator, eval_sets: Mapping[str, Corpus], sample_seconds: float
+) -> tuple[float, float]:
     """The seconds that a second of audio takes, and those that tracing took."""
-    if not validation.sets:
+    if not eval_sets:
         return 0.0, 0.0
-    sample = next(iter(validation.sets.values())).sample(sample_seconds)
+    sample = next(iter(eval_sets.values())).sample(sample_seconds)
     times = []
     for _ in range(2):
         began = time.monotonic()
-        validation.evaluator.score(sample)
+        evaluator.score(sample)
         times.append(time.monotonic() - began)
     return times[1] / float(sample.durations.sum()), max(times[0] - times[1], 0.0)
-
-
-class Deadline(Hook):
-    """Stops training that has fallen behind its measured pace. The run keeps its TRAIN_STEPS, and can be resumed.
-
-    Args:
-        seconds: How long each call of `Runner.train` may make updates.
-    """
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._end = math.inf
-
-    def on_start(self, runner: "Runner") -> None:
-        self._end = time.monotonic() + self._seconds
-
-    def on_update(self, runner: "Runner", update: Update) -> None:
-        if time.monotonic() > self._end and _MIN_STEPS <= runner.step < runner.until:
-            _log.warning(
-                "TRAIN_MINUTES are up after %s of training, at step %d of %d. Run the same command again to finish.",
-                tqdm.format_interval(self._seconds), runner.step, runner.until,
-            )  # fmt: skip
-            runner.stop()

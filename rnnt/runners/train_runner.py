@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -28,7 +28,6 @@ _log = logging.getLogger(__name__)
 Tensors = Mapping[str, tf.Tensor]
 
 _INTEGER, _FLOAT, _VECTOR = tf.TensorSpec([], tf.int32), tf.TensorSpec([], tf.float32), tf.TensorSpec([None])
-_KEYS_BY_LAYER = "counters/keys_by_layer"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,18 +85,19 @@ class TrainRunner:
         average_decay: Keeps an exponential moving average of the trainable weights.
         seed: Of dropout masks.
         jit_compile: Compiles the forward and backward pass with XLA, once for each shape.
+        share_statistics: Whether our batch norm takes its statistics from one micro-batch of every replica together.
+            Then all hosts must accumulate equally many micro-batches.
+        overlap_reduction: Whether each micro-batch's gradients are all-reduced while its backward pass goes on,
+            rather than their sum afterwards. That suits updates of one micro-batch a replica, and all hosts must
+            accumulate equally many. It has no effect with XLA or another `reduce_gradients`.
+        unsaved: The names of frozen weights that `state` leaves out, since they are stored elsewhere.
 
     Attributes:
         step: The number of updates attempted.
         applied: The number of updates applied.
         traces: How often the forward and backward pass was traced.
         trainable_weights: The variables that are trained, by name.
-        unsaved: The names of frozen weights that `state` leaves out, since they are stored elsewhere.
-        share_statistics: Whether our batch norm takes its statistics from one micro-batch of every replica together.
-            Then all hosts must accumulate equally many micro-batches. It is true at first.
-        overlap_reduction: Whether each micro-batch's gradients are all-reduced while its backward pass goes on,
-            rather than their sum afterwards. That suits updates of one micro-batch a replica, and all hosts must
-            accumulate equally many. It is false at first, and has no effect with XLA or another `reduce_gradients`.
+        weights: All variables of the model, by name.
 
     Raises:
         UserError: If the optimizer is Keras's.
@@ -115,18 +115,22 @@ class TrainRunner:
         average_decay: float | None = None,
         seed: int = 0,
         jit_compile: bool = False,
+        share_statistics: bool = True,
+        overlap_reduction: bool = False,
+        unsaved: Collection[str] = (),
     ) -> None:
         self.step = self.applied = self.traces = 0
         self.loss_scale = loss_scale
-        self.unsaved: set[str] = set()
-        self.share_statistics, self.overlap_reduction = True, False
+        self.unsaved = set(unsaved)
+        self.share_statistics = share_statistics
+        self.overlap_reduction = overlap_reduction
         self._objective, self._optimizer = objective, check_optimizer(optimizer)
         self._seed, self._jit_compile = seed, jit_compile
         self._strategy = strategy or tf.distribute.get_strategy()
         self._shard_specs = (batch_spec,) * local_replica_count(self._strategy)
 
-        self._weights = named_weights(model)
-        self.trainable_weights, statistics, self._keras_seeds = _sort_variables(model, self._weights)
+        self.weights = named_weights(model)
+        self.trainable_weights, statistics, self._keras_seeds = _sort_variables(model, self.weights)
         self._statistics = Packing(statistics)
         self._has_batch_norm = any(getattr(layer, "uses_batch_statistics", False) for layer in layers_within(model))
         with self._strategy.scope():
@@ -143,7 +147,8 @@ class TrainRunner:
         self._totals: list[tuple[tf.Tensor, ...]] = []  # For each accumulated micro-batch, each local replica's.
         self._term_names: list[str] = []
         self._refusal: str | None = None  # Why no update may be made now.
-        self._keys_by_layer, self._assigned_scale, self._last_weight = True, 0.0, 1.0
+        self._assigned_scale = 0.0
+        self._last_weight = 1.0
         self._compile()
 
     def compute_gradients(self, batch: Any, context: Context, weights: Tensors | None = None) -> MicroBatchResult:
@@ -275,12 +280,10 @@ class TrainRunner:
 
     def state(self) -> dict[str, np.ndarray]:
         """Returns all that the next update depends on, as arrays whose names do not depend on the devices."""
-        saved = {name: weight for name, weight in self._weights.items() if name not in self.unsaved}
+        saved = {name: weight for name, weight in self.weights.items() if name not in self.unsaved}
         state = {f"weights/{name}": _as_stored(weight.numpy()) for name, weight in saved.items()}
         state |= self._optimizer_state.state(with_averages=bool(self.applied))
         state |= {"counters/step": np.array(self.step), "counters/applied": np.array(self.applied)}
-        if self._keys_by_layer:
-            state[_KEYS_BY_LAYER] = np.array(1)
         if self.loss_scale:
             state["counters/loss_scale"] = np.array([self.loss_scale.value, self.loss_scale.finite_run], np.float64)
         return state
@@ -290,16 +293,15 @@ class TrainRunner:
 
         Args:
             state: From `state`. A loss scale, a moving average or a slot that it lacks starts afresh, and a weight
-                stays as it is. One that release 0.1.0 stored goes on with that release's dropout masks.
+                stays as it is.
         """
         self.discard()
-        for name, weight in self._weights.items():
+        for name, weight in self.weights.items():
             if f"weights/{name}" in state:
                 assign_large(weight, state[f"weights/{name}"])
                 self.unsaved.discard(name)
         self._optimizer_state.restore(state)
         self.step, self.applied = int(state["counters/step"]), int(state["counters/applied"])
-        self._keys_by_layer = _KEYS_BY_LAYER in state
         if self.loss_scale and "counters/loss_scale" in state:
             value, finite_run = state["counters/loss_scale"].tolist()
             self.loss_scale.value, self.loss_scale.finite_run = value, int(finite_run)
@@ -316,7 +318,7 @@ class TrainRunner:
     @contextlib.contextmanager
     def substituted_weights(self, values: Mapping[str, np.ndarray]) -> Iterator[None]:
         """Within it the model holds `values`, by the weights' names, and cannot be updated."""
-        current, refusal = {name: self._weights[name].numpy() for name in values}, self._refusal
+        current, refusal = {name: self.weights[name].numpy() for name in values}, self._refusal
         try:
             if values:
                 self._refusal = "An update within averaged_weights() would be lost on leaving it. Make it outside."
@@ -328,11 +330,11 @@ class TrainRunner:
 
     def _assign(self, values: Mapping[str, np.ndarray]) -> None:
         for name, value in values.items():
-            self._weights[name].assign(value)
+            self.weights[name].assign(value)
 
     def _settings(self) -> tuple[bool, ...]:
         """The attributes that shape the graphs."""
-        return bool(self.loss_scale), self._keys_by_layer, self.share_statistics, self.overlap_reduction
+        return bool(self.loss_scale), self.share_statistics, self.overlap_reduction
 
     def _compile(self) -> None:
         self._compiled_for, several = self._settings(), self._strategy.num_replicas_in_sync > 1
@@ -382,13 +384,11 @@ class TrainRunner:
         """A micro-batch's packed gradient, and its totals: weight, loss, terms, and the changes of the statistics."""
         context = Context(training=True, step=step, seed=self._seed, shard=shard)
         with devices.shared_pass() if self._shares else contextlib.nullcontext():
-            output, gradients, statistics = self.compute_gradients(
-                batch, context if self._keys_by_layer else context._counting_keys()
-            )
+            output, gradients, statistics = self.compute_gradients(batch, context)
         weight = tf.reduce_sum(tf.cast(output.weights, tf.float32))
         sums = [_weighted_sum(values, output.weights) for values in (output.loss, *output.terms.values())]
         changes = dict.fromkeys(self._statistics.variables) | {
-            name: tf.math.multiply_no_nan(new - self._weights[name].value, weight) for name, new in statistics.items()
+            name: tf.math.multiply_no_nan(new - self.weights[name].value, weight) for name, new in statistics.items()
         }
         self._term_names = list(output.terms)
         gradient = self._buckets.all_reduce(gradients) if self._overlaps else self._packing.pack(gradients)

@@ -87,7 +87,7 @@ class TrainingData:
         self.corpus = corpus
         extras, self.classes = encode_extras(corpus, recipe.extra_columns)
         specs = {name: tf.TensorSpec([None], values.dtype) for name, values in extras.items()}
-        self.batch_spec = Batch.spec().with_extras(specs)
+        self.batch_spec = Batch.spec()._replace(extras=specs)
         self.loader = Loader(
             corpus, model_recipe.encode, sample_rate, recipe.waveform_augmentations, (), skip_bad, read, extras=extras
         )
@@ -239,6 +239,4 @@ class Stepper:
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
         self.trainer.restore(state)
-        if not self.trainer._keys_by_layer:  # A run of release 0.1.0 keeps its dropout masks, which padding would move.
-            self.data.loader.rounding = None
         self._positions = {self.trainer.step: Position(*state["counters/position"].tolist())}

@@ -1,11 +1,12 @@
 """Where a run's first weights come from: the model that it is fine-tuned from, if there is one."""
 
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
-from rnnt.config.config import Config, differences
+from rnnt.config.config import Config, Difference, differences
 from rnnt.config.registry import build
+from rnnt.config.syntax import Reference
 from rnnt.data.tokenizers import Tokenizer
 from rnnt.errors import UserError
 from rnnt.fine_tuning import FineTuning
@@ -14,11 +15,25 @@ from rnnt.module import Module, by_part, initialize, named_weights, whole_parts
 from rnnt.ops.devices import assign_large
 from rnnt.pretrained.open import TunedRun, open_model
 from rnnt.recipe import ModelRecipe
-from rnnt.runs.resume import RunDefinition
+from rnnt.runs.folder import RunFolder
 from rnnt.system import files
 from rnnt.system.parallel import thread_map
 
 _log = logging.getLogger(__name__)
+
+
+class Inheritance(NamedTuple):
+    """What a run has from its source.
+
+    Attributes:
+        loaded: The names of the parts' weights that were loaded just now.
+        report: For the run's `fine_tuning.json`, at its first start.
+        base: The link to the source, as `RunDefinition.base`.
+    """
+
+    loaded: Collection[str] = ()
+    report: Mapping[str, Any] | None = None
+    base: Mapping[str, Any] | None = None
 
 
 class WarmStart:
@@ -44,26 +59,26 @@ class WarmStart:
         if changes := self._changes("ModelRecipe.tokenizer"):
             raise UserError(
                 "\n  ".join(
-                    [f"Fine-tuning keeps the tokenizer of {self._folder.name}, yet it is set otherwise:", *changes]
+                    [
+                        f"Fine-tuning keeps the tokenizer of {self._folder.name}, yet it is set otherwise:",
+                        *map(str, changes),
+                    ]
                 )
                 + "\nUndo the change, or pass --gin.FineTuning.new_vocabulary=True."
             )
         self._folder.load_tokenizer(tokenizer)
 
-    def load_weights(self, settings: FineTuning, objective: Module, run: RunDefinition) -> set[str]:
+    def load_weights(self, settings: FineTuning, objective: Module, tokenizer: Tokenizer) -> Inheritance:
         """Freezes and adapts `objective`, loads the chosen parts, and gives the others their initial values.
 
         Args:
             settings: The run's.
             objective: Built `uninitialized`, in the present scope.
-            run: Gets the report, and the link to the source, that the run's folder is to keep.
-
-        Returns:
-            The names of the parts' weights that were loaded.
+            tokenizer: The run's.
         """
         arrays, checkpoint = self._folder.weights(settings.checkpoint)
         changes = changed_meanings(_settings_by_part(self._source), _settings_by_part(self._config))
-        plan = LoadingPlan(settings, objective, arrays, changes, self._token_map(settings, run.tokenizer))
+        plan = LoadingPlan(settings, objective, arrays, changes, self._token_map(settings, tokenizer))
         for name in plan.weights.keys() - set(plan.chosen):
             initialize(plan.weights[name])
         inherited = set(plan.chosen) - plan.converted.keys()
@@ -79,15 +94,16 @@ class WarmStart:
         lines += {f"The features' statistics are measured anew, since {c.cause}." for c in changes if c.remeasured}
         _log.info("\n  ".join(lines))
         for change in self._changes("ModelRecipe.model"):
-            if ".dropout: " not in change:
+            if not change.key.endswith(".dropout"):
                 _log.warning("The model differs from the source's: %s", change)
         report = {"source": self._folder.name, "checkpoint": checkpoint, **transfer._asdict()}
-        run.fine_tuning_report = report | {"converted": plan.converted}
+        report["converted"] = plan.converted
+        base = None
         if settings.save_only_changes and (settings.adapter_rank or settings.frozen):
             shared = [name for name in weights if name.removeprefix("model/") in inherited and name in arrays]
             rounded = [name for name in shared if weights[name].dtype == settings.frozen_dtype == "bfloat16"]
-            run.base = self._folder.pin(settings.checkpoint) | {"weights": shared, "bfloat16": rounded}
-        return set(plan.chosen)
+            base = self._folder.pin(settings.checkpoint) | {"weights": shared, "bfloat16": rounded}
+        return Inheritance(set(plan.chosen), report, base)
 
     def _token_map(self, settings: FineTuning, tokenizer: Tokenizer) -> TokenMap | None:
         if self._record.get("encoder_only") or not (settings.new_vocabulary or settings.extend_vocabulary):
@@ -97,30 +113,32 @@ class WarmStart:
         self._folder.load_tokenizer(theirs)
         return TokenMap(theirs, tokenizer)
 
-    def _changes(self, root: str) -> list[str]:
+    def _changes(self, root: str) -> list[Difference]:
         return differences(self._source.settings([root]), self._config.settings([root]))
 
 
-def prepare_to_resume(settings: FineTuning, objective: Module, run: RunDefinition) -> None:
+def prepare_to_resume(settings: FineTuning, objective: Module, folder: RunFolder) -> Inheritance:
     """Freezes and adapts `objective` as the run did at its start, and loads what its checkpoints leave out."""
-    path = run.folder.file("fine_tuning.json")
+    path = folder.file("fine_tuning.json")
     if settings.source and (settings.adapter_rank or settings.frozen_statistics) and not files.exists(path):
         raise UserError(f"{path} is missing, and only it says which weights are frozen. Restore it from a copy.")
     report: Mapping[str, Any] = files.read_json(path) if files.exists(path) else {}
     settings.freeze(objective, report.get("loaded", {}).keys() - report.get("converted", {}).keys())
-    run.base = run.folder.record().get("base")
-    if run.base:
-        base, weights = TunedRun(run.folder.path, open_model).base_weights(), named_weights(objective)
+    link = folder.record().get("base")
+    if link:
+        base = TunedRun(folder.path).base_weights()
+        weights = named_weights(objective)
         names = [name for name in base if name in weights]
         for _ in thread_map(lambda name: assign_large(weights[name], base[name]), names, threads=LOADING_THREADS):
             pass
+    return Inheritance(base=link)
 
 
 def _settings_by_part(config: Config) -> Settings:
     found = {}
     for part in ("frontend", "encoder", "joiner"):
         settings = config.settings([root := f"Transducer.{part}"])
-        prefix = f"{settings[root].lstrip('@')}."
+        prefix = f"{settings[root].name}." if isinstance(settings[root], Reference) else root
         own = {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}
         found[part] = own | {"class": settings[root]}
     return found

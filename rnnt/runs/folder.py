@@ -288,13 +288,6 @@ def tokenizer_digest(tokenizer: Tokenizer) -> np.ndarray:
     return np.frombuffer(hashlib.sha256(json.dumps(tokenizer.pieces).encode()).digest(), np.uint8)
 
 
-def load_recipe(model_dir: str) -> ModelRecipe:
-    """A run's normaliser and tokenizer, without building its model."""
-    folder = RunFolder(model_dir)
-    with folder.config().active():
-        return folder.build_recipe()
-
-
 def check_fit(source: str, stored: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]]) -> None:
     """Refuses weights that are not exactly the model's."""
     for name in sorted(stored.keys() | shapes.keys()):

@@ -1,4 +1,4 @@
-"""What may change when a run goes on, and what a run folder records of how it was started."""
+"""Resuming: what may change, what a run folder records of how it was started, and its lock against two trainers."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,6 @@ import json
 import logging
 import os
 import platform
-import re
 import shlex
 import socket
 import sys
@@ -22,7 +21,7 @@ from typing import Any
 import tensorflow as tf
 
 from rnnt import __version__
-from rnnt.config.config import Config, differences
+from rnnt.config.config import Config, Difference, differences
 from rnnt.data.corpus import Corpus
 from rnnt.data.sources.manifest import write_manifest
 from rnnt.data.tokenizers import Tokenizer
@@ -42,7 +41,15 @@ _DELIBERATE = (
     "Recipe.splicing",
     "Recipe.optimizer",
 )
-_DELIBERATE_AMONG_FIXED = re.compile(r"(FineTuning\.frozen(_statistics)?|\S*\.(dropout|training_chunks)): ")
+# Settings of those fixed parts that may nevertheless change, since no weight depends on them.
+_DELIBERATE_KEYS = ("FineTuning.frozen", "FineTuning.frozen_statistics")
+_DELIBERATE_SUFFIXES = (".dropout", ".training_chunks")
+
+
+HEARTBEAT_SECONDS = 10.0
+
+
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)  # As Lustre, NFS and FUSE mounts say it.
 
 
 def locate(
@@ -55,7 +62,7 @@ def locate(
     gin_files = [gin_files] if isinstance(gin_files, str | os.PathLike) else gin_files
     if not gin_files:
         if model_dir is None:
-            raise UserError("Name a config, as in --gin_file=demo.gin, or the --model_dir of a run to go on with.")
+            raise UserError("Name a config, as in --gin_file=demo.gin, or the --model_dir of a run to resume.")
         return RunFolder(model_dir).training_config(overrides), RunFolder(model_dir)
     name = os.path.splitext(os.path.basename(gin_files[-1]))[0]
     return Config(gin_files, overrides, search_path), RunFolder(model_dir or os.path.join("runs", name))
@@ -71,9 +78,58 @@ def check_claimable(folder: RunFolder) -> None:
                 raise UserError(f"{folder.path} is no run folder, yet has a {name}. Choose another --model_dir.")
 
 
-@dataclasses.dataclass
+def check_resumable(folder: RunFolder, config: Config, corpus_fingerprint: str, allow_changes: bool) -> list[str]:
+    """Compares a config and a corpus with those that a run has stored.
+
+    Returns:
+        The changes of rate, batch, data or frozen parts, a line each.
+
+    Raises:
+        UserError: If there are any without `allow_changes`; or if the model, tokenizer or source is another.
+    """
+    stored_corpus = folder.record()["corpus"]
+    if stored_corpus is None:
+        raise UserError(
+            f"{folder.path} was written by `rnnt convert`, so it has no training to resume. "
+            f"Choose another --model_dir, with --gin_file=finetune.gin --gin.INIT_FROM={folder.path}."
+        )
+    stored = folder.training_config()
+
+    def changed(roots: Sequence[str]) -> list[Difference]:
+        before = stored.settings(roots, ignoring=["TRAIN_STEPS"])
+        after = config.settings(roots, ignoring=["TRAIN_STEPS"])
+        return differences(before, after)
+
+    changes = [str(each) for each in changed(_DELIBERATE)]
+    forbidden = []
+    for each in changed(_FIXED):
+        if each.key in _DELIBERATE_KEYS or each.key.endswith(_DELIBERATE_SUFFIXES):
+            changes.append(str(each))
+        else:
+            forbidden.append(str(each))
+    if stored_corpus != corpus_fingerprint:
+        changes.append("the training corpus: its ids, durations, texts, order or weights differ")
+    if forbidden or (changes and not allow_changes):
+        listing = "\n  ".join(forbidden or changes)
+        advice = "" if forbidden else "pass --allow_changes if it is deliberate, "
+        raise UserError(
+            f"{folder.path} was trained with other settings:\n  {listing}\n"
+            f"Undo the change to resume, {advice}or choose another --model_dir to start anew."
+        )
+    return changes
+
+
+def log_changes(folder: RunFolder, config: Config) -> None:
+    """Logs each setting that differs from the stored config's."""
+    stored = folder.training_config()
+    keys = stored.settings().keys() | config.settings().keys()
+    for change in differences(stored.settings(keys), config.settings(keys)):
+        _log.info("Changed since the run was saved: %s", change)
+
+
+@dataclasses.dataclass(frozen=True)
 class RunDefinition:
-    """What makes a run the one that it is: all that its folder records, apart from checkpoints and metrics.
+    """The config, corpus fingerprint and tokenizer that a resumed run must match, and what its folder notes with them.
 
     Attributes:
         folder: Where it is recorded.
@@ -93,65 +149,37 @@ class RunDefinition:
     config: Config
     corpus_fingerprint: str
     tokenizer: Tokenizer
-    clip_seconds: float = 0.0
-    operative_config: str = ""
-    fine_tuning_report: Mapping[str, Any] | None = None
-    base: Mapping[str, Any] | None = None
-    held_out: Corpus | None = None
-    allow_changes: bool = False
+    clip_seconds: float
+    operative_config: str
+    fine_tuning_report: Mapping[str, Any] | None
+    base: Mapping[str, Any] | None
+    held_out: Corpus | None
+    allow_changes: bool
 
-    def check_unchanged(self) -> list[str]:
-        """Compares the definition with the stored one.
-
-        Returns:
-            The changes of rate, batch, data or frozen parts, a line each.
-
-        Raises:
-            UserError: If there are any without `allow_changes`; or if the model, tokenizer or source is another.
-        """
-        configs = self.folder.training_config(), self.config
-        fixed, changes = (
-            differences(*(each.settings(roots, ignoring=["TRAIN_STEPS"]) for each in configs))
-            for roots in (_FIXED, _DELIBERATE)
-        )
-        changes += filter(_DELIBERATE_AMONG_FIXED.match, fixed)
-        fixed = [change for change in fixed if change not in changes]
-        if (corpus := self.folder.record()["corpus"]) is None:
-            raise UserError(
-                f"{self.folder.path} was written by `rnnt convert`, so it has no training to go on with. "
-                f"Choose another --model_dir, with --gin_file=finetune.gin --gin.INIT_FROM={self.folder.path}."
-            )
-        if corpus != self.corpus_fingerprint:
-            changes.append("the training corpus: its ids, durations, texts, order or weights differ")
-        if fixed or (changes and not self.allow_changes):
-            advice = "" if fixed else "pass --allow_changes if it is deliberate, "
-            raise UserError(
-                "\n  ".join([f"{self.folder.path} was trained with other settings:", *(fixed or changes)])
-                + f"\nUndo the change to go on, {advice}or choose another --model_dir to start anew."
-            )
-        return changes
-
-    def log_changes(self) -> None:
-        """Logs each setting that differs from the stored config's."""
-        saved = self.folder.training_config()
-        keys = saved.settings().keys() | self.config.settings().keys()
-        for change in differences(saved.settings(keys), self.config.settings(keys)):
-            _log.info("Changed since the run was saved: %s", change)
+    def changes(self) -> list[str]:
+        """Returns what `check_resumable` does, and raises what it raises."""
+        return check_resumable(self.folder, self.config, self.corpus_fingerprint, self.allow_changes)
 
     def write(self, step: int) -> None:
         """Records the definition in the folder, with the command, the libraries' versions and any change at `step`."""
-        folder, begun = self.folder, bool(self.folder.checkpoints.steps())
-        versions = {name: importlib.metadata.version(name) for name in ("keras", "numpy", "gin-config")}
-        versions |= {"tensorflow": tf.__version__, "python": platform.python_version()}
-        facts: dict[str, Any] = {"corpus": self.corpus_fingerprint, "clip_seconds": self.clip_seconds}
-        facts |= {"command": shlex.join(sys.orig_argv), "versions": {"rnnt": __version__, **versions}}
-        history = folder.record().get("changes", []) if begun else []
-        if begun and (changes := self.check_unchanged()):
+        folder = self.folder
+        has_begun = bool(folder.checkpoints.steps())
+        facts: dict[str, Any] = {
+            "corpus": self.corpus_fingerprint,
+            "clip_seconds": self.clip_seconds,
+            "command": shlex.join(sys.orig_argv),
+            "versions": _versions(),
+        }
+        history = folder.record().get("changes", []) if has_begun else []
+        if has_begun and (changes := self.changes()):
             history.append({"step": step, "changes": changes})
-        facts |= {name: value for name, value in {"changes": history, "base": self.base}.items() if value}
+        if history:
+            facts["changes"] = history
+        if self.base:
+            facts["base"] = self.base
         needs_merging = self.base or self.config.value("FineTuning.adapter_rank")
         folder.write_record(facts, FORMAT_VERSION if needs_merging else 1)
-        if not begun:
+        if not has_begun:
             self.tokenizer.save(folder.tokenizer)
         if self.held_out and not any(each.row_audio or each.record for each in self.held_out):
             write_manifest(self.held_out, folder.file("held_out.jsonl"))
@@ -161,8 +189,9 @@ class RunDefinition:
             files.write(folder.file("fine_tuning.json"), json.dumps(self.fine_tuning_report, indent=2) + "\n")
 
 
-HEARTBEAT_SECONDS = 10.0
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)  # As Lustre, NFS and FUSE mounts say it.
+def _versions() -> dict[str, str]:
+    libraries = {name: importlib.metadata.version(name) for name in ("keras", "numpy", "gin-config")}
+    return {"rnnt": __version__, **libraries, "tensorflow": tf.__version__, "python": platform.python_version()}
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from rnnt.data.tokenizers import Tokenizer
 from rnnt.errors import UserError
 from rnnt.recipe import Recipe
 from rnnt.runs.folder import RunFolder
-from rnnt.runs.resume import RunDefinition
+from rnnt.runs.resume import check_resumable
 from tests import public_surface, support
 
 OVERRIDE = re.compile(r"--gin\.(\w[\w.]*=[^\s…]*[^\s….,])(?=[.,]?(?:\s|$))")
@@ -80,11 +80,11 @@ def test_the_way_round_a_tokenizer_that_cannot_grow_is_open():
 )
 def test_a_run_goes_on_with_the_change_that_its_failure_advised(change):
     runners = support.ROOT / "rnnt/runners"
-    sources = [*runners.glob("faults/*.py"), *runners.glob("evaluation/*.py")]
-    sources += [runners / "stepper.py", runners / "training_data.py"]
+    sources = [runners / name for name in ("faults.py", "evaluator.py", "training_data.py")]
+    sources += [runners / "hooks/stopping.py", runners / "hooks/logs.py"]
     advice = [text for path in sources for text in sentences(path) if change.partition("=")[0] in text]
     folder = RunFolder(support.ROOT / "tests/fixtures/v1/run")
     assert advice
     for text in advice:
         config, allowed = folder.training_config([change]), "--allow_changes" in text
-        RunDefinition(folder, config, folder.record()["corpus"], None, allow_changes=allowed).check_unchanged()
+        check_resumable(folder, config, folder.record()["corpus"], allowed)

@@ -24,7 +24,7 @@ class GrownComponent:
 
 def changes(*overrides):
     configs = (Config([], ["Recipe.optimizer=@GrownComponent()", *more]) for more in ((), overrides))
-    return differences(*(config.settings(["Recipe.optimizer"]) for config in configs))
+    return list(map(str, differences(*(config.settings(["Recipe.optimizer"]) for config in configs))))
 
 
 @pytest.mark.parametrize("default", ["rate=1", "names=[]", "rules={}", "kind=@NewPart", "part=@NewPart()"])

@@ -76,6 +76,6 @@ def test_a_setting_bound_to_a_missing_class_does_not_fall_back_on_its_default(st
 def test_missing_classes_are_compared_by_their_bound_settings(stored):
     before, after = stored(), stored("GoneHook.patience = 4\nGoneHook.more = 1\nTransformerSchedule.peak = 9")
     keys = before.settings().keys() | after.settings().keys()
-    changed = [line.split(":")[0] for line in differences(before.settings(keys), after.settings(keys))]
+    changed = [each.key for each in differences(before.settings(keys), after.settings(keys))]
     assert changed == ["GoneHook.more", "GoneHook.patience", "TransformerSchedule.peak"]
-    assert after.settings(["Recipe.optimizer"])["TransformerSchedule.peak"] == "9"
+    assert after.settings(["Recipe.optimizer"])["TransformerSchedule.peak"] == 9

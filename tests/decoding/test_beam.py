@@ -19,7 +19,11 @@ FRAMES = Padded(tf.TensorSpec([None, None, oracles.WIDTH]), tf.TensorSpec([None]
 
 
 def compiled(search, model):
-    return tf.function(lambda encoded: search.ranked(model, encoded), input_signature=[FRAMES], autograph=False)
+    def ranked(encoded):
+        results = search_offline(search, model, encoded)
+        return results, results.scores
+
+    return tf.function(ranked, input_signature=[FRAMES], autograph=False)
 
 
 def listed(ranked, row):

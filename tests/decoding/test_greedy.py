@@ -112,10 +112,11 @@ def test_resuming_chunk_by_chunk_finds_the_same():
     encoded = Padded(tf.random.stateless_normal([2, 30, 8], [0, 0]), tf.constant([30, 16]))
     whole = tf.function(lambda x: search(model, x), autograph=False)(encoded)
     state, found = search.initial_state(model, 2), [[], []]
-    resume = tf.function(lambda chunk, state: search.resume(model, chunk, state), autograph=False)
+    resume = tf.function(lambda chunk, state: search.flush(search.advance(model, chunk, state)), autograph=False)
     for start in range(0, 30, 3):
         chunk = Padded(encoded.values[:, start : start + 3], tf.clip_by_value(encoded.lengths - start, 0, 3))
         new, state = resume(chunk, state)
+        new = new.best()
         for row, count in enumerate(new.lengths):
             found[row] += np.stack([new.tokens[row], start + new.frames[row]], 1)[:count].tolist()
     for row, count in enumerate(whole.lengths):

@@ -8,7 +8,6 @@ from rnnt.config.config import Config
 from rnnt.config.registry import build
 from rnnt.decoding import BeamSearch, GreedySearch, SearchOptions
 from rnnt.errors import UserError
-from rnnt.models import AdditiveJoiner, TdtJoiner
 from rnnt.recipe import ModelRecipe
 from tests.decoding import search_oracles as oracles
 
@@ -19,7 +18,7 @@ def search_for(words, default=GREEDY):
     flags = argparse.ArgumentParser()
     command.add_search_flags(flags)
     options = SearchOptions.from_flags(flags.parse_args(words.split()))
-    return options.build(default, oracles.characters("ab"), str, AdditiveJoiner(4, 4, 5))
+    return options.make_search(default, oracles.characters("ab"), has_durations=False)
 
 
 @pytest.mark.parametrize(
@@ -41,10 +40,9 @@ def test_flags_change_only_what_they_name(words, default, expected):
 @pytest.mark.parametrize(("weight", "expected"), [(None, 6), (0.5, 1.5), (0, 0)])
 def test_a_list_of_hotwords_brings_a_beam_and_its_weight(weight, expected):
     tokenizer = oracles.characters("ab")
-    search = SearchOptions(hotwords=["ab"], hotword_weight=weight).build(
-        GREEDY, tokenizer, str, AdditiveJoiner(4, 4, 5)
-    )
-    assert search.beam == 4 and oracles.running_scores(*search.scorers, tokenizer.encode("ab"))[-1] == expected
+    options = SearchOptions(hotwords=["ab"], hotword_weight=weight)
+    assert options.make_search(GREEDY, tokenizer, has_durations=False).beam == 4
+    assert oracles.running_scores(options.make_hotwords(tokenizer, str), tokenizer.encode("ab"))[-1] == expected
 
 
 @pytest.mark.parametrize(
@@ -65,8 +63,8 @@ def test_senseless_flags_are_refused(words, message):
 
 def test_a_beam_of_one_is_greedy_with_hotwords_too():
     options = SearchOptions(beam=1, hotwords=["ab"])
-    search = options.build(BEAM, oracles.characters("ab"), str, TdtJoiner(4, 4, 5))
-    assert type(search) is GreedySearch and search.max_symbols == 2 and len(search.scorers) == 1
+    search = options.make_search(BEAM, oracles.characters("ab"), has_durations=True)
+    assert search == GreedySearch(max_symbols=2)
 
 
 def test_a_config_can_choose_the_beam(tiny):

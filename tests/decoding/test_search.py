@@ -1,4 +1,4 @@
-"""The contract of `Search`, and the other forms in which a search may be given."""
+"""The contract of `Search`."""
 
 import functools
 
@@ -9,8 +9,8 @@ import tensorflow as tf
 from rnnt import decoding
 from rnnt.data.loader import pad
 from rnnt.decoding import BeamSearch, GreedySearch, HotwordScorer, Hypotheses, Search, SearchResults
-from rnnt.decoding.decoder import as_search, unbatch
-from rnnt.decoding.search import search_offline
+from rnnt.decoding.decoder import Decoder
+from rnnt.errors import UserError
 from rnnt.losses import ExactLoss
 from rnnt.models import AdditiveJoiner, TdtJoiner
 from rnnt.runners import EvalRunner
@@ -43,8 +43,9 @@ def test_no_shipped_search_is_left_out():
 
 
 class Forgetful(GreedySearch):
-    def resume(self, model, encoded, state):
-        return super().resume(model, encoded, state._replace(token=0 * state.token))
+    def advance(self, model, encoded, state):
+        state = super().advance(model, encoded, state)
+        return state._replace(position=state.position._replace(token=0 * state.position.token))
 
 
 class Nosy(GreedySearch):
@@ -81,19 +82,6 @@ class OwnCall(GreedySearch):
         return marked(tf.shape(encoded.lengths), 2)
 
 
-class OwnResume(GreedySearch):
-    def initial_state(self, model, batch_size):
-        return {"token": 3}
-
-    def resume(self, model, encoded, state):
-        return marked(tf.shape(encoded.lengths), state["token"]), state
-
-
-class OwnRanked(BeamSearch):
-    def ranked(self, model, encoded):
-        return marked([2, 2], 4), tf.constant([[-1.0, -2.0]] * 2)
-
-
 class OwnSearch(Search):
     def initial_state(self, model, batch_size):
         return ()
@@ -105,27 +93,29 @@ class OwnSearch(Search):
         return SearchResults.of(marked(tf.shape(state), 5))
 
 
-@pytest.mark.parametrize("nbest", [False, True])
-@pytest.mark.parametrize(
-    ("search", "token"), [(plain_function, 1), (OwnCall(), 2), (OwnResume(), 3), (OwnRanked(), 4), (OwnSearch(), 5)]
-)
-def test_every_form_of_a_search_is_the_one_that_runs(search, token, nbest):
-    encoded = oracles.random_frames([3, 2])
-    ranked = unbatch(search_offline(as_search(search, nbest), None, encoded))
-    assert [each.tokens for each in ranked[1]] == [[token]] * (2 if nbest and token == 4 else 1)
-    assert Hypotheses._fields == ("tokens", "lengths", "frames", "log_probs")
-    assert search(None, encoded).tokens.numpy().tolist() == [[token]] * 2
+@pytest.mark.parametrize("search", [plain_function, OwnCall()])
+def test_a_search_whose_own_code_would_not_run_is_refused(search):
+    with pytest.raises(UserError, match="initial_state, advance and results"):
+        Decoder(None, search)
 
 
-def test_evaluation_takes_a_plain_function_and_decodes_no_batch_twice():
+def test_hotwords_are_refused_by_a_search_without_scorers():
+    assert OwnSearch()(None, oracles.random_frames([3, 2])).tokens.numpy().tolist() == [[5]] * 2
+    with pytest.raises(UserError, match="OwnSearch has no `scorers`"):
+        OwnSearch().with_scorer(beam_with_hotwords().scorers[0])
+
+
+def test_evaluation_runs_a_search_of_ones_own_and_decodes_no_batch_twice():
     frames_seen = []
 
-    def search(model, encoded):
-        with tf.control_dependencies([tf.py_function(lambda x: frames_seen.append(int(x[0])), [encoded.lengths], [])]):
-            return plain_function(model, encoded._replace(lengths=tf.identity(encoded.lengths)))
+    class Counting(OwnSearch):
+        def advance(self, model, encoded, state):
+            note = tf.py_function(lambda x: frames_seen.append(int(x[0])), [encoded.lengths], [])
+            with tf.control_dependencies([note]):
+                return tf.identity(encoded.lengths)
 
-    runner = EvalRunner(oracles.tiny_model(4), ExactLoss(), search, nbest=True)
+    runner = EvalRunner(oracles.tiny_model(6), ExactLoss(), Counting(), nbest=True)
     batch = Batch(pad([np.ones(32000)], np.float32), pad([[1, 2]], np.int32), np.ones(1, "f"), np.zeros(1, "i"))
-    (((loss, tokens, nbest),),) = runner.step([batch])
-    assert loss > 0 and (tokens, nbest, runner.traces, runner.samples) == ([1], [], 1, 32000)
+    ((decoded,),) = runner.step([batch])
+    assert decoded.loss > 0 and (decoded.tokens, len(decoded.hypotheses), runner.traces) == ([5], 1, 1)
     assert sum(frames_seen[:-1]) < frames_seen[-1] / 4

@@ -29,7 +29,7 @@ def test_padding_changes_nothing(normalization):
 
 
 def test_training_features_have_zero_mean_and_unit_variance(trained):
-    data = trained._stepper.data
+    data = trained.stepper.data
     batches = [batch for draws in data.epoch(0) for batch in data.load(draws._replace(speeds=draws.speeds**0))]
     features = [trained.model.frontend(tf.nest.map_structure(tf.constant, batch.audio)) for batch in batches]
     frames = np.concatenate([each.values[each.mask()] for each in features])

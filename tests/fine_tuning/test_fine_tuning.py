@@ -24,7 +24,7 @@ def start(tiny, trained, tmp_path):
 
 def taken_over(runner, trained):
     """Which of the model's weights equal the source's."""
-    source, _ = trained._checkpointing.checkpoints.weights()
+    source, _ = trained.folder.checkpoints.weights()
     weights = named_weights(runner.model)
     return {name for name, w in weights.items() if np.array_equal(w.numpy(), source.get(f"model/{name}"))}
 
@@ -34,7 +34,7 @@ def test_by_default_every_weight_and_the_tokenizer_come_from_the_source(start, t
     runner = start(f"TRAIN_DATA={corpus}")
     assert taken_over(runner, trained) == named_weights(runner.model).keys()
     assert runner.step == 0
-    best = trained._checkpointing.checkpoints.ranking()[0]
+    best = trained.folder.checkpoints.ranking()[0]
     expected = next(row for row in support.metrics(trained.model_dir, "eval") if row["step"] == best)
     assert runner.evaluate(trained.recipe.eval_data)["loss"] == pytest.approx(expected["loss"], rel=1e-5)
 

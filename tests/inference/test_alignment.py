@@ -8,10 +8,10 @@ from hypothesis import strategies
 
 from rnnt import Recognizer
 from rnnt.data.text import TextNormalizer
-from rnnt.decoding.alignment import best_path
 from rnnt.decoding.decoder import Hypothesis
 from rnnt.errors import UserError
 from rnnt.inference import alignment
+from rnnt.inference.alignment import best_path
 from rnnt.inference.recording import Recording
 from rnnt.losses import lattice_scores
 from rnnt.structs import Context, Padded
@@ -36,7 +36,7 @@ def paths(arcs, moves, t=0, u=0):
 def test_the_best_path_is_the_best_of_all(moves, frames, labels):
     arcs = np.random.default_rng([frames, labels]).normal(-1, 1, [frames, labels + 1, len(moves)])
     score, emitted_on = max(paths(arcs, moves))
-    found = best_path(arcs, moves)
+    found = best_path(arcs, [1] * labels, moves)
     assert list(zip(found.frames, found.durations, strict=True)) == emitted_on and found.score == pytest.approx(score)
 
 
@@ -48,13 +48,13 @@ def test_those_are_the_paths_of_the_loss():
 
 def test_a_lattice_without_a_path_says_so():
     with pytest.raises(UserError, match="3 tokens on 2 frames"):
-        best_path(np.zeros([2, 4, 2]), ((1, 0), (1, 1)))
+        best_path(np.zeros([2, 4, 2]), [1, 1, 1], ((1, 0), (1, 1)))
 
 
 def test_a_model_aligns_as_the_best_of_all_placements(recognizer_of):
     recognizer, audio = recognizer_of("conformer"), SPEECH[6000:12000]
-    engine, model = recognizer._engine, recognizer._engine.model
-    tokens = engine.tokenizer.encode("two")
+    backend, model = recognizer._backend, recognizer._backend.model
+    tokens = backend.tokenizer.encode("two")
     encoded = model.encode(Padded(tf.constant(audio[None]), tf.constant([len(audio)])), Context()).values[0]
     predicted = model.predict(Padded(tf.constant([tokens]), tf.constant([len(tokens)])), Context())[0]
     logits = model.joiner(model.joiner.project_encoder(encoded)[:, None], model.joiner.project_predictor(predicted))
@@ -67,7 +67,7 @@ def test_a_model_aligns_as_the_best_of_all_placements(recognizer_of):
         itertools.combinations_with_replacement(times, len(tokens)),
         key=lambda frames: labels_score(frames) + log_probs[times, np.searchsorted(frames, times, "right"), 0].sum(),
     )
-    found = engine.align(audio, tokens)
+    found = best_path(backend.arcs(audio, tokens), tokens)
     assert found.frames == list(best) and sum(found.log_probs) == pytest.approx(labels_score(best), abs=1e-3)
 
 

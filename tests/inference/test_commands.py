@@ -12,6 +12,7 @@ import soundfile
 from rnnt import Recognizer, align, evaluate, lm, transcribe
 from rnnt.data.audio import read_utterance
 from rnnt.data.sources import load_corpus
+from rnnt.decoding.backend import Clip
 from rnnt.inference import render
 from tests import support
 from tests.data import media
@@ -112,11 +113,13 @@ def test_a_manifest_is_a_corpus_whose_rows_hold_their_own_words(call, tone_folde
     (tmp_path / "elsewhere").mkdir()
     manifest = tmp_path / "elsewhere/labelled.jsonl"
     manifest.write_text(call(transcribe, "--model_dir=teacher", "--format=manifest", "audio")[0])
-    corpus, engine = load_corpus(manifest, columns=["confidence", "labelled_by", "model"]), tones.ToneEngine()
+    corpus, backend = load_corpus(manifest, columns=["confidence", "labelled_by", "model"]), tones.ToneEngine()
     assert " ".join(corpus.texts()) == " ".join(tone_folder.values())
     assert [row.id for row in corpus[:3]] == ["b", "a-0000", "a-0001"] and corpus.durations.max() <= 5
     for row in corpus:
-        assert engine.tokenizer.decode(engine.decode([read_utterance(row, tones.RATE)])[0][0].tokens) == row.text
+        assert (
+            backend.tokenizer.decode(backend.decode([Clip(0, read_utterance(row, tones.RATE))])[0].tokens) == row.text
+        )
         assert dict(row.extras) == {"confidence": 1.0, "labelled_by": "model", "model": "teacher"}
 
 

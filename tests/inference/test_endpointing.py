@@ -9,7 +9,7 @@ import pytest
 from hypothesis import strategies
 
 from rnnt import Recognizer, transcribe
-from rnnt.decoding.backend import Chunker, ChunkLabels
+from rnnt.decoding.chunker import Chunker
 from rnnt.decoding.decoder import Hypothesis
 from rnnt.errors import UserError
 from tests.inference.test_long_form import FRAME, LETTERS, RATE, ToneEngine
@@ -23,10 +23,9 @@ class StreamingTones(ToneEngine):
     def __init__(self):
         super().__init__()
         self.longest_clip = self.samples = 0
-        self._chunker = Chunker(16 * FRAME, 0, (False, 0), lambda windows: list(map(self._step, windows)))
 
-    def chunker(self):
-        return self._chunker
+    def _make_chunker(self):
+        return Chunker(16 * FRAME, 0, lambda hotwords: (False, 0), lambda windows: list(map(self._step, windows)))
 
     def _step(self, window):
         sounding, age = window.state
@@ -36,7 +35,7 @@ class StreamingTones(ToneEngine):
         tokens = self.tokenizer.encode(" ".join(LETTERS[spectra[at, 2 : 2 + len(LETTERS)].argmax()] for at in onsets))
         self.samples, self.longest_clip = self.samples + len(window.samples), max(self.longest_clip, age)
         labels = Hypothesis(tokens, np.repeat(onsets, 2).tolist(), [0] * len(tokens), [0] * len(tokens))
-        return ChunkLabels(labels), (bool(loud[-1]), age + len(window.samples))
+        return [labels], (bool(loud[-1]), age + len(window.samples))
 
 
 def speak(sentences, pause, noise=0.0, gains=(0.6,)):

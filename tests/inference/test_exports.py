@@ -83,7 +83,7 @@ def types_of_large_matrices(graph):
 @pytest.mark.parametrize("format", ["tflite", "onnx"])
 def test_int8_stores_matrices_in_bytes_and_spares_the_front_end(export_of, format):
     folders = export_of("conformer", format), export_of("conformer", format, quantize=True)
-    exact, rounded = (runtimes.backend(format).load(str(x))("encoder")(audio=SPEECH)["encoded"] for x in folders)
+    exact, rounded = (runtimes.runtime_of(format).load(str(x))("encoder")(audio=SPEECH)["encoded"] for x in folders)
     assert 1e-4 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.1
     full, small = ((folder / f"transcribe.{format}").stat().st_size for folder in folders)
     assert small < full
@@ -204,8 +204,8 @@ def test_a_large_int8_product_survives_a_loud_channel_and_a_loud_row(tmp_path):
     layer.kernel.assign(kernel := rng.standard_normal([192, 40], np.float32) / loudness[:, None])
     rows = rng.standard_normal([9, 192], np.float32) * loudness * np.float32([[1000], [0], *[[1]] * 7])
     function = traced(lambda x: {"y": layer(x)}, x=tf.TensorSpec([None, 192]))
-    runtimes.backend("onnx").write({"product": function}, str(tmp_path), True, [layer.kernel])
-    product, exact = runtimes.backend("onnx").load(str(tmp_path))("product")(x=rows)["y"], rows @ kernel
+    runtimes.runtime_of("onnx").write({"product": function}, str(tmp_path), True, [layer.kernel])
+    product, exact = runtimes.runtime_of("onnx").load(str(tmp_path))("product")(x=rows)["y"], rows @ kernel
     assert (tmp_path / "product.onnx").stat().st_size < kernel.nbytes and not product[1].any()
     assert 0 < np.linalg.norm(product[2:] - exact[2:]) < 0.04 * np.linalg.norm(exact[2:])
 

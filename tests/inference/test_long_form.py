@@ -9,27 +9,36 @@ import soundfile
 from rnnt import Recognizer
 from rnnt.data.audio import read_audio
 from rnnt.data.audio.read import read_blocks
+from rnnt.data.plan import batches_by_length
 from rnnt.data.tokenizers import CharacterTokenizer
 from rnnt.decoding import GreedySearch, SearchOptions
-from rnnt.decoding.decoder import CallHotwords, Hypothesis
+from rnnt.decoding.backend import Backend, Decoded
+from rnnt.decoding.decoder import Hypothesis
 from rnnt.errors import UserError
 from tests.inference.runs import SPEECH
 
 RATE, FRAME, LETTERS = 4000, 40, "abcdefgh"
 
 
-class ToneEngine:
+class ToneEngine(Backend):
     sample_rate, frame_seconds, batch_seconds = RATE, FRAME / RATE, 20.0
-    decodes_as_stream, slides, nbest = False, False, None
 
     def __init__(self):
-        self.tokenizer, self.batches = CharacterTokenizer(), []
-        self.tokenizer.train([LETTERS])
-        self.hotwords = CallHotwords(GreedySearch(), SearchOptions(), self.tokenizer, str)
+        tokenizer = CharacterTokenizer()
+        tokenizer.train([LETTERS])
+        super().__init__(tokenizer, None, SearchOptions(), GreedySearch(), has_durations=False)
+        self.batches = []
+
+    def segment_seconds(self):
+        return 5.0
+
+    def _make_chunker(self):
+        raise NotImplementedError
 
     def decode(self, clips, hotwords=None):
-        self.batches.append([len(clip) / RATE for clip in clips])
-        return [[self._read(clip)] for clip in clips]
+        seconds = np.array([len(clip.samples) / RATE for clip in clips])
+        self.batches += [seconds[rows].tolist() for rows in batches_by_length(seconds, self.batch_seconds)]
+        return [Decoded([self._read(clip.samples)]) for clip in clips]
 
     def _read(self, clip):
         spectra = np.abs(np.fft.rfft(np.pad(clip, (0, -len(clip) % FRAME)).reshape(-1, FRAME)))
@@ -53,12 +62,12 @@ def speak(seconds, longest_pause, noise, seed=0):
 @pytest.mark.parametrize(("longest_pause", "noise"), [(3, 0), (3, 1e-3), (0.1, 0), (0.1, 1e-3), (40, 1e-3)])
 def test_no_word_is_lost_doubled_or_moved(longest_pause, noise):
     letters, starts, parts = zip(*speak(300, longest_pause, noise), strict=True)
-    result = Recognizer(engine := ToneEngine(), segment_seconds=5).transcribe(np.concatenate(parts), RATE)
+    result = Recognizer(backend := ToneEngine(), segment_seconds=5).transcribe(np.concatenate(parts), RATE)
     assert result.text.split() == list(letters)
     np.testing.assert_allclose([word.start for word in result.words], starts, atol=1e-3)
-    assert max(map(max, engine.batches)) <= 5 and max(len(batch) * max(batch) for batch in engine.batches) <= 20
+    assert max(map(max, backend.batches)) <= 5 and max(len(batch) * max(batch) for batch in backend.batches) <= 20
     if longest_pause == 40:
-        assert sum(map(sum, engine.batches)) < 60  # The pauses were not decoded.
+        assert sum(map(sum, backend.batches)) < 60  # The pauses were not decoded.
 
 
 def test_an_hour_takes_a_fraction_of_its_size_in_memory(tmp_path):
@@ -67,12 +76,12 @@ def test_an_hour_takes_a_fraction_of_its_size_in_memory(tmp_path):
         for letter, _, samples in speak(3600, 3, 0):
             letters.append(letter)
             sound.write(np.repeat(samples, 4))
-    engine = ToneEngine()
-    engine.sample_rate = 4 * RATE
-    engine.decode = lambda clips, _: [[engine._read(clip[::4])] for clip in clips]
+    backend = ToneEngine()
+    backend.sample_rate = 4 * RATE
+    backend.decode = lambda clips, _: [Decoded([backend._read(clip.samples[::4])]) for clip in clips]
     tracemalloc.start()
     try:
-        result = Recognizer(engine, segment_seconds=5).transcribe(tmp_path / "hour.wav")
+        result = Recognizer(backend, segment_seconds=5).transcribe(tmp_path / "hour.wav")
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -85,11 +94,11 @@ def test_results_come_in_order_while_the_input_goes_on():
         for seed in range(10**9):
             yield np.concatenate([samples for *_, samples in speak(1 + seed % 7, 1, 0, seed)])
 
-    results = Recognizer(engine := ToneEngine(), segment_seconds=5).transcribe_many(endless(), RATE)
+    results = Recognizer(backend := ToneEngine(), segment_seconds=5).transcribe_many(endless(), RATE)
     for seed in range(60):
         assert next(results).text.split() == [letter for letter, *_ in speak(1 + seed % 7, 1, 0, seed)]
-    padded = sum(len(batch) * max(batch) for batch in engine.batches)
-    assert max(map(len, engine.batches)) > 4 and padded < 1.2 * sum(map(sum, engine.batches))
+    padded = sum(len(batch) * max(batch) for batch in backend.batches)
+    assert max(map(len, backend.batches)) > 4 and padded < 1.2 * sum(map(sum, backend.batches))
 
 
 @pytest.mark.parametrize(("name", "rate"), [("a.flac", 16000), ("a.wav", 44100), ("a.mp3", 24000), ("a.ogg", 16000)])

@@ -7,6 +7,7 @@ import pytest
 import soundfile
 
 from rnnt import Recognizer, evaluate
+from rnnt.decoding.backend import Clip
 from rnnt.inference.recording import Recording
 from tests import support
 from tests.inference import test_long_form as tones
@@ -34,7 +35,7 @@ def times(transcript, later=0):
 @pytest.mark.parametrize("audio", [WORD, SENTENCE], ids=["word", "sentence"])
 def test_digital_silence_round_a_clip_changes_only_its_times(recognizer, audio):
     alone = recognizer.transcribe(audio, RATE)
-    assert alone.text == recognizer._engine.tokenizer.decode(recognizer._engine.decode([audio])[0][0].tokens)
+    assert alone.text == recognizer._backend.tokenizer.decode(recognizer._backend.decode([Clip(0, audio)])[0].tokens)
     assert_same(recognizer.transcribe(np.concatenate([audio, silence(5)]), RATE), alone)
     twice = recognizer.transcribe(np.concatenate([silence(1), audio, silence(2), audio]), RATE)
     assert twice.text == f"{alone.text} {alone.text}"
@@ -45,7 +46,7 @@ def test_silence_and_steady_noise_give_no_text_but_speech_under_noise_does(recog
     hum = np.sin(2 * np.pi * 50 * np.arange(2 * RATE) / RATE) / 10 + 1e-3 * NOISE[: 2 * RATE]
     rumble = np.cumsum(NOISE[: 8 * RATE]) / 1e4
     noises = [1e-4 * NOISE[:8000], 0.1 * np.tile(NOISE, 2), hum, rumble, np.concatenate([hum, silence(2)])]
-    assert recognizer._engine.decode([hum.astype(np.float32)])[0][0].tokens
+    assert recognizer._backend.decode([Clip(0, hum.astype(np.float32))])[0].tokens
     results = recognizer.transcribe_many([np.zeros(0), silence(1), silence(40), *noises], RATE)
     assert [result.text for result in results] == [""] * 8
     assert recognizer.transcribe(SENTENCE + SENTENCE.std() * NOISE[: len(SENTENCE)], RATE).text
@@ -64,9 +65,9 @@ def test_a_long_recording_is_cut_into_phrases_that_hold_each_word_once(longest_p
         [clip.samples for clip in Recording(np.concatenate(parts), tones.RATE, tones.RATE, 30, pretrained).clips()]
         for pretrained in (False, True)
     )
-    engine = tones.ToneEngine()
+    backend = tones.ToneEngine()
     assert [
-        word for (best,) in engine.decode(phrases) for word in engine.tokenizer.decode(best.tokens).split()
+        word for (best,) in backend.decode(phrases) for word in backend.tokenizer.decode(best.tokens).split()
     ] == list(letters)
     assert max(map(len, phrases)) <= 20 * tones.RATE
     assert longest_pause < 1 or len(phrases) < 0.8 * len(at_pauses)

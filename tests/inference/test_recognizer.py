@@ -61,7 +61,7 @@ def test_the_best_texts_of_two_segments_are_the_best_pairs():
 def test_segments_suit_the_training_clips(recognizer_of):
     assert recognizer_of("conformer").segment_seconds == 4
     with pytest.raises(UserError, match="at least 1"):
-        Recognizer(recognizer_of("conformer")._engine, segment_seconds=0)
+        Recognizer(recognizer_of("conformer")._backend, segment_seconds=0)
 
 
 def test_a_folder_that_is_no_run_says_so(tmp_path):

@@ -109,8 +109,10 @@ def test_a_pretrained_model_gets_its_own_frames_from_converted_features(tmp_path
     audio = AUDIO[400:-400]
     export(models.FIXTURES / kind, tmp_path / "out", "sherpa_onnx", stream=stream)
     assert "not quite this model's" in caplog.text and Recognizer.load(tmp_path / "out").transcribe(audio, RATE).text
-    engine = Recognizer.load(models.FIXTURES / kind)._engine
-    expected = engine.model.joiner.project_encoder(engine.decoder.encode(models.batch([audio[80:]])).values[0]).numpy()
+    backend = Recognizer.load(models.FIXTURES / kind)._backend
+    expected = backend.model.joiner.project_encoder(
+        backend.decoder.encode(models.batch([audio[80:]])).values[0]
+    ).numpy()
     session = onnxruntime.InferenceSession(tmp_path / "out/encoder.onnx")
     (_, bands, size), _, *shapes = (each.shape for each in session.get_inputs())
     features, frames = kaldi_features(audio, bands, stream).T[None, :, :223], []

@@ -65,7 +65,7 @@ def test_a_long_recording_is_one_stream_whose_state_does_not_grow(recognizer_of)
     for _ in range(6):
         stream.feed(block)
         sizes.add(len(pickle.dumps(stream._clip)))
-    whole = Recognizer(recognizer._engine, segment_seconds=60).transcribe(np.tile(block, 6), RATE)
+    whole = Recognizer(recognizer._backend, segment_seconds=60).transcribe(np.tile(block, 6), RATE)
     assert max(sizes) - min(sizes) < 8  # Its position takes more digits.
     assert_same(stream.finish(), whole)
     assert_same(recognizer.transcribe(np.tile(block, 6), RATE), whole)
@@ -120,17 +120,17 @@ def test_a_sliding_window_searches_the_middle_of_each_window(recognizer_of):
     """The oracle encodes each window by itself, and searches the chunks' frames as one utterance."""
     recognizer, frame = recognizer_of("conformer", **SLIDING), 1280
     audio = SPEECH + np.random.default_rng(0).normal(0, 1e-3, len(SPEECH)).astype(np.float32)  # No digital silence.
-    engine, frames = recognizer._engine, []
+    backend, frames = recognizer._backend, []
     for chunk in range(0, 30, 4):
         first, is_last = max(chunk - 6, 0), (chunk + 6) * frame >= len(audio)
         window = audio[first * frame : (chunk + 6) * frame]
-        encoded = engine.model.encode(Padded(tf.constant(window[None]), tf.constant([len(window)])), Context())
+        encoded = backend.model.encode(Padded(tf.constant(window[None]), tf.constant([len(window)])), Context())
         frames.append(encoded.values[:, chunk - first :][:, : None if is_last else 4])
         if is_last:
             break
     frames = tf.concat(frames, 1)
-    found = engine.decoder.search(engine.model, Padded(frames, tf.shape(frames)[1:2]))
-    expected = engine.tokenizer.decode(found.tokens.numpy()[0, : found.lengths[0]].tolist())
+    found = backend.decoder.search(backend.model, Padded(frames, tf.shape(frames)[1:2]))
+    expected = backend.tokenizer.decode(found.tokens.numpy()[0, : found.lengths[0]].tolist())
     result = streamed(recognizer.stream(), np.array_split(audio, 11))
     assert result.text == expected != recognizer_of("conformer").transcribe(audio, RATE).text
     assert_same(recognizer.transcribe(audio, RATE), result)
@@ -160,11 +160,13 @@ def test_a_beam_streams_to_the_offline_result_and_never_takes_back_what_is_settl
 
 
 @pytest.mark.parametrize(("family", "options"), [("streaming", {}), ("lstm", {"nbest": 3})])
-def test_hotwords_hold_for_one_call_or_stream_and_trace_nothing(recognizer_of, family, options, monkeypatch):
+def test_hotwords_hold_for_one_call_or_stream_and_new_ones_trace_nothing(recognizer_of, family, options, monkeypatch):
     recognizer, boost = recognizer_of(family, chunk_ms=120, **options), {"hotword_weight": 5}
     plain, other = recognizer.transcribe(SPEECH, RATE), recognizer.stream()
+    recognizer.transcribe(SPEECH, RATE, hotwords=["two"])
+    recognizer.stream(hotwords=["two"])
     with monkeypatch.context() as patched:
-        patched.setattr(type(recognizer._engine.model.joiner), "project_encoder", None)  # Every trace calls it.
+        patched.setattr(type(recognizer._backend.model.joiner), "project_encoder", None)  # Every trace calls it.
         boosted = recognizer.transcribe(SPEECH, RATE, hotwords=["Six"], **boost)
         assert "six" in boosted.text.split() and "six" not in plain.text.split()
         assert "one" in recognizer.transcribe(SPEECH, RATE, hotwords=["one", "nine three :1"], **boost).text

@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from rnnt import Recognizer
 from rnnt.config.registry import build
+from rnnt.decoding.backend import Clip
+from rnnt.fine_tuning.transfer import LoadingPlan
 from rnnt.losses import ExactLoss
 from rnnt.models import attention
 from rnnt.module import named_weights
@@ -28,7 +30,7 @@ def load(kind):
     with folder.config().active(), mock.patch.object(attention, "_SHIFT_FROM_WIDTH", 16):
         if kind == "ctc":
             model, fine_tuning = build(ModelRecipe).model(vocabulary=5), build("FineTuning")
-            assert {name.split("/")[0] for name in fine_tuning.load(model, folder.weights()[0]).new} == {
+            assert {name.split("/")[0] for name in LoadingPlan(fine_tuning, model, folder.weights()[0]).load().new} == {
                 "predictor",
                 "joiner",
             }
@@ -107,5 +109,5 @@ def test_a_stream_decodes_the_frame_that_follows_its_last_chunk():
     for clip in clips():
         stream = recognizer.stream()
         stream.feed(clip[:7680])  # Three whole chunks.
-        (offline,) = recognizer._engine.decode([clip[:7680]])[0]
-        assert stream.finish().text == recognizer._engine.tokenizer.decode(offline.tokens)
+        (offline,) = recognizer._backend.decode([Clip(0, clip[:7680])])
+        assert stream.finish().text == recognizer._backend.tokenizer.decode(offline.tokens)

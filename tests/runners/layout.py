@@ -25,8 +25,8 @@ OVERRIDES = [
 
 def from_the_last_host(runner, update):
     """With several hosts, the chief has to be told."""
-    runner.log({"host": runner._hosts.index})
-    if runner._hosts.index == runner._hosts.count - 1 and runner.step in (2, 3):
+    runner.log({"host": runner.hosts.index})
+    if runner.hosts.index == runner.hosts.count - 1 and runner.step in (2, 3):
         runner.save() if runner.step == 2 else runner.stop()
 
 

@@ -65,11 +65,11 @@ def test_a_run_saved_on_two_replicas_goes_on_with_one(tiny, tmp_path):
     one = Runner.from_gin([tiny], overrides, tmp_path, "cpu")
     assert one.step == 2
     one.train(3)
-    two.trainer.update(two._stepper.data.load(two._stepper.data.epoch(0)[2]))
+    two.trainer.update(two.stepper.data.load(two.stepper.data.epoch(0)[2]))
     for name, value in two.trainer.state().items():
         np.testing.assert_allclose(one.trainer.state()[name], value, rtol=1e-4, atol=2e-6, err_msg=name)
 
     single = support.write_rows(tmp_path / "single.jsonl", support.demo_rows("dev", 1))
-    two._checkpointing._known_steps = []
-    two._checkpointing.resume()
+    two._checkpoints._known_steps = []
+    two._checkpoints.resume()
     assert two.evaluate(single) == pytest.approx(one.evaluate(single), rel=1e-5)

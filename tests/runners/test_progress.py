@@ -3,14 +3,15 @@ import math
 import types
 
 from rnnt.runners import tensorboard
+from rnnt.runners.hooks import logs
 
 
 def test_the_time_left_counts_neither_start_up_nor_tracing(monkeypatch, caplog):
     clock = iter([0, 300, 302, 402, 404])
-    monkeypatch.setattr(tensorboard, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
-    monkeypatch.setattr(tensorboard, "_log", logging.getLogger(__name__))
+    monkeypatch.setattr(logs, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(logs, "_log", logging.getLogger(__name__))
     caplog.set_level(logging.INFO)
-    shown = tensorboard.Progress(start=10, until=44, shown=False)
+    shown = logs.Progress(start=10, until=44, shown=False)
     for step, traced in enumerate([False, False, True, False], start=11):
         shown.advance(traced)
         shown.report({"step": step, "loss": 1.0, "audio_per_second": 9, "data_wait": 0, "skipped": 0})

@@ -44,7 +44,7 @@ def test_the_run_folder_holds_what_the_manual_says(trained):
 
 def test_a_hundred_shapes_leave_each_step_traced_once(tiny, tmp_path):
     runner, rng = Runner.from_gin([tiny], model_dir=tmp_path, devices="cpu"), np.random.default_rng(0)
-    trainer, evaluator = runner.trainer, runner._validation.evaluator.runner
+    trainer, evaluator = runner.trainer, runner.evaluator.backend.runner
     for number in range(100):
         rows = 1 + number % 4
         audio = pad([rng.normal(size=2000 + 97 * number - 50 * row) for row in range(rows)], np.float32)
@@ -140,13 +140,13 @@ def test_audio_that_goes_bad_stops_after_saving_or_is_skipped(tiny, tmp_path, ca
         [tiny], [*overrides, "Recipe.checkpoint_minutes=0", "Recipe.keep_last=9"], tmp_path / "run"
     )
     runner.train(4)
-    assert runner._checkpointing.checkpoints.steps() == [1, 2, 3, 4]
+    assert runner.folder.checkpoints.steps() == [1, 2, 3, 4]
     (tmp_path / "clip.wav").write_bytes(b"not audio")
     runner.recipe.checkpoint_minutes = None
     with pytest.raises(UserError, match=r"train.jsonl, line 17"):
         runner.train()
-    assert runner._checkpointing.checkpoints.steps()[-1] == runner.step
-    runner._stepper.data.loader.skip_bad = True
+    assert runner.folder.checkpoints.steps()[-1] == runner.step
+    runner.stepper.data.loader.skip_bad = True
     runner.train()
     assert runner.step == 12 and caplog.text.count("Skipping bad audio") == 1
 
@@ -158,7 +158,7 @@ def test_running_out_of_memory_names_the_shape_and_the_setting(tiny, tmp_path, m
         raise tf.errors.ResourceExhaustedError(None, None, "OOM")
 
     monkeypatch.setattr(runner.trainer, "accumulate", exhaust)
-    monkeypatch.setattr(runner._validation.evaluator.runner, "step", exhaust)
+    monkeypatch.setattr(runner.evaluator.backend.runner, "step", exhaust)
     with pytest.raises(OutOfMemory, match=r"\d+ utterances? x [\d.]+ s x \d+ labels.*ACCUMULATION_STEPS"):
         runner.train()
     with pytest.raises(OutOfMemory, match=r"5 utterances.*ModelRecipe.batch_seconds"):

@@ -126,4 +126,4 @@ def test_training_goes_on_while_a_large_checkpoint_is_written(tiny, trained, tmp
     checkpoints = Checkpoints(f"{tmp_path}/checkpoints")
     assert checkpoints.steps() == [3, 6, 9] and int(checkpoints.read(3)["counters/step"]) == 3
     assert len(list(tmp_path.glob("checkpoints/step-9.data*"))) > 1
-    support.assert_identical(checkpoints.read(9), trained._checkpointing.checkpoints.read(9))
+    support.assert_identical(checkpoints.read(9), trained.folder.checkpoints.read(9))

@@ -169,8 +169,8 @@ def stream() -> dict[str, Any]:
     @tf.function(autograph=False)
     def step(window: tf.Tensor, script: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
         encoded, encoder_state = model.encode_chunk(Padded(window, tf.shape(window)[1:]), state[0])
-        found, search_state = search.resume(model, lay_over(encoded, script), state[1])
-        return found.tokens, (encoder_state, search_state)
+        found, search_state = search.flush(search.advance(model, lay_over(encoded, script), state[1]))
+        return found.tokens[:, 0], (encoder_state, search_state)
 
     state, seconds, tokens = (model.initial_state(1), search.initial_state(model, 1)), [], []
     for window, part in zip(windows.astype(np.float32), np.split(script, STREAM_CHUNKS, axis=1), strict=True):

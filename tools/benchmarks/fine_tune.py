@@ -26,7 +26,7 @@ def main(name: str, precision: str, listing: str, _: str) -> None:
         with tempfile.TemporaryDirectory() as folder:
             runner = Runner.from_gin("finetune.gin", overrides, folder, "cpu", train_data=rows)
         trained["trained_weights"] = sum(int(np.prod(each.shape)) for each in runner.trainer.trainable_weights.values())
-        encode = runner._stepper.data.loader.encode
+        encode = runner.stepper.data.loader.encode
 
         def update(audio: list[np.ndarray], texts: list[str]) -> float:
             labels, count = pad([encode(text) for text in texts], np.int32), len(texts)

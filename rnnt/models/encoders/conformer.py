@@ -342,7 +342,7 @@ def run_stack(layers: Sequence[Module], x: tf.Tensor, shared: Any, context: Cont
         shared: A nest of tensors that need no gradient.
         context: The caller's. Each layer draws other random keys from it.
     """
-    plain = tf.executing_eagerly() or under_xla() or device_type() != "CPU" or not context._scope.by_layer
+    plain = tf.executing_eagerly() or under_xla() or device_type() != "CPU"
     functions: dict[Hashable, Callable] = {}
     step, shard = (tf.cast(each, tf.int32) for each in (context.step, context.shard))
     for layer in layers:

@@ -17,7 +17,7 @@ Scores = dict[str, dict[str, float]]
 class Hook:
     """Python code that `Runner.train` calls between updates. Every method is optional.
 
-    A hook runs on every host, outside any graph, and may call the runner's `stop`, `save`, `log` and `evaluate`.
+    A hook runs on every host, outside any graph, and may use all that is public on the `Runner`.
     A plain callable `(runner, update)` may stand in for a hook that has only `on_update`.
     """
 
@@ -39,6 +39,9 @@ class Hook:
             runner: Its `step` is that of the checkpoint that was scored.
             scores: As in `scores["dev"]["wer"]`, with rates as fractions. A single, unnamed set is called "eval".
         """
+
+    def on_finish(self, runner: "Runner") -> None:
+        """Called before `on_end` if the run is complete: it has reached TRAIN_STEPS, or a hook has stopped it."""
 
     def on_end(self, runner: "Runner") -> None:
         """Called as `train` ends: at its last step, after `runner.stop()`, or after a signal."""

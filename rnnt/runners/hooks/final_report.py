@@ -4,8 +4,10 @@ import dataclasses
 import gzip
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
+import gin
 import numpy as np
 import tensorflow as tf
 
@@ -13,17 +15,20 @@ from rnnt.data.corpus import Corpus
 from rnnt.decoding import BeamSearch
 from rnnt.decoding.arpa import arpa_lines, estimate
 from rnnt.decoding.ngram import NgramScorer
+from rnnt.decoding.options import SearchOptions
 from rnnt.metrics import Row, read_metrics
 from rnnt.models import Transducer
 from rnnt.recipe import ModelRecipe, Recipe, choose_set
-from rnnt.runners.evaluator import Evaluator
-from rnnt.runners.hooks.validation import Validation
+from rnnt.runners.evaluator import Evaluator, ReplicatedBackend
+from rnnt.runners.hooks.base import Hook
 from rnnt.runners.strategy import Hosts
-from rnnt.runners.training_data import Stepper
 from rnnt.runs.folder import NGRAM_FILE, OUTCOME_FILE, ErrorRates, Fusion, Outcome, RunFolder
 from rnnt.scoring.wer import Scored, summarize
 from rnnt.structs import BLANK
 from rnnt.system import files
+
+if TYPE_CHECKING:
+    from rnnt.runners.runner import Runner
 
 _log = logging.getLogger(__name__)
 
@@ -39,19 +44,93 @@ _TRACING_COST = 3.0  # Of building the n-gram and tracing its search, in traces 
 
 
 BEAM = 8
-
-
 TRIALS = 6
 """How many settings are tried."""
-
-
 _MAX_TOKENS = 500_000  # The counts are held in memory.
-
-
 _START = 0.4, 0.5
-
-
 _STEPS = (0.2, 0.5), (-0.2, -0.5), (0.0, 0.5), (0.0, -0.5), (0.2, 0.0), (-0.2, 0.0)
+_FEW_UPDATES = 400  # The alignment is usually found within 300.
+_NEGLIGIBLE_CER = 0.01
+_OVERFITTING = 0.5  # The training CER, as a fraction of the held-out one.
+
+
+@gin.register
+class FinalReport(Hook):
+    """Ends a run from scratch: scores its best checkpoint, builds and tunes its n-gram, and writes `outcome.json`."""
+
+    def on_finish(self, runner: "Runner") -> None:
+        if not (runner.recipe.from_scratch and runner.eval_sets):
+            return
+        folder = runner.folder
+        stored = folder.outcome()
+        is_current = stored is not None and stored.step == runner.step
+        is_current, ranking = runner.hosts.exchange([is_current, folder.checkpoints.ranking()])[0]
+        if is_current or not ranking:
+            return
+        weights, _ = folder.checkpoints.weights(ranking[0])
+        with runner.trainer.substituted_weights(weights):
+            outcome = self._measure(runner, ranking[0])
+        if runner.is_chief:
+            outcome.write(folder.file(OUTCOME_FILE))
+
+    def _measure(self, runner: "Runner", checkpoint: int) -> Outcome:
+        held_out = _held_out(runner.recipe, runner.eval_sets)
+        results = runner.evaluator.score(held_out)
+        training = runner.evaluator.score(runner.stepper.data.original.sample(_TRAINING_SECONDS))
+        outcome = Outcome(runner.step, checkpoint, _rates(results), _rates(training), _examples(results))
+        if not _builds_ngram(runner.recipe, runner.model_recipe) or outcome.greedy.cer > USELESS_CER:
+            return outcome
+        tuner = self._tuner(runner)
+        fusion = tuner.tune(held_out.sample(_TUNING_SECONDS))
+        results = tuner.score(held_out, fusion)
+        outcome = dataclasses.replace(outcome, fusion=fusion, fused=_rates(results))
+        return dataclasses.replace(outcome, examples=_examples(results)) if outcome.uses_ngram else outcome
+
+    def _tuner(self, runner: "Runner") -> "FusionTuner":
+        path = runner.folder.file(NGRAM_FILE)
+        data = runner.stepper.data
+        if runner.is_chief:
+            _log.info("Building a %d-gram from the training text.", runner.recipe.ngram_order)
+            write_ngram(path, data.original, runner.model_recipe, runner.recipe.ngram_order)
+        runner.hosts.exchange(None)  # The others wait for the file.
+        clip_seconds = runner.folder.record()["clip_seconds"]
+        return FusionTuner(path, runner.model_recipe, runner.model, clip_seconds, runner.hosts, data.loader.skip_bad)
+
+
+def estimate_report_seconds(
+    recipe: Recipe,
+    model_recipe: ModelRecipe,
+    eval_sets: Mapping[str, Corpus],
+    real_time_factor: float,
+    tracing_seconds: float,
+) -> float:
+    """Estimates how long `FinalReport` takes, from what greedy evaluation costs."""
+    if not (recipe.from_scratch and eval_sets):
+        return 0.0
+    held_out = float(_held_out(recipe, eval_sets).durations.sum())
+    greedy = real_time_factor * (held_out + _TRAINING_SECONDS)
+    if not _builds_ngram(recipe, model_recipe):
+        return greedy
+    with_beam = held_out + TRIALS * min(held_out, _TUNING_SECONDS)
+    return greedy + _BEAM_COST * real_time_factor * with_beam + _TRACING_COST * tracing_seconds
+
+
+def _builds_ngram(recipe: Recipe, model_recipe: ModelRecipe) -> bool:
+    return recipe.ngram_order > 0 and model_recipe.searches_greedily
+
+
+def _held_out(recipe: Recipe, eval_sets: Mapping[str, Corpus]) -> Corpus:
+    return eval_sets[choose_set("Recipe.best_set", recipe.best_set, eval_sets)]
+
+
+def _rates(results: Sequence[Scored]) -> ErrorRates:
+    scores = summarize(results)
+    return ErrorRates(scores["cer"], scores["wer"])
+
+
+def _examples(results: Sequence[Scored]) -> list[tuple[str, str]]:
+    rows = np.linspace(0, len(results), min(_EXAMPLES, len(results)), endpoint=False).astype(int)
+    return [(results[row].reference, results[row].hypothesis) for row in rows]
 
 
 def write_ngram(path: str, corpus: Corpus, recipe: ModelRecipe, order: int) -> None:
@@ -79,12 +158,16 @@ class FusionTuner:
         skip_bad: As for `Evaluator`.
     """
 
-    def __init__(self, path: str, recipe: ModelRecipe, model: Transducer, hosts: Hosts, skip_bad: bool) -> None:
+    def __init__(
+        self, path: str, recipe: ModelRecipe, model: Transducer, clip_seconds: float, hosts: Hosts, skip_bad: bool
+    ) -> None:
         with hosts.strategy.scope():
             self._scorer = _AdjustableScorer(path, recipe.tokenizer.pieces)
         max_symbols = getattr(recipe.search, "max_symbols", BeamSearch.max_symbols)
         search = BeamSearch(BEAM, max_symbols=max_symbols, scorers=[self._scorer])
-        self._evaluator = Evaluator(dataclasses.replace(recipe, search=search), model, hosts, skip_bad)
+        recipe = dataclasses.replace(recipe, search=search)
+        backend = ReplicatedBackend(recipe, model, SearchOptions(), clip_seconds, hosts)
+        self._evaluator = Evaluator(backend, hosts, skip_bad)
 
     def score(self, corpus: Corpus, fusion: Fusion) -> list[Scored]:
         self._scorer.weight.assign(fusion.lm_weight)
@@ -104,88 +187,6 @@ class FusionTuner:
             return scores["cer"] + scores["wer"]
 
         return descend(errors)
-
-
-@dataclasses.dataclass
-class Conclusion:
-    """Every host must make the same calls. Only the chief writes."""
-
-    folder: RunFolder
-    model_recipe: ModelRecipe
-    model: Transducer
-    stepper: Stepper
-    validation: Validation
-    hosts: Hosts
-    recipe: Recipe
-
-    @property
-    def is_wanted(self) -> bool:
-        return self.recipe.from_scratch and bool(self.validation.sets)
-
-    def cost(self, real_time_factor: float, tracing_seconds: float) -> float:
-        """Estimates the seconds that `write` takes, from what greedy evaluation costs."""
-        if not self.is_wanted:
-            return 0.0
-        held_out = float(self._held_out().durations.sum())
-        greedy = real_time_factor * (held_out + _TRAINING_SECONDS)
-        if not self._builds_ngram():
-            return greedy
-        with_beam = held_out + TRIALS * min(held_out, _TUNING_SECONDS)
-        return greedy + _BEAM_COST * real_time_factor * with_beam + _TRACING_COST * tracing_seconds
-
-    def write(self) -> None:
-        """Stores the outcome of the present step, unless the folder has it. The step must have been evaluated."""
-        trainer = self.stepper.trainer
-        stored = self.folder.outcome()
-        is_current, ranking = self.hosts.exchange(
-            [stored is not None and stored.step == trainer.step, self.folder.checkpoints.ranking()]
-        )[0]
-        if is_current or not ranking:
-            return
-        with trainer.substituted_weights(self.folder.checkpoints.weights(ranking[0])[0]):
-            outcome = self._measure(ranking[0])
-        if self.hosts.is_chief:
-            outcome.write(self.folder.file(OUTCOME_FILE))
-
-    def _measure(self, checkpoint: int) -> Outcome:
-        evaluator = self.validation.evaluator
-        held_out = self._held_out()
-        results = evaluator.score(held_out)
-        training = evaluator.score(self.stepper.data.original.sample(_TRAINING_SECONDS))
-        outcome = Outcome(self.stepper.trainer.step, checkpoint, _rates(results), _rates(training), _examples(results))
-        if not self._builds_ngram() or outcome.greedy.cer > USELESS_CER:
-            return outcome
-        tuner = self._tuner()
-        fusion = tuner.tune(held_out.sample(_TUNING_SECONDS))
-        results = tuner.score(held_out, fusion)
-        outcome = dataclasses.replace(outcome, fusion=fusion, fused=_rates(results))
-        return dataclasses.replace(outcome, examples=_examples(results)) if outcome.uses_ngram else outcome
-
-    def _tuner(self) -> FusionTuner:
-        path = self.folder.file(NGRAM_FILE)
-        data = self.stepper.data
-        if self.hosts.is_chief:
-            _log.info("Building a %d-gram from the training text.", self.recipe.ngram_order)
-            write_ngram(path, data.original, self.model_recipe, self.recipe.ngram_order)
-        self.hosts.exchange(None)  # The others wait for the file.
-        return FusionTuner(path, self.model_recipe, self.model, self.hosts, data.loader.skip_bad)
-
-    def _builds_ngram(self) -> bool:
-        return self.recipe.ngram_order > 0 and self.model_recipe.searches_greedily
-
-    def _held_out(self) -> Corpus:
-        sets = self.validation.sets
-        return sets[choose_set("Recipe.best_set", self.recipe.best_set, sets)]
-
-
-def _rates(results: Sequence[Scored]) -> ErrorRates:
-    scores = summarize(results)
-    return ErrorRates(scores["cer"], scores["wer"])
-
-
-def _examples(results: Sequence[Scored]) -> list[tuple[str, str]]:
-    rows = np.linspace(0, len(results), min(_EXAMPLES, len(results)), endpoint=False).astype(int)
-    return [(results[row].reference, results[row].hypothesis) for row in rows]
 
 
 def descend(errors: Callable[[Fusion], float]) -> Fusion:
@@ -217,10 +218,6 @@ class _AdjustableScorer(NgramScorer):
         return self.weight * scores + self.token_bonus * self._is_label, after
 
 
-_FEW_UPDATES = 400  # The alignment is usually found within 300.
-_OVERFITTING = 0.5  # The training CER, as a fraction of the held-out one.
-
-
 def describe_outcome(outcome: Outcome, metrics: Sequence[Row]) -> str:
     """Returns some transcripts, the error rates with and without the n-gram, and what would help most."""
     lines = [f"  reference:  {reference}\n  transcript: {transcript}\n" for reference, transcript in outcome.examples]
@@ -242,6 +239,8 @@ def _advice(outcome: Outcome, metrics: Sequence[Row]) -> str:
     if held_out > USELESS_CER:
         return f"The model has learnt nothing of use. {_cause_of_failure(outcome, metrics)}"
     comparison = f"greedy CER is {training:.1%} on speech that was trained on, and {held_out:.1%} on held-out speech"
+    if held_out <= _NEGLIGIBLE_CER:
+        return f"Little is left to gain on speech of this kind: {comparison}."
     if training <= _OVERFITTING * held_out:
         return f"More data would help most, above all from more speakers: {comparison}."
     return f"More time would help most: {comparison}. Train into a new --model_dir with more TRAIN_MINUTES."

@@ -4,20 +4,19 @@ import collections
 import contextlib
 import logging
 import math
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import gin
 import numpy as np
 import tensorflow as tf
+from tqdm import tqdm
 
-from rnnt.config.config import Config
-from rnnt.errors import UserError
 from rnnt.metrics import Row, read_metrics
 from rnnt.runners.hooks.base import Hook
-from rnnt.runners.strategy import Hosts
-from rnnt.runners.tensorboard import MetricsLog, Progress
 from rnnt.runners.train_runner import Update
-from rnnt.runners.training_data import Stepper, Timing
+from rnnt.runners.training_data import Timing
 from rnnt.system import files
 
 if TYPE_CHECKING:
@@ -26,62 +25,112 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 
+_NOTABLE_JUMP = 1.5
+_UNPROFILED_UPDATES = 3
+
+
+@gin.register
 class TrainingLog(Hook):
-    """Writes the means of the updates every `Recipe.log_every` steps, and at the last. Only the chief writes."""
+    """Shows progress, and writes the means of the updates every `Recipe.log_every` steps and at the last."""
 
-    def __init__(self, metrics: MetricsLog, stepper: Stepper, hosts: Hosts, config: Config) -> None:
-        self._metrics, self._stepper, self._hosts, self._config = metrics, stepper, hosts, config
-        self._interval, self._terminal = _Interval(), contextlib.ExitStack()
-
-    def write(self, row: Row) -> None:
-        if self._hosts.is_chief:
-            with self._hosts.watchdog.watching("writing metrics"):
-                self._metrics.write(row)
+    def __init__(self) -> None:
+        self._terminal = contextlib.ExitStack()
 
     def on_start(self, runner: "Runner") -> None:
         shown = runner.is_chief and runner.step < runner.until
-        self._interval, self._progress = _Interval(), Progress(runner.step, runner.until, shown)
+        self._interval = _Interval()
+        self._progress = Progress(runner.step, runner.until, shown)
         self._traces = runner.trainer.traces
         self._terminal.enter_context(self._progress.showing())
         if shown:
-            self._metrics.board.config(runner.step, self._config.text(), self._config.values())
+            runner.tensorboard.config(runner.step, runner.config.text(), runner.config.values())
 
     def on_update(self, runner: "Runner", update: Update) -> None:
-        self._interval.add(update, self._stepper.timing)
+        self._interval.add(update, runner.stepper.timing)
         self._progress.advance(traced=runner.trainer.traces > self._traces)
         self._traces = runner.trainer.traces
         if update.stop or runner.step == runner.until or runner.step % runner.recipe.log_every == 0:
             self._report(runner)
 
-    def on_end(self, runner: "Runner") -> None:
+    def on_finish(self, runner: "Runner") -> None:
         self._report(runner)
         self._terminal.close()
+
+    def on_end(self, runner: "Runner") -> None:
+        self.on_finish(runner)
 
     def on_error(self, runner: "Runner", error: BaseException) -> None:
         self._terminal.close()
 
     def _report(self, runner: "Runner") -> None:
-        interval, self._interval = self._interval, _Interval()
+        interval = self._interval
+        self._interval = _Interval()
         if interval.last is None:
             return
-        row = {"split": "train", "step": runner.step, "epoch": self._stepper.position.epoch, **interval.means()}
-        row |= {"learning_rate": interval.last.learning_rate, "loss_scale": interval.last.loss_scale}
-        row |= {"skipped": runner.step - runner.trainer.applied, "traces": runner.trainer.traces}
+        row = {
+            "split": "train",
+            "step": runner.step,
+            "epoch": runner.stepper.position.epoch,
+            **interval.means(),
+            "learning_rate": interval.last.learning_rate,
+            "loss_scale": interval.last.loss_scale,
+            "skipped": runner.step - runner.trainer.applied,
+            "traces": runner.trainer.traces,
+        }
         self._progress.report(row)
-        self.write(row)
+        runner.write_metrics(row)
 
 
-def custom_row(step: int, values: Mapping[str, Any]) -> Row:
-    """The row for `Runner.log`, with tensors and NumPy's scalars as Python's."""
-    row: Row = {"split": "custom", "step": step}
-    for name, value in values.items():
-        if name in row:
-            raise UserError(f"runner.log cannot take the name {name!r}, which every row has. Choose another.")
-        array = np.asarray(value)
-        if array.size != 1 or not isinstance(plain := array.item(), str | int | float):
-            raise UserError(f"runner.log takes one number or text for each name, but {name!r} is {value!r}.")
-        row[name] = plain
-    return row
+class Progress:
+    """A bar on a terminal, and plain lines elsewhere.
+
+    The time left follows from the pace so far, evaluations and checkpoints included. Start-up and tracing are not.
+    """
+
+    def __init__(self, start: int, until: int, shown: bool) -> None:
+        self._start, self._step, self._until = start, start, until
+        self._last_end, self._timed_seconds, self._timed_updates = time.monotonic(), 0.0, 0
+        self._text = ""
+        self._bar = tqdm(
+            initial=start,
+            total=until,
+            disable=None if shown else True,
+            dynamic_ncols=True,
+            bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]",
+        )
+
+    @contextlib.contextmanager
+    def showing(self) -> Iterator[None]:
+        if self._bar.disable:
+            yield
+            return
+        from tqdm.contrib.logging import logging_redirect_tqdm  # Its import warns in a notebook without ipywidgets.
+
+        with self._bar, logging_redirect_tqdm([logging.getLogger("rnnt")]):
+            yield
+
+    def advance(self, traced: bool) -> None:
+        """Counts an update that has just ended, and in which the step was `traced` or was not."""
+        began, self._last_end = self._last_end, time.monotonic()
+        if self._step > self._start and not traced:
+            self._timed_seconds += self._last_end - began
+            self._timed_updates += 1
+        self._step += 1
+        self._bar.set_postfix_str(self._status(), refresh=False)
+        self._bar.update()
+
+    def report(self, row: Mapping[str, Any]) -> None:
+        text = f"loss {row['loss']:.3f}, {row['audio_per_second']:.1f} s of audio/s, data wait {row['data_wait']:.0%}"
+        self._text = text + f", {row['skipped']} skipped" * bool(row["skipped"])
+        self._bar.set_postfix_str(self._status(), refresh=False)
+        if self._bar.disable:
+            _log.info("step %d/%d: %s", row["step"], self._until, self._status())
+
+    def _status(self) -> str:
+        if not self._timed_updates:
+            return self._text
+        left = self._timed_seconds / self._timed_updates * (self._until - self._step)
+        return f"{self._text}, {tqdm.format_interval(left)} left".removeprefix(", ")
 
 
 class _Interval:
@@ -115,9 +164,7 @@ class _Interval:
         }
 
 
-_NOTABLE = 1.5
-
-
+@gin.register
 class RateJumpWarning(Hook):
     """Compares the last logged rate with what the schedule now gives for that update. More TRAIN_STEPS raise it."""
 
@@ -128,35 +175,35 @@ class RateJumpWarning(Hook):
         if not rows:
             return
         before, now = rows[-1]["learning_rate"], float(runner.recipe.optimizer.learning_rate(rows[-1]["step"] - 1))
-        if now < _NOTABLE * before:
+        if now < _NOTABLE_JUMP * before:
             return
-        peak = runner._config.value("LEARNING_RATE")
+        peak = runner.config.value("LEARNING_RATE")
         advice = ""
         if isinstance(peak, int | float):
             flags = f"--gin.LEARNING_RATE={peak * before / now:.3g} --allow_changes"
-            advice = f" To go on from the old rate, stop now and add {flags}."
+            advice = f" To resume at the old rate, stop now and add {flags}."
         _log.warning(
             "The learning rate is about to jump %.3g times, from %.3g to %.3g, so the error may rise for a while.%s",
             now / before, before, now, advice,
         )  # fmt: skip
 
 
-_WARM_UP = 3
-
-
+@gin.register
 class Profiler(Hook):
-    """Writes a profile of `steps` updates into the run folder, once this process has made a few."""
+    """Writes a profile of `Recipe.profile_steps` updates into the run folder, once this process has made a few."""
 
-    def __init__(self, steps: int) -> None:
-        self._steps, self._updates, self._running = steps, 0, False
+    def __init__(self) -> None:
+        self._updates = 0
+        self._running = False
         self._staging = contextlib.ExitStack()
 
     def on_update(self, runner: "Runner", update: Update) -> None:
         self._updates += 1
-        if self._steps and self._updates == _WARM_UP and runner.is_chief:
+        steps = runner.recipe.profile_steps
+        if steps and self._updates == _UNPROFILED_UPDATES and runner.is_chief:
             tf.profiler.experimental.start(self._staging.enter_context(files.staging(runner.model_dir)))
             self._running = True
-        elif self._updates == _WARM_UP + self._steps:
+        elif self._updates == _UNPROFILED_UPDATES + steps:
             self.on_end(runner)
 
     def on_end(self, runner: "Runner") -> None:

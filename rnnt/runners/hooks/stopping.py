@@ -2,23 +2,28 @@
 
 import logging
 import math
+import time
 from typing import TYPE_CHECKING
 
 import gin
+from tqdm import tqdm
 
+from rnnt.config.ranges import Count, NonNegative
 from rnnt.config.validation import checked
-from rnnt.errors import Diverged, UserError
+from rnnt.errors import Diverged
 from rnnt.metrics import read_metrics
-from rnnt.recipe import check_metric, choose_set
+from rnnt.recipe import Metric, choose_set
 from rnnt.runners.hooks.base import Hook, Scores
-from rnnt.runners.hooks.checkpoint import Checkpointing
+from rnnt.runners.time_budget import MIN_STEPS
 from rnnt.runners.train_runner import Update
-from rnnt.runners.training_data import Stepper
 
 if TYPE_CHECKING:
     from rnnt.runners.runner import Runner
 
 _log = logging.getLogger(__name__)
+
+
+_LISTED = 20
 
 
 @gin.register
@@ -40,13 +45,16 @@ class EarlyStopping(Hook):
     """
 
     def __init__(
-        self, patience: int = 5, metric: str | None = None, eval_set: str | None = None, min_delta: float = 0.0
+        self,
+        patience: Count = 5,
+        metric: Metric | None = None,
+        eval_set: str | None = None,
+        min_delta: NonNegative = 0.0,
     ) -> None:
-        if patience < 1 or min_delta < 0:
-            raise UserError("EarlyStopping.patience must be at least 1, and EarlyStopping.min_delta at least 0.")
-        if metric is not None:
-            check_metric("EarlyStopping.metric", metric)
-        self.patience, self.metric, self.eval_set, self.min_delta = patience, metric, eval_set, min_delta
+        self.patience = patience
+        self.metric = metric
+        self.eval_set = eval_set
+        self.min_delta = min_delta
 
     def on_start(self, runner: "Runner") -> None:
         recipe = runner.recipe
@@ -77,34 +85,52 @@ class EarlyStopping(Hook):
             runner.stop()
 
 
-_LISTED = 20
-
-
+@gin.register
 class DivergenceCheck(Hook):
-    """Names the utterances of an update that was not finite, and raises `Diverged` after `max_skips` in a row.
+    """Names the utterances of an update that was not finite, and raises `Diverged` after `Recipe.max_skips` in a row.
 
     An overflow that a lower loss scale may still cure is no fault, and is passed over.
     """
 
-    def __init__(self, stepper: Stepper, checkpointing: Checkpointing, max_skips: int) -> None:
-        self._stepper, self._checkpointing, self._max_skips = stepper, checkpointing, max_skips
+    def __init__(self) -> None:
         self._skips = 0
 
     def on_update(self, runner: "Runner", update: Update) -> None:
-        self._skips = 0 if update.applied else self._skips + 1
-        scale = runner.trainer.loss_scale
-        if update.applied or (scale and math.isfinite(update.loss) and update.loss_scale > scale.minimum):
+        if update.applied:
+            self._skips = 0
             return
-        corpus, indices = self._stepper.data.corpus, self._stepper.draws.indices
+        self._skips += 1
+        scale = runner.trainer.loss_scale
+        if scale and math.isfinite(update.loss) and update.loss_scale > scale.minimum:
+            return
+        corpus = runner.stepper.data.corpus
+        indices = runner.stepper.draws.indices
         listing = ", ".join(f"{corpus[index].id} ({corpus[index].origin})" for index in indices[:_LISTED])
-        listing += f" and {len(indices) - _LISTED} more" * (len(indices) > _LISTED)
-        if self._skips < self._max_skips:
+        if len(indices) > _LISTED:
+            listing += f" and {len(indices) - _LISTED} more"
+        if self._skips < runner.recipe.max_skips:
             _log.warning("Skipped update %d, which was not finite. It held %s.", runner.step, listing)
             return
-        saved = self._checkpointing.saved_step
+        saved = runner.saved_step
         kept = "Nothing was saved yet." if saved is None else f"The checkpoint of step {saved} stays."
         raise Diverged(
             f"{self._skips} updates in a row were not finite, up to step {runner.step}. The last held "
-            f"{listing}. {kept} Check the corpus with `rnnt prepare`, or go on with --gin.PRECISION=float32, "
+            f"{listing}. {kept} Check the corpus with `rnnt prepare`, or resume with --gin.PRECISION=float32, "
             "or with a lower LEARNING_RATE and --allow_changes."
         )
+
+
+@gin.register
+class Deadline(Hook):
+    """Stops a run of TRAIN_MINUTES that has fallen behind its measured pace. It keeps its steps, and can be resumed."""
+
+    def on_start(self, runner: "Runner") -> None:
+        self._end = time.monotonic() + runner.training_seconds
+
+    def on_update(self, runner: "Runner", update: Update) -> None:
+        if time.monotonic() > self._end and MIN_STEPS <= runner.step < runner.until:
+            _log.warning(
+                "TRAIN_MINUTES are up after %s of training, at step %d of %d. Run the same command again to finish.",
+                tqdm.format_interval(runner.training_seconds), runner.step, runner.until,
+            )  # fmt: skip
+            runner.stop()
