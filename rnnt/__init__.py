@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from rnnt.pretrained.open import load_model
     from rnnt.runners.runner import Runner
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Recognizer", "Runner", "__version__", "load_model"]
 
 _HOMES = {

@@ -1,47 +1,39 @@
-"""All that programs and stored runs can depend on, a line each. `python -m tests.public_surface` prints it."""
+"""The names that scripts and stored runs can depend on, a line each. `python -m tests.public_surface` prints them."""
 
 import contextlib
 import functools
 import importlib
 import inspect
 import io
-import pkgutil
 import re
 
-import rnnt
 from rnnt.config import registry
 from rnnt.config.config import Config, shipped_configs
 from rnnt.module import Module, named_weights
 from rnnt.recipe import ModelRecipe, Recipe
 from tests import support
 from tests.inference import runs
-
-
-def _call(function):
-    signature = inspect.signature(function)
-    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values() if each.name != "self"]
-    text = str(signature.replace(parameters=bare, return_annotation=signature.empty))
-    return re.sub(r"<(?:class '|function )(?:\w+\.)*(\w+)[^>]*>", r"\1", text)
+from tools.make_api_page import public_modules, signature
 
 
 def _members(name, cls):
     if hasattr(cls, "_fields"):
-        yield f"{name}{_call(cls)}"
+        yield f"{name}{signature(cls)}"
     ours = [base for base in reversed(cls.__mro__) if base.__module__.startswith("rnnt.") and base is not Module]
     for member, value in {key: x for base in [*ours, cls] for key, x in vars(base).items()}.items():
         if member in ("__init__", "__call__") or not member.startswith("_"):
             if isinstance(value, property):
                 yield f"{name}.{member}"
             elif inspect.isroutine(value) and getattr(cls, member).__module__.startswith("rnnt."):
-                yield f"{name}.{member}{_call(getattr(cls, member))}"
+                yield f"{name}.{member}{signature(getattr(cls, member))}"
 
 
 def python_names():
-    found, classes = pkgutil.walk_packages(rnnt.__path__, "rnnt."), {}
-    for module in map(importlib.import_module, ["rnnt", *(each.name for each in found)]):
-        for name in getattr(module, "__all__", ()):
+    classes = {}
+    for module in public_modules():
+        for name in module.__all__:
             value, name = getattr(module, name), f"{module.__name__}.{name}"
-            yield name + (_call(value) if inspect.isfunction(value) else "")
+            yield name + (signature(value) if inspect.isfunction(value) else "")
             if inspect.isclass(value) and classes.setdefault(value, name) == name:
                 yield from _members(name, value)
 
@@ -69,7 +61,9 @@ def weights():
 
 @functools.cache
 def lines():
-    return [line for part in (python_names, flags, gin_names, weights) for line in sorted(set(part()))]
+    """Those that docs/api.md does not list."""
+    public_modules()  # Importing registers their components.
+    return [line for part in (flags, gin_names, weights) for line in sorted(set(part()))]
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def test_a_language_model_and_hotwords_reach_the_transcripts_on_two_replicas(tra
 
 
 def test_the_chunk_and_the_normalisation_take_effect(trained, command, tmp_path):
-    assert "sliding window" in command(evaluate, f"--model_dir={trained.model_dir}", "--chunk_ms=80", code=2).err
+    assert "sliding window" in command(evaluate, f"--model_dir={trained.model_dir}", "--chunk_ms=80").err
     data = support.write_rows(tmp_path / "dev.jsonl", support.demo_rows("dev", 2))
     flags = f"--model_dir={runs.write_run(tmp_path, runs.FAMILIES['streaming'])}", f"--data={data}", "--json"
     short = json.loads(command(evaluate, *flags, "--chunk_ms=40").out)

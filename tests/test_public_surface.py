@@ -1,10 +1,15 @@
 import re
 
 from tests import public_surface, support
+from tools import make_api_page
 
 FIXTURES = support.ROOT / "tests/fixtures"
 # These constructors take internal objects, so no program could call them: `from_gin`, `load` and `stream` do.
 INTERNAL = ("rnnt.Runner.__init__", "rnnt.Recognizer.__init__", "rnnt.inference.Stream.__init__")
+
+
+def class_and_member(line):
+    return ".".join(line.partition("(")[0].split(".")[-2:])
 
 
 def still_offered(line, offered):
@@ -13,13 +18,20 @@ def still_offered(line, offered):
     return line in offered or (line.endswith(")") and any(re.fullmatch(longer, other) for other in offered))
 
 
-def test_all_that_a_release_offered_is_still_offered():
+def test_all_that_a_release_offered_is_still_offered_or_has_an_upgrade_step():
     released = (FIXTURES / "v1/public_surface.txt").read_text().splitlines()
-    offered = set(public_surface.lines())
+    offered = {*public_surface.lines(), *public_surface.python_names()}
     # A default counts too: a stored config.gin holds only what was bound.
     lost = [line for line in released if not line.startswith(INTERNAL) and not still_offered(line, offered)]
-    assert not lost, "Programs and stored runs rely on these. Only a new last argument may change one."
+    changelog = (support.ROOT / "CHANGELOG.md").read_text()
+    explained = [line for line in lost if line.startswith("rnnt.") and f"`{class_and_member(line)}" in changelog]
+    assert lost == explained, "Programs and stored runs rely on these. Only a new last argument may change one."
     assert not still_offered("rnnt.Runner.train()", {"rnnt.Runner.train(until)"})
+
+
+def test_the_api_page_is_current():
+    page = (support.ROOT / "docs/api.md").read_text()
+    assert page == make_api_page.page(), "Renew it: python -m tools.make_api_page > docs/api.md"
 
 
 def test_nothing_becomes_public_by_accident():

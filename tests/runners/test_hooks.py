@@ -89,11 +89,15 @@ def test_a_hook_sees_every_event_and_can_log_save_and_stop(stopped):
 
 
 @pytest.mark.slow
-def test_evaluate_scores_every_set_and_still_answers_for_the_first(stopped):
+def test_evaluate_answers_by_name_for_named_sets_and_plainly_for_one(stopped):
     runner, hook, data = stopped
-    named, default = runner.evaluate(data["eval_data"]), runner.evaluate()
-    assert named == hook.scores and named["wer"] == named.get("wer") == hook.scores["all"]["wer"]
-    assert default == hook.scores["all"] and default["short"] == hook.scores["short"]
+    assert runner.evaluate() == runner.evaluate(data["eval_data"]) == hook.scores
+    assert runner.evaluate(data["eval_data"]["short"]) == hook.scores["short"]
+
+
+def test_the_built_in_hooks_use_nothing_private():
+    for path in (support.ROOT / "rnnt/runners/hooks").glob("*.py"):
+        assert not re.findall(r"runner(?:\.\w+)*\._\w+", path.read_text()), path
 
 
 @pytest.mark.slow
@@ -144,7 +148,7 @@ def test_an_untrained_runner_can_log_and_save_but_not_over_another_trainer(tiny,
 
 
 @pytest.mark.parametrize(
-    ("override", "message"), [("best_metric=accuracy", "wer, cer, loss"), ("best_set=dev", "sets are eval")]
+    ("override", "message"), [("best_metric=accuracy", "'wer', 'cer', 'loss'"), ("best_set=dev", "sets are eval")]
 )
 def test_a_wrong_choice_of_the_best_is_refused_before_training(tiny, tmp_path, override, message):
     with pytest.raises(UserError, match=message):

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -14,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from rnnt import Recognizer, Runner
 from rnnt.data.loader import pad
 from rnnt.errors import Diverged, OutOfMemory, UserError
+from rnnt.inference.formats import word_record
 from rnnt.prepare import main as prepare
 from rnnt.structs import Batch
 from rnnt.system import files
@@ -63,7 +63,7 @@ def test_a_moved_folder_gives_the_same_outputs_in_a_new_process(trained, copy, t
     assert [row["id"] for row in support.read_rows(output)] == [row["id"] for row in support.demo_rows("dev", 5)]
     expected = Recognizer.load(trained.model_dir, "last").transcribe(clip)
     found = json.loads(support.run("rnnt", "transcribe", *flags, "--format=json", clip)[0])
-    assert found["text"] == expected.text and found["words"] == [dataclasses.asdict(word) for word in expected.words]
+    assert found["text"] == expected.text and found["words"] == [word_record(word) for word in expected.words]
 
 
 def test_a_finished_run_is_left_as_it_is(tiny, copy):
