@@ -73,19 +73,18 @@ def batches(clips: Sequence[np.ndarray], labels: Sequence[np.ndarray]) -> Iterat
             yield schemas.TrainData(inputs, schemas.TrainLabel(tokens, counts))
 
 
-def train(model: Conformer, data: Iterator[schemas.TrainData], seconds: float) -> int:
-    """Returns the number of updates."""
+def train(model: Conformer, data: Iterator[schemas.TrainData], seconds: float) -> list[float]:
+    """Returns the mean loss so far, after each update."""
     first = next(data)
     signature = tf.nest.map_structure(lambda x: tf.TensorSpec([BATCH_SIZE, None][: x.shape.rank], x.dtype), first)
     step = tf.function(model.train_step, input_signature=[signature])
     step(first)
     began = time.perf_counter()
-    updates = 0
+    losses = []
     while (progress := (time.perf_counter() - began) / seconds / WARMUP + 1e-9) < 1 / WARMUP:
         model.optimizer.learning_rate = PEAK_RATE * min(progress, progress**-0.5)
-        step(next(data))
-        updates += 1
-    return updates
+        losses.append(float(step(next(data))["loss"]))
+    return losses
 
 
 def transcribe(model: Conformer, clips: Sequence[np.ndarray]) -> list[list[int]]:
@@ -109,11 +108,11 @@ def main(folder: str, minutes: str, *_: str) -> None:
     labels = [np.array([alphabet.index(character) for character in text], np.int32) for text in texts]
     clips = {split: list(np.load(Path(folder, f"{split}.npz")).values()) for split in ("train", "dev")}
     model = build_model(len(alphabet))
-    updates = train(model, batches(clips["train"], labels), 60 * float(minutes))
+    losses = train(model, batches(clips["train"], labels), 60 * float(minutes))
     transcripts = ["".join(alphabet[token] for token in row) for row in transcribe(model, clips["dev"])]
     Path(folder, "transcripts.json").write_text(json.dumps(transcripts))
     parameters = sum(weight.numpy().size for weight in model.trainable_weights)
-    facts = {"updates": updates, "parameters": parameters, "peak_mb": memory_mb("VmHWM")}
+    facts = {"updates": len(losses), "mean_loss": losses[-1], "parameters": parameters, "peak_mb": memory_mb("VmHWM")}
     print(json.dumps({"calls": [60 * float(minutes)], **facts}))
 
 
