@@ -7,7 +7,6 @@ examples:
 """
 
 import argparse
-import json
 import sys
 from collections.abc import Sequence
 
@@ -31,10 +30,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _compare(flags: argparse.Namespace) -> None:
+    from rnnt.metrics import json_line
     from rnnt.scoring.comparison import compare, describe_comparison, read_pairs
 
-    comparison = {"files": [flags.a, flags.b], **compare(read_pairs(flags.a, flags.b), flags.show)}
-    print(json.dumps(comparison, ensure_ascii=False) if flags.json else "\n".join(describe_comparison(comparison)))
+    pairs = read_pairs(flags.a, flags.b)
+    comparison = {"files": [flags.a, flags.b], **compare(pairs, flags.show)}
+    if flags.json:
+        sys.stdout.write(json_line(comparison))
+    else:
+        print("\n".join(describe_comparison(comparison)))
 
 
 if __name__ == "__main__":

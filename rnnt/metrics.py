@@ -1,14 +1,18 @@
-"""A run folder's metrics.jsonl."""
+"""A run folder's metrics.jsonl, and `json_line`, which formats every line of JSON Lines that the package writes."""
 
 import json
-import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import numpy as np
 
 from rnnt.system import files
 
 __all__ = ["read_metrics"]
+
+# Other programs split lines at these too.
+_ESCAPED_SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 Row = dict[str, Any]
 
@@ -23,24 +27,47 @@ def read_metrics(folder: str | os.PathLike[str]) -> list[Row]:
         One dict for each line of metrics.jsonl, in order; none if there is no such file. A last line that is
         unfinished is left out. A value that was NaN or infinite is None.
     """
-    text = files.read_text(_path(folder)) if files.exists(_path(folder)) else ""
-    return [json.loads(line) for line in text.split("\n")[:-1]]
+    path = _path(folder)
+    if not files.exists(path):
+        return []
+    finished = files.read_bytes(path).split(b"\n")[:-1]
+    return [json.loads(line) for line in finished]
 
 
 def append_metrics(folder: str, row: Row) -> None:
     """Adds one line to the metrics.jsonl of the run in `folder`."""
-    files.append(_path(folder), _line(row))
+    files.append(_path(folder), json_line(row))
 
 
 def keep_metrics(folder: str, wanted: Callable[[Row], bool]) -> None:
     """Rewrites metrics.jsonl with only the rows that are `wanted`, as a resumed run does before it repeats steps."""
-    files.write(_path(folder), "".join(_line(row) for row in read_metrics(folder) if wanted(row)))
+    kept = filter(wanted, read_metrics(folder))
+    files.write(_path(folder), "".join(map(json_line, kept)))
 
 
 def _path(folder: str | os.PathLike[str]) -> str:
     return os.path.join(files.resolve(folder), "metrics.jsonl")
 
 
-def _line(row: Row) -> str:
-    """JSON has no NaN or infinity; they become null."""
-    return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}) + "\n"
+def json_line(record: Mapping[str, Any]) -> str:
+    """Returns a record as one line of strict JSON, with its newline, that can be encoded as UTF-8.
+
+    NaN and infinity become null, and arrays become lists. Text is not escaped, except for line separators and for the
+    lone surrogates that stand for the undecodable bytes of a file name.
+    """
+    try:
+        line = json.dumps(record, ensure_ascii=False, allow_nan=False, default=plain_value)
+    except ValueError:
+        lenient = json.dumps(record, default=plain_value)
+        finite = json.loads(lenient, parse_constant=lambda name: None)
+        line = json.dumps(finite, ensure_ascii=False)
+    if not line.isascii():
+        line = line.translate(_ESCAPED_SEPARATORS).encode(errors="backslashreplace").decode()
+    return line + "\n"
+
+
+def plain_value(value: Any) -> Any:
+    """The `default` of `json.dumps`: a NumPy or TensorFlow value as Python numbers."""
+    if not hasattr(value, "__array__"):
+        raise TypeError(f"JSON holds numbers, text, lists and dicts, not {type(value).__name__}.")
+    return np.asarray(value).tolist()
