@@ -1,4 +1,4 @@
-"""Text normalisation, the same for training and for scoring, and what a word is in each writing system."""
+"""Text normalisation for training and scoring, the words of each script, and a pretrained model's sentence style."""
 
 import dataclasses
 import re
@@ -11,7 +11,8 @@ import regex
 
 from rnnt.config.validation import checked
 from rnnt.data.tokenizers import UNKNOWN, HuggingFaceTokenizer, Tokenizer
-from rnnt.errors import UserError
+
+__all__ = ["TextNormalizer"]
 
 HAN = "\u3005-\u3007\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 KANA = "\u3040-\u30ff\u31f0-\u31ff\uff66-\uff9f"
@@ -36,40 +37,6 @@ _UNIT = regex.compile(
     )? (?:(?!{_OPENING}){_CLOSING})*+""",
     regex.VERBOSE,
 )
-
-
-def split_words(text: str) -> list[str]:
-    """Splits a text into the units that errors are counted in, and that times are given for.
-
-    They are what spaces separate. In a script without spaces each character is one, with its combining marks and its
-    punctuation, while the Latin words and the numbers among them stay whole.
-    """
-    if not has_unspaced(text):
-        return text.split()
-    return [unit for word in text.split() for unit in (_UNIT.findall(word) if has_unspaced(word) else [word]) if unit]
-
-
-def has_unspaced(text: str) -> bool:
-    """Whether any of `text` is in a script that puts no spaces between words."""
-    return not text.isascii() and _ANY_UNSPACED.search(text) is not None
-
-
-def without_optional_spaces(text: str) -> str:
-    """Removes the spaces beside scripts that need none, where writers and corpora differ."""
-    return text if text.isascii() else _SPACE_BESIDE_UNSPACED.sub("", text)
-
-
-def is_punctuation(text: str) -> bool:
-    """Whether `text` has nothing in it that is pronounced."""
-    return all(mark in _MARKS or unicodedata.category(mark) in _BRACKETS_QUOTES_AND_DASHES for mark in text)
-
-
-def opens(marks: str) -> bool:
-    """Whether punctuation belongs to the word after it."""
-    return regex.match(_OPENING, marks) is not None
-
-
-__all__ = ["TextNormalizer"]
 
 _GAP = "\0"  # Stands where punctuation was, until its neighbours decide whether a space is due.
 _APOSTROPHES = "'\u2019\u2018`\u055a"
@@ -113,6 +80,54 @@ _FRAGILE = re.compile(f"[{_OWN_LETTERS}{_INNER_MARKS}]")
 _TAG_TEXT = r"(?!\s)[^][<>{}]{1,60}(?<!\s)"
 _TAG = re.compile(rf"\[{_TAG_TEXT}\]|(?<!<)<{_TAG_TEXT}>|\{{{_TAG_TEXT}\}}|\+\+\w{{1,60}}\+\+")
 _SPACE_BEFORE_MARK = re.compile(rf"\s?{_GAP}(?=[.,;:!?])")
+
+# A lone "i" is a word in Polish, Swedish or Italian too, so it gets its capital only beside one of these.
+_ENGLISH = frozenset("the and that you was have with is it of what when can but know think would will not this".split())  # noqa: SIM905
+_PRONOUN = re.compile(r"(?<!\S)i(?!\S)")
+_CONTRACTED_PRONOUN = re.compile(r"(?<!\S)i(?='(?:m|d|ll|ve)\b)")
+_SENTENCE_START = re.compile(r"(?:^|[.?!]\s)\W*\w")
+_WITHIN_WORDS = "'\u2019-"
+
+
+def split_words(text: str) -> list[str]:
+    """Splits a text into the units that errors are counted in, and that times are given for.
+
+    They are what spaces separate. In a script without spaces each character is one, with its combining marks and its
+    punctuation, while the Latin words and the numbers among them stay whole.
+    """
+    if not has_unspaced(text):
+        return text.split()
+    units: list[str] = []
+    for word in text.split():
+        if has_unspaced(word):
+            units += filter(None, _UNIT.findall(word))
+        else:
+            units.append(word)
+    return units
+
+
+def has_unspaced(text: str) -> bool:
+    """Whether any of `text` is in a script that puts no spaces between words."""
+    return not text.isascii() and _ANY_UNSPACED.search(text) is not None
+
+
+def without_optional_spaces(text: str) -> str:
+    """Removes the spaces beside scripts that need none, where writers and corpora differ."""
+    return text if text.isascii() else _SPACE_BESIDE_UNSPACED.sub("", text)
+
+
+def has_both_cases(text: str) -> bool:
+    return text != text.lower() and text != text.upper()
+
+
+def is_punctuation(text: str) -> bool:
+    """Whether `text` has nothing in it that is pronounced."""
+    return all(mark in _MARKS or unicodedata.category(mark) in _BRACKETS_QUOTES_AND_DASHES for mark in text)
+
+
+def opens(marks: str) -> bool:
+    """Whether punctuation belongs to the word after it."""
+    return regex.match(_OPENING, marks) is not None
 
 
 class _Replacements(dict[int, str | None]):
@@ -168,9 +183,6 @@ class TextNormalizer:
         punctuation: Literal["remove", "keep"] = "remove",
         keep: str = "",
     ) -> None:
-        _check_choice("form", form, ["NFKC", "NFC", "NFKD", "NFD", None])
-        _check_choice("case", case, ["lower", "upper", "keep"])
-        _check_choice("punctuation", punctuation, ["remove", "keep"])
         self.settings: dict[str, str | None] = {"form": form, "case": case, "punctuation": punctuation, "keep": keep}
         self._form = form
         self._case = case
@@ -189,13 +201,16 @@ class TextNormalizer:
         text = text.replace(_GAP, " ")
         if not text.isascii():
             text = self._compose(_replace_all(text, self._stand_ins))
-        text = self._replace_marks(self._drop_tags(self._change_case(text)))
+        text = self._change_case(text)
+        text = self._drop_tags(text)
+        text = self._replace_marks(text)
         if self._trim_apostrophes and "'" in text:
             text = _LOOSE_APOSTROPHE.sub(_GAP, text)
         if _GAP in text and not text.isascii():
             text = _UNSPACED_GAP.sub("", text)
         text = text.replace(_GAP, " ")
-        return self._compose(" ".join(text.split()) if "  " in text else text.strip())
+        text = " ".join(text.split()) if "  " in text else text.strip()
+        return self._compose(text)
 
     def _compose(self, text: str) -> str:
         if self._form is None or text.isascii():
@@ -207,13 +222,15 @@ class TextNormalizer:
     def _drop_tags(self, text: str) -> str:
         if not any(bracket in text for bracket in "[<{+"):
             return text
-        return _SPACE_BEFORE_MARK.sub("", _TAG.sub(lambda tag: tag[0] if tag[0][0] in self._keep else _GAP, text))
+        text = _TAG.sub(lambda tag: tag[0] if tag[0][0] in self._keep else _GAP, text)
+        return _SPACE_BEFORE_MARK.sub("", text)
 
     def _replace_marks(self, text: str) -> str:
         if not self._remove_punctuation:
             return text.translate(self._replacements)
         if not text.isascii():
-            text = _TYPED_MIDDLE_DOT.sub("\u00b7", _TYPED_GERSHAYIM.sub("\u05f4", text))
+            text = _TYPED_GERSHAYIM.sub("\u05f4", text)
+            text = _TYPED_MIDDLE_DOT.sub("\u00b7", text)
         parts = _INNER_MARK.split(text) if _MAY_HOLD_INNER_MARK.search(text) else [text]
         parts[::2] = [part.translate(self._replacements) for part in parts[::2]]
         return "".join(parts)
@@ -231,8 +248,7 @@ def tokenize(tokenizer: Tokenizer, text: str) -> list[int]:
     lacks a mark within a word or a number, the mark separates words.
     """
     tokens = tokenizer.encode(text)
-    if not (fragile := set(_FRAGILE.findall(text))):
-        return tokens
+    fragile = set(_FRAGILE.findall(text))
     lacking = {character for character in fragile if has_unknown(tokenizer, tokenizer.encode(character))}
     if not lacking:
         return tokens
@@ -257,18 +273,6 @@ def _replace_all(text: str, replacements: Mapping[str, str]) -> str:
     return text
 
 
-def _check_choice(name: str, value: object, choices: Sequence[object]) -> None:
-    if value not in choices:
-        raise UserError(f"TextNormalizer.{name} is {value!r}. Set it to one of {', '.join(map(repr, choices))}.")
-
-
-# A lone "i" is a word in Polish, Swedish or Italian too, so it gets its capital only beside one of these.
-_ENGLISH = frozenset("the and that you was have with is it of what when can but know think would will not this".split())  # noqa: SIM905
-_PRONOUN, _CONTRACTED_PRONOUN = re.compile(r"(?<!\S)i(?!\S)"), re.compile(r"(?<!\S)i(?='(?:m|d|ll|ve)\b)")
-_SENTENCE_START = re.compile(r"(?:^|[.?!]\s)\W*\w")
-_WITHIN_WORDS = "'\u2019-"
-
-
 @dataclasses.dataclass(frozen=True)
 class SentenceStyle:
     """Rewrites a transcript that lacks the case or the punctuation that a model writes, and leaves any other alone.
@@ -287,23 +291,30 @@ class SentenceStyle:
     def of(cls, pieces: Sequence[str]) -> "SentenceStyle":
         """Returns the style that a vocabulary can write."""
         letters = "".join(piece for piece in pieces if not piece.startswith("<"))
-        return cls(capitals=letters != letters.lower() and letters != letters.upper(), full_stop="." in letters)
+        return cls(capitals=has_both_cases(letters), full_stop="." in letters)
 
     def __call__(self, text: str) -> str:
         if self.capitals and (text.isupper() or text.islower()):
             text = _CONTRACTED_PRONOUN.sub("I", text.lower())
-            text = text if _ENGLISH.isdisjoint(text.split()) else _PRONOUN.sub("I", text)
+            if not _ENGLISH.isdisjoint(text.split()):
+                text = _PRONOUN.sub("I", text)
             text = _SENTENCE_START.sub(lambda start: start[0][:-1] + start[0][-1].title(), text)
         has_case = text.lower() != text.upper()  # Other scripts have other stops.
-        return f"{text}." if self.full_stop and has_case and not any(map(_is_punctuation, text)) else text
+        if self.full_stop and has_case and not any(map(_is_sentence_punctuation, text)):
+            return f"{text}."
+        return text
 
     def describe(self, texts: Iterable[str]) -> str | None:
         """Says what becomes of a corpus's normalised transcripts, unless they all stay as they are."""
-        total, changed, example = 0, 0, ""
+        total = 0
+        changed = 0
+        example = ""
         for text in texts:
             total += 1
-            if (styled := self(text)) != text:
-                changed, example = changed + 1, example or f"{text[:80]!r} as {styled[:81]!r}"
+            styled = self(text)
+            if styled != text:
+                changed += 1
+                example = example or f"{text[:80]!r} as {styled[:81]!r}"
         if not changed:
             return None
         return (
@@ -312,5 +323,5 @@ class SentenceStyle:
         )
 
 
-def _is_punctuation(character: str) -> bool:
+def _is_sentence_punctuation(character: str) -> bool:
     return unicodedata.category(character).startswith("P") and character not in _WITHIN_WORDS

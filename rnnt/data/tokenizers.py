@@ -2,12 +2,13 @@
 
 import abc
 import io
+import itertools
 import json
 import logging
 import os
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import gin
 import sentencepiece
@@ -21,9 +22,12 @@ __all__ = ["CharacterTokenizer", "HuggingFaceTokenizer", "SentencePieceTokenizer
 
 _log = logging.getLogger(__name__)
 
-WORD_START, UNKNOWN = "\u2581", "<unk>"
+WORD_START = "\u2581"
+UNKNOWN = "<unk>"
+UNKNOWN_TEXT = "\u2047"
+"""What the unknown piece is decoded as."""
+
 _BLANK = "<blank>"
-_UNKNOWN_TEXT = "\u2047"
 _SAMPLED_SENTENCES = 200_000
 _SENTENCE_CHARACTERS = 1_000
 
@@ -92,11 +96,12 @@ class CharacterTokenizer(Tokenizer):
 
     def encode(self, text: str) -> list[int]:
         unknown = self.pieces.index(UNKNOWN)
-        return [self._ids.get(character, unknown) for word in text.split() for character in WORD_START + word]
+        characters = "".join(WORD_START + word for word in text.split())
+        return [self._ids.get(character, unknown) for character in characters]
 
     def decode(self, ids: Iterable[int]) -> str:
         pieces = self.pieces
-        text = "".join(_UNKNOWN_TEXT if pieces[token] == UNKNOWN else pieces[token] for token in ids if token)
+        text = "".join(UNKNOWN_TEXT if pieces[token] == UNKNOWN else pieces[token] for token in ids if token)
         return " ".join(text.replace(WORD_START, " ").split())
 
     def train(self, texts: Iterable[str]) -> None:
@@ -146,11 +151,9 @@ class SentencePieceTokenizer(Tokenizer):
     def __init__(
         self,
         vocab_size: VocabularySize = 1024,
-        model_type: str = "bpe",
+        model_type: Literal["bpe", "unigram"] = "bpe",
         model_file: str | None = None,
     ) -> None:
-        if model_type not in ("bpe", "unigram"):
-            raise UserError(f"SentencePieceTokenizer.model_type is {model_type!r}. Set it to 'bpe' or 'unigram'.")
         self._vocab_size = vocab_size
         self._model_type = model_type
         self._model_file = model_file
@@ -181,7 +184,8 @@ class SentencePieceTokenizer(Tokenizer):
             self._adopt(_read(path), path)
             _log.info("Using the %d pieces of %s, and a blank.", self.size - 1, path)
             return
-        self._adopt(self._learn(*_sample(texts)), "The learnt model")
+        sentences, alphabet = _sample(texts)
+        self._adopt(self._learn(sentences, alphabet), "The learnt model")
         if self.size < self._vocab_size:
             _log.info("The training text gives a vocabulary of %d, not the %d allowed.", self.size, self._vocab_size)
 
@@ -219,7 +223,7 @@ class SentencePieceTokenizer(Tokenizer):
             character_coverage=1.0,
             required_chars="".join(alphabet),
             normalization_rule_name="identity",
-            unk_surface=_UNKNOWN_TEXT,
+            unk_surface=UNKNOWN_TEXT,
             bos_id=-1,
             eos_id=-1,
             num_threads=1,  # The order of a parallel sum could change a piece's rank.
@@ -249,7 +253,7 @@ class HuggingFaceTokenizer(Tokenizer):
         model_file: A `tokenizer.json`, which `train` adopts whole. A run that starts from INIT_FROM needs none.
 
     Attributes:
-        content: Of its file.
+        content: The bytes of its `tokenizer.json`.
 
     Raises:
         UserError: From `train`, if there is no `model_file`; from it and `load`, if the file is missing or damaged.
@@ -288,7 +292,8 @@ class HuggingFaceTokenizer(Tokenizer):
                 "HuggingFaceTokenizer.model_file, or learn one with "
                 "--gin.ModelRecipe.tokenizer='@SentencePieceTokenizer()'."
             )
-        self._adopt(_read(path := files.resolve(self._model_file)), path)
+        path = files.resolve(self._model_file)
+        self._adopt(_read(path), path)
 
     def save(self, folder: str) -> None:
         if not self.content:
@@ -296,7 +301,8 @@ class HuggingFaceTokenizer(Tokenizer):
         _write(folder, self._FILE, self.content)
 
     def load(self, folder: str) -> None:
-        self._adopt(_read(path := os.path.join(folder, self._FILE)), path)
+        path = os.path.join(folder, self._FILE)
+        self._adopt(_read(path), path)
 
     def extend(self, characters: Sequence[str]) -> None:
         description = json.loads(self.content)
@@ -305,7 +311,8 @@ class HuggingFaceTokenizer(Tokenizer):
         pieces = [*self.pieces[1:], *(character for character in characters if character not in self._pieces)]
         description["model"]["vocab"] = {piece: token for token, piece in enumerate(pieces)}
         for added in description["added_tokens"]:
-            added["id"] = len(pieces) if added["content"] == _BLANK else added["id"]
+            if added["content"] == _BLANK:
+                added["id"] = len(pieces)
         self._adopt(json.dumps(description, ensure_ascii=False).encode(), "The extended tokenizer")
 
     def _adopt(self, content: bytes, path: str) -> None:
@@ -318,22 +325,27 @@ class HuggingFaceTokenizer(Tokenizer):
             backend: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
         except Exception as error:  # The library raises nothing narrower.
             raise UserError(f"{path} is not a file of the tokenizers library: {error}") from error
-        backend = backend.compile() if hasattr(backend, "compile") else backend  # Since its release 1.0.
+        if hasattr(backend, "compile"):  # From tokenizers 1.0 on.
+            backend = backend.compile()
         pieces = [backend.id_to_token(token) for token in range(backend.get_vocab_size())]
         if None in pieces or not any(piece.startswith(WORD_START) for piece in pieces):
             raise UserError(
                 f"{path} must number its pieces without gaps, and mark the start of a word with {WORD_START}."
             )
-        self.content, self._backend = content, backend
-        self._pieces = [_BLANK, *(pieces[:-1] if pieces[-1] == _BLANK else pieces)]
+        self.content = content
+        self._backend = backend
+        if pieces[-1] == _BLANK:
+            pieces.pop()
+        self._pieces = [_BLANK, *pieces]
 
 
 def _sample(texts: Iterable[str]) -> tuple[list[str], list[str]]:
-    """A uniform sample of bounded size, and the characters of all the texts."""
+    """A reservoir sample of bounded size, and the characters of all the texts."""
     rng = random.Random(0)
     sample: list[str] = []
     seen: set[str] = set()
-    for count, sentence in enumerate(sentence for text in texts for sentence in _sentences(text)):
+    sentences = itertools.chain.from_iterable(map(_sentences, texts))
+    for count, sentence in enumerate(sentences):
         seen.update(sentence)
         if count < _SAMPLED_SENTENCES:
             sample.append(sentence)

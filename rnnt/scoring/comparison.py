@@ -1,8 +1,7 @@
-"""The file that `rnnt evaluate --output` writes, with a JSON line for each utterance; and pairing two of them."""
+"""The file that `rnnt evaluate --output` writes, with a JSON line for each utterance, and the comparison of two."""
 
 import dataclasses
 import heapq
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,26 +10,31 @@ import numpy as np
 from rnnt.data.problems import Problem
 from rnnt.data.sources.manifest import json_rows
 from rnnt.errors import UserError
-from rnnt.scoring.report import count_kinds, one_line
-from rnnt.scoring.wer import Scored, scoring_normalizer, summarize
+from rnnt.metrics import json_line
+from rnnt.scoring.report import bootstrap, confidence_interval, count_kinds, identify, one_line
+from rnnt.scoring.wer import Scored, scoring_normalizer
 from rnnt.system import files
 
 _WRITE_ONE = "Give a file that `rnnt evaluate --output=FILE` wrote."
 _NORMALISE_ALIKE = "with the same --normalize, such as --normalize=basic."
 
+_ENOUGH_BLOCKS = 10  # With fewer, a bootstrap's interval is much too narrow.
+
 
 def utterance_row(result: Scored, normalization: str = "model") -> dict[str, Any]:
     """Returns the line of one utterance, whose texts went through `normalization`, ready for JSON."""
     alignment = result.alignment
-    row = {name: getattr(result, name) for name in ("id", "speaker", "reference", "hypothesis", "loss")}
-    row |= {"errors": result.word_errors, **count_kinds(alignment), "alignment": alignment}
-    nbest = {"nbest": list(map(dataclasses.asdict, result.nbest))} if result.nbest else {}
-    return row | nbest | {"normalization": normalization}
+    row = identify(result)
+    row |= {"loss": result.loss, "errors": result.word_errors, **count_kinds(alignment), "alignment": alignment}
+    if result.nbest:
+        row["nbest"] = list(map(dataclasses.asdict, result.nbest))
+    row["normalization"] = normalization
+    return row
 
 
 def to_json(value: Any) -> str:
-    """Returns a row or a report as one line of JSON, which has no NaN or infinity: such a loss becomes null."""
-    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda name: None), ensure_ascii=False)
+    """`json_line` without its newline."""
+    return json_line(value).removesuffix("\n")
 
 
 class _Line(NamedTuple):
@@ -49,14 +53,10 @@ def read_pairs(path_a: str, path_b: str) -> list[tuple[Scored, Scored]]:
         UserError: If a file holds no such results, or if the two differ in their utterances, their references or
             their normalisation.
     """
-    a, b = _read(path_a), _read(path_b)
-    for path, lines, other_path, others in ((path_a, a, path_b, b), (path_b, b, path_a, a)):
-        if extra := [key for key in lines if key not in others]:
-            raise UserError(
-                f"The files do not cover the same utterances: {other_path} lacks {len(extra):,} of the {len(lines):,} "
-                f"in {path}, such as {extra[0]!r:.80} ({lines[extra[0]].origin}). "
-                "Evaluate both models on the same --data."
-            )
+    a = _read(path_a)
+    b = _read(path_b)
+    _check_covered(path_a, a, path_b, b)
+    _check_covered(path_b, b, path_a, a)
     pairs = [(line, b[key]) for key, line in a.items()]
     for first, second in pairs:
         _check_comparable(first, second)
@@ -64,14 +64,16 @@ def read_pairs(path_a: str, path_b: str) -> list[tuple[Scored, Scored]]:
 
 
 def _read(path: str) -> dict[str, _Line]:
-    if not files.exists(resolved := files.resolve(path)) or files.is_dir(resolved):
+    resolved = files.resolve(path)
+    if not files.exists(resolved) or files.is_dir(resolved):
         raise UserError(f"There is no file {path}. {_WRITE_ONE}")
     lines: dict[str, _Line] = {}
     for entry in json_rows(resolved):
         if isinstance(entry, Problem):
             raise UserError(f"{entry.origin}: {entry.message} {_WRITE_ONE}")
         line = _parse(*entry)
-        if (earlier := lines.setdefault(line.result.id, line)) is not line:
+        earlier = lines.setdefault(line.result.id, line)
+        if earlier is not line:
             raise UserError(
                 f"{line.origin}: the id {line.result.id!r:.80} is also at {earlier.origin}. "
                 "Keep one evaluation in each file."
@@ -82,12 +84,20 @@ def _read(path: str) -> dict[str, _Line]:
 
 
 def _parse(origin: str, row: dict[str, Any]) -> _Line:
-    row = {"normalization": "model", **row}  # Release 0.1.0 had no other, and did not write it.
+    row = {"normalization": "model", **row}  # Stored results from before --normalize lack the key.
     for name in ("reference", "hypothesis", "id", "normalization"):
         if not isinstance(row.get(name), str):
             raise UserError(f'{origin}: the row has no "{name}" as text. {_WRITE_ONE}')
     speaker = None if row.get("speaker") in (None, "") else str(row["speaker"])
     return _Line(Scored(row["id"], speaker, row["reference"], row["hypothesis"], None), row["normalization"], origin)
+
+
+def _check_covered(path: str, lines: dict[str, _Line], other_path: str, others: dict[str, _Line]) -> None:
+    if extra := [key for key in lines if key not in others]:
+        raise UserError(
+            f"The files do not cover the same utterances: {other_path} lacks {len(extra):,} of the {len(lines):,} "
+            f"in {path}, such as {extra[0]!r:.80} ({lines[extra[0]].origin}). Evaluate both models on the same --data."
+        )
 
 
 def _check_comparable(a: _Line, b: _Line) -> None:
@@ -113,10 +123,6 @@ def _is_basic(line: _Line) -> bool:
     return normalize(line.result.hypothesis) == line.result.hypothesis
 
 
-_RESAMPLES = 9999
-_ENOUGH_BLOCKS = 10  # With fewer, a bootstrap's interval is much too narrow.
-
-
 def compare(pairs: Sequence[tuple[Scored, Scored]], listed: int) -> dict[str, Any]:
     """Compares model B with model A by a paired bootstrap (Bisani and Ney 2004).
 
@@ -131,16 +137,17 @@ def compare(pairs: Sequence[tuple[Scored, Scored]], listed: int) -> dict[str, An
         What `rnnt compare --json` prints, but for `files`. Rates are fractions, and a difference is B minus A.
     """
     errors = np.array([(a.word_errors, b.word_errors) for a, b in pairs])
-    words = np.array([summarize([a])["words"] for a, _ in pairs])
-    changes, total = errors[:, 1] - errors[:, 0], max(int(words.sum()), 1)
+    words = np.array([a.words for a, _ in pairs])
+    changes = errors[:, 1] - errors[:, 0]
+    total = max(int(words.sum()), 1)
     unit, blocks = _blocks(pairs)
-    differences = _resample(np.bincount(blocks, changes), np.bincount(blocks, words))
+    differences = bootstrap(np.bincount(blocks, changes), np.bincount(blocks, words))
     on_the_rarer_side = min(int((differences <= 0).sum()), int((differences >= 0).sum()))
     return {
         "wer": (errors.sum(axis=0) / total).tolist(),
         "difference": int(changes.sum()) / total,
-        "interval": np.quantile(differences, [0.025, 0.975]).tolist(),
-        "p_value": min(2 * (on_the_rarer_side + 1) / (_RESAMPLES + 1), 1.0),
+        "interval": confidence_interval(differences),
+        "p_value": min(2 * (on_the_rarer_side + 1) / (len(differences) + 1), 1.0),
         "resampled": unit,
         "blocks": int(blocks.max()) + 1,
         "errors": errors.sum(axis=0).tolist(),
@@ -155,17 +162,22 @@ def compare(pairs: Sequence[tuple[Scored, Scored]], listed: int) -> dict[str, An
 
 def describe_comparison(comparison: Mapping[str, Any]) -> Iterator[str]:
     """Yields lines for a terminal, on what `compare` gave and the two `files`."""
-    for name, wer, errors, path in zip("AB", *(comparison[key] for key in ("wer", "errors", "files")), strict=True):
+    for name, wer, errors, path in zip("AB", comparison["wer"], comparison["errors"], comparison["files"], strict=True):
         yield f"{name}: WER {wer:.2%} ({errors:,} errors in {comparison['words']:,} words)  {path}"
-    difference, low, high = (100 * rate for rate in (comparison["difference"], *comparison["interval"]))
+    difference = 100 * comparison["difference"]
+    low, high = (100 * rate for rate in comparison["interval"])
     yield (
         f"B minus A: {difference:+.2f} points, 95% interval {low:+.2f} to {high:+.2f}, "
         f"p = {comparison['p_value']:.2g} ({comparison['blocks']:,} {comparison['resampled']} resampled)"
     )
     if comparison["blocks"] < _ENOUGH_BLOCKS:
         yield f"With so few {comparison['resampled']}, the interval is too narrow and p too small to rely on."
+    elif high < 0:
+        yield "B is better."
+    elif low > 0:
+        yield "B is worse."
     else:
-        yield "B is better." if high < 0 else "B is worse." if low > 0 else "The difference may be chance."
+        yield "The difference may be chance."
     yield "Of {utterances:,} utterances, {improved:,} improved and {worsened:,} worsened.".format_map(comparison)
     for title, rows in (("improved", comparison["most_improved"]), ("worsened", comparison["most_worsened"])):
         if rows:
@@ -183,17 +195,6 @@ def _blocks(pairs: Sequence[tuple[Scored, Scored]]) -> tuple[str, np.ndarray]:
         return "utterances", np.arange(len(pairs))
     numbers: dict[str | int, int] = {}
     return "speakers", np.array([numbers.setdefault(name or row, len(numbers)) for row, name in enumerate(speakers)])
-
-
-def _resample(changes: np.ndarray, words: np.ndarray) -> np.ndarray:
-    """The differences in WER of sets of N blocks drawn with replacement, from [N] changes in errors and [N] words.
-
-    Blocks with the same two numbers are drawn as one kind, so neither their order nor a large N matters.
-    """
-    kinds, counts = np.unique(np.stack([changes, words], axis=1), axis=0, return_counts=True)
-    rng, shares = np.random.default_rng(0), counts / len(words)
-    sums = np.array([rng.multinomial(len(words), shares) @ kinds for _ in range(_RESAMPLES)])
-    return sums[:, 0] / np.maximum(sums[:, 1], 1)
 
 
 def _largest(pairs: Sequence[tuple[Scored, Scored]], gains: np.ndarray, count: int) -> list[dict[str, Any]]:

@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnt.data.corpus import Corpus
-from rnnt.data.sources.fields import names_of_field, simplify
+from rnnt.data.sources.fields import find_column, names_of_field
 from rnnt.errors import UserError, did_you_mean
 from rnnt.scoring.wer import DESCRIPTIONS, Scored, WordPair, summarize
 
-_RESAMPLES = 2000
+NO_VALUE = "(none)"
+"""The group of the utterances whose cell is missing or empty."""
+
+_RESAMPLES = 9999
 _CONFUSIONS = 20
 _PRINTED = 5
 _LINE_CHARACTERS = 200
@@ -49,13 +52,17 @@ def make_report(
         worst: How many of the utterances with most word errors to list.
     """
     scores = summarize(results)
-    mistakes = Counter(pair for result in results for pair in result.alignment if pair.reference != pair.hypothesis)
-    oracle = {"oracle_wer": sum(result.oracle_errors for result in results) / max(scores["words"], 1)}
+    mistakes: Counter[WordPair] = Counter()
+    for result in results:
+        mistakes.update(pair for pair in result.alignment if pair.reference != pair.hypothesis)
+    oracle = {}
+    if any(result.nbest for result in results):
+        oracle["oracle_wer"] = sum(result.oracle_errors for result in results) / max(scores["words"], 1)
     return {
         **scores,
         "normalization": normalization,
         "wer_interval": bootstrap_interval(results),
-        **(oracle if any(result.nbest for result in results) else {}),
+        **oracle,
         **count_kinds(mistakes.elements()),
         "empty_hypotheses": sum(not result.hypothesis for result in results) / max(len(results), 1),
         "real_time_factor": real_time_factor,
@@ -67,12 +74,35 @@ def make_report(
 
 
 def bootstrap_interval(results: Sequence[Scored]) -> list[float]:
-    """The middle 95% of the WERs of sets drawn from the utterances with replacement (Bisani and Ney 2004)."""
+    """The 95% confidence interval of the WER, by resampling utterances."""
     errors = np.array([result.word_errors for result in results])
     words = np.array([result.words for result in results])
+    return confidence_interval(bootstrap(errors, words))
+
+
+def bootstrap(errors: np.ndarray, words: np.ndarray) -> np.ndarray:
+    """Draws sets of N blocks with replacement (Bisani and Ney 2004). The same blocks in any order give the same sets.
+
+    Args:
+        errors: [N] the errors in each block, or their difference between two models.
+        words: [N] the reference words in each block.
+
+    Returns:
+        [resamples] each set's errors divided by its words.
+    """
+    if not len(words):
+        return np.zeros(_RESAMPLES)
+    # Blocks with the same two numbers are drawn together, so the cost hardly grows with N.
+    distinct, counts = np.unique(np.stack([errors, words], axis=1), axis=0, return_counts=True)
+    probabilities = counts / len(words)
     rng = np.random.default_rng(0)
-    draws = (rng.integers(len(results), size=len(results)) for _ in range(_RESAMPLES))
-    return np.quantile([errors[draw].sum() / max(words[draw].sum(), 1) for draw in draws], [0.025, 0.975]).tolist()
+    sums = np.array([rng.multinomial(len(words), probabilities) @ distinct for _ in range(_RESAMPLES)])
+    return sums[:, 0] / np.maximum(sums[:, 1], 1)
+
+
+def confidence_interval(resampled: np.ndarray) -> list[float]:
+    """The middle 95% of what `bootstrap` gave."""
+    return np.quantile(resampled, [0.025, 0.975]).tolist()
 
 
 def describe_details(report: Mapping[str, Any]) -> Iterator[str]:
@@ -115,28 +145,33 @@ def count_kinds(pairs: Iterable[WordPair]) -> dict[str, int]:
     """Returns the number of substitutions, of deletions and of insertions among the pairs of an alignment."""
     counts = dict.fromkeys(("substitutions", "deletions", "insertions"), 0)
     for reference, hypothesis in pairs:
-        if reference != hypothesis:
-            counts["insertions" if reference is None else "deletions" if hypothesis is None else "substitutions"] += 1
+        if reference is None:
+            counts["insertions"] += 1
+        elif hypothesis is None:
+            counts["deletions"] += 1
+        elif reference != hypothesis:
+            counts["substitutions"] += 1
     return counts
 
 
 def _describe_groups(column: str, groups: Mapping[str, Mapping[str, float]], most: int) -> Iterator[str]:
-    yield f"WER by {column}" + f", the worst {most} of {len(groups):,}" * (len(groups) > most) + ":"
+    if len(groups) > most:
+        yield f"WER by {column}, the worst {most} of {len(groups):,}:"
+    else:
+        yield f"WER by {column}:"
     for name, scores in list(groups.items())[:most]:
         yield f"  {scores['wer']:7.2%}  {one_line(name)} ({scores['words']:,} words)"
 
 
 def _worst(results: Sequence[Scored], count: int) -> list[dict[str, Any]]:
     wrong = (result for result in results if result.word_errors)
-    return [
-        {name: getattr(result, name) for name in ("id", "speaker", "reference", "hypothesis")}
-        | {"errors": result.word_errors, "words": summarize([result])["words"]}
-        for result in heapq.nlargest(count, wrong, key=lambda result: result.word_errors)
-    ]
+    worst = heapq.nlargest(count, wrong, key=lambda result: result.word_errors)
+    return [identify(result) | {"errors": result.word_errors, "words": result.words} for result in worst]
 
 
-NO_VALUE = "(none)"
-"""The group of the utterances whose cell is missing or empty."""
+def identify(result: Scored) -> dict[str, Any]:
+    """The fields with which an utterance's row starts, in a report and in a file of results."""
+    return {"id": result.id, "speaker": result.speaker, "reference": result.reference, "hypothesis": result.hypothesis}
 
 
 def groups_of(corpus: Corpus, column: str) -> dict[str, str]:
@@ -149,20 +184,19 @@ def groups_of(corpus: Corpus, column: str) -> dict[str, str]:
     Raises:
         UserError: If no utterance has a value there.
     """
-    is_speaker = bool(names_of_field("speaker", [column]))
+    default_key = "speaker" if names_of_field("speaker", [column]) else column
     groups: dict[str, str] = {}
     filled: set[str] = set()
     for utterance in corpus:
         cells = {"speaker": utterance.speaker, **utterance.extras}
         cells = {name: value for name, value in cells.items() if value not in (None, "")}
         filled |= cells.keys()
-        alike = (name for name in cells if simplify(name) == simplify(column))
-        key = column if column in cells else next(alike, "speaker" if is_speaker else column)
+        key = find_column(column, cells) or default_key
         groups[utterance.id] = _as_text(cells.get(key, NO_VALUE))
     if set(groups.values()) == {NO_VALUE}:
-        others = (
-            f" Choose one of {', '.join(sorted(filled)):.500}." if filled else " Add that column, or leave --by out."
-        )
+        others = " Add that column, or leave --by out."
+        if filled:
+            others = f" Choose one of {', '.join(sorted(filled)):.500}."
         raise UserError(f"--by: the corpus has no extra column {column!r}.{did_you_mean(column, filled) or others}")
     return groups
 

@@ -8,9 +8,23 @@ from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
-from rnnt.data.text import TextNormalizer, is_pretrained, split_words, without_optional_spaces
-from rnnt.data.tokenizers import Tokenizer
+from rnnt.data.text import TextNormalizer, has_both_cases, is_pretrained, split_words, without_optional_spaces
+from rnnt.data.tokenizers import UNKNOWN_TEXT, Tokenizer
 from rnnt.errors import UserError
+
+Normalizer = Callable[[str], str]
+
+DESCRIPTIONS = {
+    "model": "as the model's training transcripts were",
+    "basic": "without case and punctuation",
+    "english": "by Whisper's English normaliser",
+    "none": "not at all",
+}
+"""The choices of `--normalize`, each with how it normalises texts."""
+
+# The text of an unknown token is punctuation to a normaliser. A private character in its place keeps it an error.
+_STAND_IN = "\U000f0000"
+_SENTENCE_MARKS = ".,!?。，、！？،؟।"
 
 
 class WordPair(NamedTuple):
@@ -38,7 +52,7 @@ class Scored:
     """One utterance's result. All texts are normalised.
 
     Attributes:
-        loss: None if the utterance was decoded in segments.
+        loss: None if it was not computed, as for an utterance that was decoded in segments.
         nbest: The hypothesis and its runners-up, if they were asked for.
     """
 
@@ -51,7 +65,7 @@ class Scored:
 
     @property
     def words(self) -> int:
-        """How many the reference has."""
+        """The number of words in the reference."""
         return len(split_words(self.reference))
 
     @property
@@ -67,14 +81,14 @@ class Scored:
     @property
     def alignment(self) -> list[WordPair]:
         """The words of both texts, paired with the fewest errors."""
-        reference, hypothesis = split_words(self.reference), split_words(self.hypothesis)
-        return [
-            WordPair(*pair)
-            for span in Levenshtein.opcodes(reference, hypothesis)
-            for pair in itertools.zip_longest(
-                reference[span.src_start : span.src_end], hypothesis[span.dest_start : span.dest_end]
-            )
-        ]
+        reference = split_words(self.reference)
+        hypothesis = split_words(self.hypothesis)
+        pairs: list[WordPair] = []
+        for span in Levenshtein.opcodes(reference, hypothesis):
+            said = reference[span.src_start : span.src_end]
+            heard = hypothesis[span.dest_start : span.dest_end]
+            pairs += itertools.starmap(WordPair, itertools.zip_longest(said, heard))
+        return pairs
 
 
 def summarize(results: Sequence[Scored]) -> dict[str, float]:
@@ -83,28 +97,16 @@ def summarize(results: Sequence[Scored]) -> dict[str, float]:
     texts = [(without_optional_spaces(r.reference), without_optional_spaces(r.hypothesis)) for r in results]
     characters = sum(len(reference) for reference, _ in texts)
     losses = [result.loss for result in results if result.loss is not None]
+    loss = math.nan if results else 0.0
+    if losses:
+        loss = sum(losses) / len(losses)
     return {
-        "loss": sum(losses) / len(losses) if losses else math.nan if results else 0.0,
+        "loss": loss,
         "wer": sum(result.word_errors for result in results) / max(words, 1),
         "cer": sum(Levenshtein.distance(*pair) for pair in texts) / max(characters, 1),
         "utterances": len(results),
         "words": words,
     }
-
-
-Normalizer = Callable[[str], str]
-
-DESCRIPTIONS = {
-    "model": "as the model's training transcripts were",
-    "basic": "without case and punctuation",
-    "english": "by Whisper's English normaliser",
-    "none": "not at all",
-}
-"""The choices of `--normalize`, each with how it normalises texts."""
-
-# An unknown token is decoded as U+2047, which is punctuation to a normaliser. A private character keeps it an error.
-_UNKNOWN_TEXT, _STAND_IN = "\u2047", "\U000f0000"
-_SENTENCE_MARKS = ".,!?。，、！？،؟।"
 
 
 def default_normalization(tokenizer: Tokenizer, model_normalizer: Normalizer, references: Iterable[str]) -> str:
@@ -117,7 +119,7 @@ def default_normalization(tokenizer: Tokenizer, model_normalizer: Normalizer, re
         return "basic"
     letters = "".join(piece for piece in tokenizer.pieces if not piece.startswith("<"))
     text = " ".join(references)
-    adds_capitals = model_normalizer("aA") == "aA" and _has_both_cases(letters) and not _has_both_cases(text)
+    adds_capitals = model_normalizer("aA") == "aA" and has_both_cases(letters) and not has_both_cases(text)
     marks = [
         mark for mark in _SENTENCE_MARKS if mark in letters and model_normalizer(f"a{mark}") != model_normalizer("a")
     ]
@@ -136,9 +138,12 @@ def scoring_normalizer(name: str, model_normalizer: Normalizer) -> Normalizer:
         UserError: If `name` is none of them.
     """
     normalize = _normalizer(name, model_normalizer)
-    return lambda text: " ".join(
-        normalize(text.replace(_UNKNOWN_TEXT, _STAND_IN)).replace(_STAND_IN, _UNKNOWN_TEXT).split()
-    )
+
+    def keeping_unknowns(text: str) -> str:
+        text = normalize(text.replace(UNKNOWN_TEXT, _STAND_IN))
+        return " ".join(text.replace(_STAND_IN, UNKNOWN_TEXT).split())
+
+    return keeping_unknowns
 
 
 def _normalizer(name: str, model_normalizer: Normalizer) -> Normalizer:
@@ -154,7 +159,3 @@ def _normalizer(name: str, model_normalizer: Normalizer) -> Normalizer:
         case "none":
             return str
     raise UserError(f"--normalize is {name!r}. Choose one of {', '.join(DESCRIPTIONS)}.")
-
-
-def _has_both_cases(text: str) -> bool:
-    return text != text.lower() and text != text.upper()
