@@ -7,8 +7,6 @@ examples:
 """
 
 import argparse
-import gzip
-import itertools
 import logging
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,6 +26,7 @@ _STARTS = (b"\\data\\", b"\x1f\x8b")  # Of an ARPA file, plain or gzipped.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs `rnnt lm` with the words `argv`, by default those of this process, and returns the exit code."""
     flags = command.parser("lm", __doc__)
     flags.add_argument("--model_dir", required=True, metavar="DIR", help="the run whose tokens the model is over")
     flags.add_argument("--text", action="append", default=[], metavar="FILE", help="a sentence a line; repeatable")
@@ -48,7 +47,7 @@ def _build(flags: argparse.Namespace) -> None:
         raise UserError("--tokens builds no model. Leave out --order.")
     if flags.order is not None and flags.order < 1:
         raise UserError(f"--order is {flags.order}; it must be at least 1.")
-    from rnnt.decoding.arpa import arpa_lines, estimate
+    from rnnt.decoding.arpa import write_arpa
     from rnnt.pretrained.open import open_model
 
     outputs = Outputs("lm", flags.overwrite, [*flags.text, *flags.data])
@@ -61,35 +60,43 @@ def _build(flags: argparse.Namespace) -> None:
     if flags.tokens:
         sys.stdout.writelines(" ".join(sentence) + "\n" for sentence in sentences)
         return
+    vocabulary = recipe.tokenizer.pieces[1:]
     with outputs.open(flags.output) as file:
-        sections = estimate(sentences, flags.order or _ORDER, recipe.tokenizer.pieces[1:])
-        content = "".join(arpa_lines(sections)).encode()
-        file.write(gzip.compress(content, 6, mtime=0) if flags.output.endswith(".gz") else content)
-    _log.info("Wrote %s n-grams to %s.", f"{sum(map(len, sections)):,}", flags.output)
+        count = write_arpa(file, sentences, flags.order or _ORDER, vocabulary, gzipped=flags.output.endswith(".gz"))
+    _log.info("Wrote %s n-grams to %s.", f"{count:,}", flags.output)
 
 
 def _texts(flags: argparse.Namespace) -> Iterator[str]:
     from rnnt.data.lines import lines_of_named_file
     from rnnt.data.sources import load_corpus
 
-    lines = (line for path in flags.text for _, line in lines_of_named_file(path))
-    corpus = load_corpus(flags.data, audio_root=flags.audio_root, skip_bad=flags.skip_bad) if flags.data else ()
-    return itertools.chain(lines, (utterance.text for utterance in corpus))
+    transcripts: Iterable[str] = ()
+    if flags.data:  # Loaded first, so that a bad row stops the command before any output.
+        transcripts = load_corpus(flags.data, audio_root=flags.audio_root, skip_bad=flags.skip_bad).texts()
+    for path in flags.text:
+        yield from (line for _, line in lines_of_named_file(path))
+    yield from transcripts
 
 
 def _tokenize(texts: Iterable[str], recipe: "ModelRecipe") -> Iterator[list[str]]:
     """The pieces of each text that has any, normalised as in training."""
     from rnnt.data.tokenizers import UNKNOWN
 
-    pieces, count, strange = recipe.tokenizer.pieces, 0, 0
+    pieces = recipe.tokenizer.pieces
+    count = 0
+    with_unknown = 0
     for tokens in filter(None, map(recipe.encode, texts)):
         sentence = [pieces[token] for token in tokens]
-        count, strange = count + 1, strange + (UNKNOWN in sentence)
+        count += 1
+        if UNKNOWN in sentence:
+            with_unknown += 1
         yield sentence
     if not count:
         raise UserError("The text holds no word once it is normalised. Check --text and --data.")
-    if strange:
-        _log.warning("%d of %d sentences have characters without a token, which became %s.", strange, count, UNKNOWN)
+    if with_unknown:
+        _log.warning(
+            "%d of %d sentences have characters without a token, which became %s.", with_unknown, count, UNKNOWN
+        )
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """N-gram models over a tokenizer's pieces: the ARPA format, and estimating one by modified Kneser-Ney smoothing."""
 
+import gzip
 import logging
 import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,16 +18,18 @@ from rnnt.errors import UserError
 
 _log = logging.getLogger(__name__)
 
-
-START, END = "<s>", "</s>"
+START = "<s>"
+END = "</s>"
 NEVER = -99.0
 """What the format writes for the logarithm of 0."""
 
-Section = Mapping[tuple[str, ...], tuple[float, float]]
+Ngram = tuple[str, ...]
+Section = Mapping[Ngram, tuple[float, float]]
 """The n-grams of one order, each with the log10 of its probability and of its back-off weight."""
 
 _COUNT = re.compile(r"ngram\s+(\d{1,9})\s*=\s*(\d{1,18})")
 _MAX_ORDER = 100
+_FIXED_DISCOUNTS = (0.0, 0.5, 1.0, 1.5)  # Those of lmplz --discount_fallback.
 _REBUILD = "Build the model with `rnnt lm`, from the run that you decode with."
 
 
@@ -47,15 +50,18 @@ class _Lines:
     """A file's lines that are not blank, without white space at either end. They are held a block at a time."""
 
     def __init__(self, path: str) -> None:
-        self._path, self._blocks = path, blocks_of_named_file(path)
-        self._lines, self._numbers = pa.array([], pa.string()), np.zeros(0, np.int64)
+        self._path = path
+        self._blocks = blocks_of_named_file(path)
+        self._lines = pa.array([], pa.string())
+        self._numbers = np.zeros(0, np.int64)
 
     def take(self, most: int) -> tuple[np.ndarray, pa.Array]:
         """Returns the numbers of the next lines, and those lines. There is at least one."""
         if not self._fill():
             raise UserError(f"{self._path} ends before its \\end\\ line, so it was cut short. Copy or build it again.")
         taken = self._numbers[:most], self._lines[:most]
-        self._numbers, self._lines = self._numbers[most:], self._lines[most:]
+        self._numbers = self._numbers[most:]
+        self._lines = self._lines[most:]
         return taken
 
     def next(self) -> tuple[int, str]:
@@ -73,9 +79,12 @@ class _Lines:
 
     def _fill(self) -> bool:
         while not len(self._lines) and (block := next(self._blocks, None)):
-            lines = pc.ascii_trim_whitespace(pc.split_pattern(pa.array([block[1]], pa.string()), "\n").flatten())
+            first_number, content = block
+            lines = pc.split_pattern(pa.array([content], pa.string()), "\n").flatten()
+            lines = pc.ascii_trim_whitespace(lines)
             filled = np.flatnonzero(pc.binary_length(lines).to_numpy())
-            self._lines, self._numbers = lines.take(filled), block[0] + filled
+            self._lines = lines.take(filled)
+            self._numbers = first_number + filled
         return len(self._lines) > 0
 
 
@@ -95,22 +104,14 @@ def read_arpa(path: str, ids: Mapping[str, int]) -> list[Ngrams]:
     sections = []
     for order, count in enumerate(counts, 1):
         sections.append(_read_section(path, lines, order, count, ids))
-        _expect(path, *lines.next(), f"\\{order + 1}-grams:" if order < len(counts) else "\\end\\")
+        number, line = lines.next()
+        _expect(path, number, line, f"\\{order + 1}-grams:" if order < len(counts) else "\\end\\")
     return sections
 
 
-def arpa_lines(sections: Sequence[Section]) -> Iterator[str]:
-    yield "\\data\\\n"
-    yield from (f"ngram {order}={len(section)}\n" for order, section in enumerate(sections, 1))
-    for order, section in enumerate(sections, 1):
-        yield f"\n\\{order}-grams:\n"
-        for words, (log_prob, backoff) in sorted(section.items()):
-            yield f"{log_prob:.6f}\t{' '.join(words)}" + f"\t{backoff:.6f}" * (order < len(sections)) + "\n"
-    yield "\n\\end\\\n"
-
-
 def _read_section(path: str, lines: _Lines, order: int, count: int, ids: Mapping[str, int]) -> Ngrams:
-    pieces, numbered = pa.array(list(ids), pa.string()), np.array(list(ids.values()), np.int32)
+    pieces = pa.array(list(ids), pa.string())
+    numbered = np.array(list(ids.values()), np.int32)
 
     def parse(numbers: np.ndarray, texts: pa.Array) -> Ngrams:
         """If any line is bad, it halves them until it has the first such."""
@@ -143,16 +144,20 @@ def _read_section(path: str, lines: _Lines, order: int, count: int, ids: Mapping
 def _parse(lines: pa.Array, order: int, pieces: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The [N, order] places of the lines' words among `pieces`, their log-probabilities and their back-off weights."""
     split = pc.ascii_split_whitespace(lines)
-    fields, sizes = split.flatten(), pc.list_value_length(split).to_numpy()
-    starts, has_backoff = np.cumsum(sizes) - sizes, sizes == order + 2
+    fields = split.flatten()
+    sizes = pc.list_value_length(split).to_numpy()
+    starts = np.cumsum(sizes) - sizes
+    has_backoff = sizes == order + 2
     if not (has_backoff | (sizes == order + 1)).all():
         raise ValueError("a line has too few or too many fields")
-    log_probs, backoffs = fields.take(starts).cast(pa.float32()).to_numpy(), np.zeros(len(lines), np.float32)
+    log_probs = fields.take(starts).cast(pa.float32()).to_numpy()
+    backoffs = np.zeros(len(lines), np.float32)
     backoffs[has_backoff] = fields.take(starts[has_backoff] + order + 1).cast(pa.float32()).to_numpy()
     if not ((log_probs <= 0) & (backoffs <= -NEVER)).all():
         raise ValueError("a weight is out of range")
     words = fields.take((starts[:, None] + np.arange(1, order + 1)).ravel())
-    if (places := pc.index_in(words, pieces)).null_count:
+    places = pc.index_in(words, pieces)
+    if places.null_count:
         raise KeyError(words.filter(places.is_null())[0].as_py())
     return places.to_numpy().reshape(-1, order), np.maximum(log_probs, NEVER), np.maximum(backoffs, NEVER)
 
@@ -168,9 +173,36 @@ def _expect(path: str, number: int, line: str, expected: str) -> None:
         )
 
 
-Ngram = tuple[str, ...]
+def write_arpa(
+    file: BinaryIO, sentences: Iterable[Sequence[str]], order: int, vocabulary: Iterable[str], *, gzipped: bool
+) -> int:
+    """Estimates a model and writes it as an ARPA file. The same arguments give the same bytes.
 
-_FIXED_DISCOUNTS = (0.0, 0.5, 1.0, 1.5)  # Those of lmplz --discount_fallback.
+    Args:
+        file: Open for writing.
+        sentences: The pieces of each sentence. Empty ones are left out.
+        order: The number of pieces in the longest n-gram.
+        vocabulary: The tokenizer's pieces without the blank. Those that the text lacks get a probability too.
+        gzipped: Whether to compress the file.
+
+    Returns:
+        The number of n-grams.
+    """
+    sections = estimate(filter(None, sentences), order, vocabulary)
+    content = "".join(arpa_lines(sections)).encode()
+    file.write(gzip.compress(content, compresslevel=6, mtime=0) if gzipped else content)
+    return sum(map(len, sections))
+
+
+def arpa_lines(sections: Sequence[Section]) -> Iterator[str]:
+    yield "\\data\\\n"
+    yield from (f"ngram {order}={len(section)}\n" for order, section in enumerate(sections, 1))
+    for order, section in enumerate(sections, 1):
+        yield f"\n\\{order}-grams:\n"
+        for words, (log_prob, backoff) in sorted(section.items()):
+            entry = f"{log_prob:.6f}\t{' '.join(words)}"
+            yield f"{entry}\t{backoff:.6f}\n" if order < len(sections) else f"{entry}\n"
+    yield "\n\\end\\\n"
 
 
 def estimate(sentences: Iterable[Sequence[str]], order: int, vocabulary: Iterable[str]) -> list[Section]:
@@ -180,14 +212,19 @@ def estimate(sentences: Iterable[Sequence[str]], order: int, vocabulary: Iterabl
     levels: list[dict[Ngram, float]] = [{(): 1 / len(counts[0])}]
     backoffs: dict[Ngram, float] = {}
     for length, level in enumerate(counts, 1):
-        probabilities, shares = _interpolate(level, _discounts(level, length), levels[-1])
+        probabilities, weights = _interpolate(level, _discounts(level, length), levels[-1])
         levels.append(probabilities)
-        backoffs |= shares
+        backoffs |= weights
     levels[1][START,] = 0.0
-    return [
-        {ngram: (math.log10(p) if p else NEVER, math.log10(backoffs.get(ngram, 1))) for ngram, p in level.items()}
-        for level in levels[1:]
-    ]
+    return [_section(level, backoffs) for level in levels[1:]]
+
+
+def _section(probabilities: Mapping[Ngram, float], backoffs: Mapping[Ngram, float]) -> Section:
+    section = {}
+    for ngram, probability in probabilities.items():
+        log_prob = math.log10(probability) if probability else NEVER
+        section[ngram] = log_prob, math.log10(backoffs.get(ngram, 1))
+    return section
 
 
 def _adjusted_counts(sentences: Iterable[Sequence[str]], order: int) -> list[Counter[Ngram]]:
@@ -218,7 +255,7 @@ def _discounts(counts: Mapping[Ngram, int], length: int) -> Sequence[float]:
 def _interpolate(
     counts: Mapping[Ngram, int], discounts: Sequence[float], shorter: Mapping[Ngram, float]
 ) -> tuple[dict[Ngram, float], dict[Ngram, float]]:
-    """The probability of each n-gram, and the share that each context leaves to the `shorter` ones."""
+    """The probability of each n-gram, and the back-off weight with which each context takes from the `shorter` ones."""
     totals: Counter[Ngram] = Counter()
     taken: dict[Ngram, float] = defaultdict(float)
     for ngram, count in counts.items():

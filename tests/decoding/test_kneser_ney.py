@@ -1,7 +1,10 @@
+import gzip
+import io
+
 import numpy as np
 import pytest
 
-from rnnt.decoding.arpa import estimate
+from rnnt.decoding.arpa import estimate, write_arpa
 from tests.decoding.search_oracles import backed_off
 
 WORDS = [f"w{i}" for i in range(40)]
@@ -39,3 +42,14 @@ def test_the_weights_are_those_that_lmplz_gives():
     table = table_of(zipf_sentences(150), 3, [])
     assert len(table) == 580
     np.testing.assert_allclose([table[tuple(ngram.split())] for ngram in from_lmplz], [*from_lmplz.values()], atol=1e-6)
+
+
+@pytest.mark.parametrize("gzipped", [False, True])
+def test_a_written_model_has_the_probabilities_worked_out_by_hand(gzipped):
+    # Of the counts a: 2 and </s>: 1, the discounts take 1 and 0.5, which the four words share evenly.
+    expected = {"a": (1 + 1.5 / 4) / 3, "</s>": (0.5 + 1.5 / 4) / 3, "b": 1.5 / 4 / 3, "<unk>": 1.5 / 4 / 3, "<s>": 0}
+    file = io.BytesIO()
+    assert write_arpa(file, [["a", "a"], []], 1, ["a", "b"], gzipped=gzipped) == 5
+    content = gzip.decompress(file.getvalue()) if gzipped else file.getvalue()
+    entries = [line.split("\t") for line in content.decode().splitlines() if "\t" in line]
+    assert {word: 10 ** float(log_prob) for log_prob, word in entries} == pytest.approx(expected, abs=1e-5)
