@@ -1,4 +1,4 @@
-"""Hotwords: reading them from a file or a list, and the bonus that keeps them in a beam.
+"""Contextual biasing: reading hotwords from a file or a list, and the boost that keeps them in a beam.
 
 Phrases and tokens are both spelt in symbols that ignore case and punctuation: letters, and a boundary between words.
 So one path through a trie of symbols stands for every way in which the model could write a phrase.
@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from rnnt.data.lines import lines_of_named_file, origin
 from rnnt.data.sources import table
+from rnnt.data.sources.fields import parse_number
 from rnnt.data.text import has_unknown, has_unspaced, is_punctuation, tokenize, without_optional_spaces
 from rnnt.data.tokenizers import WORD_START, Tokenizer
 from rnnt.decoding.trie import ABSENT, ROOT, Edges, Trie
@@ -38,14 +39,20 @@ _CELL = re.compile(
         (?:\#.* | . | $)""",
     re.VERBOSE | re.DOTALL,
 )
-_LIST_MARKER = re.compile(r"(?:[-*•]|\d{1,4}[.)]) +")
-_JSON = re.compile(r"""[\[{]\s*(?:["'{\[]|$)""")
-_COLUMNS = (
-    re.compile(r"(?:hot[ _-]?|key[ _-]?)?words?|phrases?|terms?|text", re.IGNORECASE),
-    re.compile(r"(?:weight|boost|score|bonus)s?", re.IGNORECASE),
-)
+_OTHER_FORMATS = {
+    "JSON": re.compile(r"""[\[{]\s*(?:["'{\[]|$)"""),
+    "Markdown": re.compile(r"```|(?:[-*•]|\d{1,4}[.)]) "),
+    "a comment, which starts with # here": re.compile("//"),
+}
+_PHRASE_COLUMN = re.compile(r"(?:hot[ _-]?|key[ _-]?)?words?|phrases?|terms?|text", re.IGNORECASE)
+_WEIGHT_COLUMN = re.compile(r"(?:weight|boost|score|bonus)s?", re.IGNORECASE)
 _TITLE_LINES = 20
-_NO_PHRASE = ("//", "```", "sep=")
+_SEPARATOR_HINT = "sep="  # Excel's first line.
+
+_BOUNDARY = " "
+_SPECIAL_PIECE = re.compile("<.+>")  # Such as a byte or a language's tag.
+
+Symbols = tuple[str, ...]
 
 
 class Hotword(NamedTuple):
@@ -76,50 +83,70 @@ def list_hotwords(hotwords: Hotwords) -> list[Hotword]:
 def _read_file(path: str) -> Iterator[Hotword]:
     """A table, if a header names a phrase and a weight. Otherwise a list."""
     for number, line in itertools.islice(lines_of_named_file(path), _TITLE_LINES):
+        if line.startswith("#"):
+            continue
         for delimiter in table.DELIMITERS:
             names = table.split_line(line, delimiter)
-            if not line.startswith("#") and all(any(map(known.fullmatch, names)) for known in _COLUMNS):
-                return _read_table(path, number, delimiter)
+            phrase_column = _find_column(names, _PHRASE_COLUMN)
+            weight_column = _find_column(names, _WEIGHT_COLUMN)
+            if phrase_column is not None and weight_column is not None:
+                records = table.quoted_records(files.resolve(path), number + 1, delimiter)
+                return _read_table(path, records, names, phrase_column, weight_column)
     return _read_list(path)
 
 
-def _read_table(path: str, header_line: int, delimiter: str) -> Iterator[Hotword]:
-    records = table.quoted_records(files.resolve(path), header_line, delimiter)
-    names = [name.strip() for name in next(records).cells]
-    columns = [next((i for i, name in enumerate(names) if known.fullmatch(name)), 0) for known in _COLUMNS]
-    for number, padded, raw in records:
-        where, values = origin(path, number), [cell.strip() for cell in padded]
-        if not any(values) or values == names or raw.lstrip().startswith(("#", *_NO_PHRASE)):
+def _find_column(names: list[str], pattern: re.Pattern[str]) -> int | None:
+    return next((position for position, name in enumerate(names) if pattern.fullmatch(name)), None)
+
+
+def _read_table(
+    path: str, records: Iterable[table.Record], names: list[str], phrase_column: int, weight_column: int
+) -> Iterator[Hotword]:
+    for number, cells, raw in records:
+        where = origin(path, number)
+        values = [cell.strip() for cell in cells]
+        if not any(values) or values == names or raw.lstrip().startswith("#"):
             continue
+        _refuse_other_formats(where, raw.strip())
         if any(values[len(names) :]):
-            raise UserError(
-                f"{where}: the row has more cells than the header. Put a cell with {delimiter!r} in quotes."
-            )
-        phrase, weight = (values[column] if column < len(values) else "" for column in columns)
+            raise UserError(f"{where}: the row has more cells than the header. Put a cell with a separator in quotes.")
+        values += [""] * (len(names) - len(values))
+        weight = values[weight_column]
         if weight and not _NUMBER.fullmatch(weight):
             raise UserError(f"{where}: the weight {weight!r:.60} is not a number. Correct it, or leave it empty.")
-        hotword = _hotword(where, phrase)
+        hotword = _hotword(where, values[phrase_column])
         yield hotword._replace(weight=_weight(where, weight)) if weight else hotword
 
 
 def _read_list(path: str) -> Iterator[Hotword]:
     for number, line in lines_of_named_file(path):
         where = origin(path, number)
-        if _JSON.match(line):
+        _refuse_other_formats(where, line)
+        if not line.startswith(_SEPARATOR_HINT):
+            yield from _read_line(where, line)
+
+
+def _refuse_other_formats(where: str, line: str) -> None:
+    """Their markup would become part of a phrase, which would then never match."""
+    for name, start in _OTHER_FORMATS.items():
+        if start.match(line):
             raise UserError(
-                f"{where}: this looks like JSON. Write a phrase on each line, with any weight as in `a :3`."
+                f"{where}: this looks like {name}. Write only a phrase on each line, with any weight as in "
+                "`Paris :3`. If the phrase really starts like this, put it in quotes."
             )
-        if not line.startswith(_NO_PHRASE):
-            yield from _read_line(where, line[marker.end() :] if (marker := _LIST_MARKER.match(line)) else line)
 
 
 def _read_line(where: str, line: str) -> list[Hotword]:
     """A cell that is only a number is the weight of the phrase before it."""
     found: list[Hotword] = []
     for match in _CELL.finditer(line):
-        quoted = match["quoted"] is not None
-        cell = (f"{match['quoted']} {match['after'] or ''}".replace('""', '"') if quoted else match["bare"]).strip()
-        if found and found[-1].weight is None and _NUMBER.fullmatch(number := cell.lstrip(":： ")):
+        cell = match["bare"]
+        if cell is None:
+            unquoted = match["quoted"].replace('""', '"')
+            cell = f"{unquoted} {match['after'] or ''}"
+        cell = cell.strip()
+        number = cell.lstrip(":： ")
+        if found and found[-1].weight is None and _NUMBER.fullmatch(number):
             found[-1] = found[-1]._replace(weight=_weight(where, number))
         elif cell:
             found.append(_hotword(where, cell))
@@ -133,30 +160,27 @@ def _hotword(where: str, text: object) -> Hotword:
         raise UserError(f"{where}: {text[:40]!r}... is over the limit of {MAX_CHARACTERS} characters. Shorten it.")
     weight = None
     if colons := list(_COLON.finditer(text)):
-        phrase, last = text[: colons[-1].start()], text[colons[-1].end() :]
+        phrase = text[: colons[-1].start()]
+        last = text[colons[-1].end() :]
         is_clock = phrase[-1:].isdigit() and re.fullmatch(r"\d\d", last)
         if _NUMBER.fullmatch(last.strip()) and not is_clock:
-            text, weight = phrase, _weight(where, last)
+            text = phrase
+            weight = _weight(where, last)
         elif phrase.endswith(" ") and not last.startswith(" "):
             raise UserError(f"{where}: the weight {last!r} is not a number. Write it as in `Paris :3.5`.")
-    if WORD_START in text:  # Split into pieces already, as older lists for sherpa-onnx are.
+    if WORD_START in text:  # Split into pieces already, as a list for sherpa-onnx may be.
         text = text.replace(" ", "").replace(WORD_START, " ")
     return Hotword(where, text.strip(), weight)
 
 
 def _weight(where: str, number: str) -> float:
-    if not 0 <= (weight := float(unicodedata.normalize("NFKC", number).replace(",", "."))) <= MAX_WEIGHT:
+    weight = parse_number(unicodedata.normalize("NFKC", number))
+    if not 0 <= weight <= MAX_WEIGHT:
         raise UserError(
             f"{where}: the weight {number.strip():.20} is not from 0 to {MAX_WEIGHT}. "
             "If the number belongs to the phrase, put only a space before it."
         )
     return weight
-
-
-Symbols = tuple[str, ...]
-
-_BOUNDARY = " "
-_SPECIAL_PIECE = re.compile("<.+>")  # Such as a byte or a language's tag.
 
 
 class _Spelling(NamedTuple):
@@ -187,13 +211,13 @@ class HotwordTables(NamedTuple):
     """
 
     advance: tf.Tensor
-    """[S] what has been paid for the unfinished phrase"""
+    """[S] the boost of a partial match, which is subtracted if the match fails"""
     crossed: tf.Tensor
     """[S] the state after a boundary"""
     earned: tf.Tensor
-    """[S] by the phrases which that boundary finishes"""
+    """[S] the boost of the phrases which that boundary completes"""
     suffixes: tf.Tensor
-    """[S, D]"""
+    """[S, D] each state and then its suffixes"""
     edges: Edges
     opens: tf.Tensor
     """[C] whether a boundary comes first"""
@@ -204,7 +228,7 @@ class HotwordTables(NamedTuple):
     goes_on: tf.Tensor
     """[C] 0 for the blank, else 1"""
     kinds: tf.Tensor
-    """[V]"""
+    """[V] the kind of each token"""
 
     @property
     def start(self) -> int:
@@ -213,34 +237,46 @@ class HotwordTables(NamedTuple):
     @classmethod
     def spec(cls, vocabulary: int) -> "HotwordTables":
         """Returns the signature of any tables for so many tokens."""
-        real, whole, flag = (tf.TensorSpec([None], dtype) for dtype in (tf.float32, tf.int64, tf.bool))
-        suffixes, kinds = tf.TensorSpec([None, None], tf.int64), tf.TensorSpec([vocabulary], tf.int64)
+        real = tf.TensorSpec([None], tf.float32)
+        whole = tf.TensorSpec([None], tf.int64)
+        flag = tf.TensorSpec([None], tf.bool)
+        suffixes = tf.TensorSpec([None, None], tf.int64)
+        kinds = tf.TensorSpec([vocabulary], tf.int64)
         return cls(real, whole, real, suffixes, Edges(whole, whole, whole), flag, whole, flag, real, kinds)
 
     @classmethod
     def empty(cls, vocabulary: int) -> "HotwordTables":
         """Returns tables without any state, which stand for no hotwords and cannot be expanded."""
-        return tf.nest.map_structure(lambda x: tf.zeros([n or 0 for n in x.shape], x.dtype), cls.spec(vocabulary))
+
+        def zeros(spec: tf.TensorSpec) -> tf.Tensor:
+            return tf.zeros([size or 0 for size in spec.shape], spec.dtype)
+
+        return tf.nest.map_structure(zeros, cls.spec(vocabulary))
 
     def expand(self, states: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """From [N] states to the [N, V] score of each next token and the state after it, as `Scorer` asks."""
         states = tf.cast(states, tf.int64)
-        within, opened = (self._after_letters(each) for each in (states, tf.gather(self.crossed, states)))
+        within = self._after_letters(states)
+        opened = self._after_letters(tf.gather(self.crossed, states))
         inner = tf.where(self.opens, opened, within)
         after = tf.where(self.closes, tf.gather(self.crossed, inner), inner)
         earned = tf.where(self.opens, tf.gather(self.earned, states)[:, None], 0.0)
         earned += tf.where(self.closes, tf.gather(self.earned, inner), 0.0)
         advance = self.goes_on * tf.gather(self.advance, after) - tf.gather(self.advance, states)[:, None]
-        return tf.gather(earned + advance, self.kinds, axis=1), tf.gather(tf.cast(after, tf.int32), self.kinds, axis=1)
+        scores = tf.gather(earned + advance, self.kinds, axis=1)
+        next_states = tf.gather(tf.cast(after, tf.int32), self.kinds, axis=1)
+        return scores, next_states
 
     def _after_letters(self, states: tf.Tensor) -> tf.Tensor:
         """[N, C] the state after each kind's letters."""
-        unchanged, followed = states[:, None], self.edges.follow(tf.gather(self.suffixes, states))
-        return tf.gather(tf.concat([unchanged, tf.zeros_like(unchanged) + ROOT, followed], 1), self.columns, axis=1)
+        unchanged = states[:, None]
+        followed = self.edges.follow(tf.gather(self.suffixes, states))
+        by_column = tf.concat([unchanged, tf.zeros_like(unchanged) + ROOT, followed], 1)
+        return tf.gather(by_column, self.columns, axis=1)
 
 
 class HotwordScorer:
-    """Scores a text with `weight` for each token of each phrase in it. What a partial match got is taken back.
+    """Boosts a text by `weight` for each token of each phrase in it. A failed partial match loses its boost.
 
     Phrases match whole words, whatever their case and the punctuation around or between them: "paris" earns in
     "Paris," but not in "parish". In scripts written without spaces they match anywhere. A phrase earns nothing
@@ -266,7 +302,9 @@ class HotwordScorer:
         self, hotwords: Hotwords, tokenizer: Tokenizer, normalizer: Callable[[str], str], weight: float = 1.0
     ) -> None:
         phrases = _spell_all(list_hotwords(hotwords), tokenizer, normalizer, weight)
-        used = {symbol for phrase in phrases for spelling in phrase.spellings for symbol in spelling.symbols}
+        used: set[str] = set()
+        for phrase in phrases:
+            used.update(*(spelling.symbols for spelling in phrase.spellings))
         ids = {symbol: number for number, symbol in enumerate(sorted(used))}
         trie, advance, earned = _phrase_trie(phrases, ids)
 
@@ -323,7 +361,8 @@ def _spell_all(
 
 
 def _spell(hotword: Hotword, tokenizer: Tokenizer, normalizer: Callable[[str], str]) -> list[_Spelling]:
-    phrase = " ".join("".join(" " if is_punctuation(each) else each for each in normalizer(hotword.text)).split())
+    unpunctuated = "".join(" " if is_punctuation(each) else each for each in normalizer(hotword.text))
+    phrase = " ".join(unpunctuated.split())
     if not phrase:
         raise UserError(f"{hotword.origin}: {hotword.text!r} holds no word once it is normalised. Remove it.")
     cases = dict.fromkeys([phrase, phrase.lower(), phrase.title(), phrase.upper()])
@@ -344,8 +383,10 @@ def _spell(hotword: Hotword, tokenizer: Tokenizer, normalizer: Callable[[str], s
     for tokens in (unspaced, shortest):
         first, *rest = (tokenizer.pieces[token] for token in tokens if tokenizer.pieces[token] != WORD_START)
         bare = first.removeprefix(WORD_START)
-        for pieces in ([first, *rest], [bare, *rest] if bare in tokenizer.pieces else [*bare, *rest]):
-            spellings.setdefault((spelling := _spelling(pieces)).symbols, spelling)
+        bare_pieces = [bare] if bare in tokenizer.pieces else list(bare)
+        for pieces in ([first, *rest], [*bare_pieces, *rest]):
+            spelling = _spelling(pieces)
+            spellings.setdefault(spelling.symbols, spelling)
     return list(spellings.values())
 
 
@@ -356,7 +397,8 @@ def _spelling(pieces: Sequence[str]) -> _Spelling:
 @functools.lru_cache(maxsize=4)
 def _spell_pieces(pieces: tuple[str, ...]) -> _Pieces:
     spelt = [(_BOUNDARY,) if token == BLANK else _symbols(piece) for token, piece in enumerate(pieces)]
-    opens, closes = ([symbols[end] == (_BOUNDARY,) for symbols in spelt] for end in (slice(1), slice(-1, None)))
+    opens = [symbols[:1] == (_BOUNDARY,) for symbols in spelt]
+    closes = [symbols[-1:] == (_BOUNDARY,) for symbols in spelt]
     return _Pieces(opens, [_trimmed(symbols) for symbols in spelt], closes)
 
 
@@ -366,29 +408,39 @@ def _symbols(piece: str) -> Symbols:
         return _BOUNDARY, piece, _BOUNDARY
     folded = piece.replace("\u0130", "i").casefold()
     symbols = _squeezed(_BOUNDARY if each == WORD_START or is_punctuation(each) else each for each in folded)
-    return (_BOUNDARY, "".join(_trimmed(symbols)), _BOUNDARY) if has_unspaced("".join(symbols)) else symbols
+    if has_unspaced("".join(symbols)):
+        return _BOUNDARY, "".join(_trimmed(symbols)), _BOUNDARY
+    return symbols
 
 
 def _squeezed(symbols: Iterable[str]) -> Symbols:
+    """With boundaries in a row made one."""
     pairs = itertools.pairwise(itertools.chain([""], symbols))
     return tuple(symbol for before, symbol in pairs if not before == symbol == _BOUNDARY)
 
 
 def _trimmed(symbols: Symbols) -> Symbols:
-    return symbols[symbols[:1] == (_BOUNDARY,) : len(symbols) - (symbols[-1:] == (_BOUNDARY,))]
+    """Without a boundary at either end."""
+    if symbols[:1] == (_BOUNDARY,):
+        symbols = symbols[1:]
+    if symbols[-1:] == (_BOUNDARY,):
+        symbols = symbols[:-1]
+    return symbols
 
 
 def _phrase_trie(phrases: Sequence[_Phrase], ids: dict[str, int]) -> tuple[Trie, np.ndarray, np.ndarray]:
-    """The trie, with each node's advance on the bonus of an unfinished phrase, and what arriving at it earns."""
-    once = [(spelling, phrase.weight) for phrase in phrases for spelling in phrase.spellings]
-    twice = [
-        (first.symbols + second.symbols[1:], -phrase.weight * second.tokens)
-        for phrase in phrases
-        for first, second in itertools.product(phrase.spellings, repeat=2)
-    ]
+    """The trie, and for each node the boost of its partial match and that of the phrases which end there."""
+    once = []
+    twice = []  # A phrase straight after itself, whose second boost is cancelled.
+    for phrase in phrases:
+        once += [(spelling, phrase.weight) for spelling in phrase.spellings]
+        for first, second in itertools.product(phrase.spellings, repeat=2):
+            twice.append((first.symbols + second.symbols[1:], -phrase.weight * second.tokens))
     paths = [(spelling.symbols, weight * spelling.tokens) for spelling, weight in once] + twice
-    trie, ends = Trie.of([[ids[symbol] for symbol in symbols] for symbols, _ in paths], len(ids))
-    earned, advance, parents = np.zeros(len(trie)), np.zeros(len(trie)), trie.parents.tolist()
+    trie, ends = Trie.of([_numbered(symbols, ids) for symbols, _ in paths], len(ids))
+    earned = np.zeros(len(trie))
+    advance = np.zeros(len(trie))
+    parents = trie.parents.tolist()
     np.add.at(earned, ends, [bonus for _, bonus in paths])
     for (spelling, weight), node in zip(once, ends.tolist(), strict=False):
         for tokens in reversed(_progress(spelling)):
@@ -397,13 +449,18 @@ def _phrase_trie(phrases: Sequence[_Phrase], ids: dict[str, int]) -> tuple[Trie,
     return trie, advance, trie.sum_over_suffixes(earned)
 
 
+def _numbered(symbols: Iterable[str], ids: dict[str, int]) -> list[int]:
+    return [ids[symbol] for symbol in symbols]
+
+
 def _progress(spelling: _Spelling) -> list[float]:
-    """The share of a phrase's tokens that is done after each of its symbols but the last.
+    """How many of a phrase's tokens count as matched after each of its symbols but the last.
 
     Its letters share them out evenly. A boundary counts too where each symbol takes a token of its own.
     """
     symbols = spelling.symbols[:-1]
-    done = list(itertools.accumulate(symbol != _BOUNDARY or spelling.tokens == len(symbols) for symbol in symbols))
+    boundaries_count = spelling.tokens == len(symbols)
+    done = list(itertools.accumulate(boundaries_count or symbol != _BOUNDARY for symbol in symbols))
     return [spelling.tokens * count / max(done[-1], 1) for count in done]
 
 
@@ -415,21 +472,27 @@ def _token_edges(trie: Trie, letters: Sequence[Symbols], ids: dict[str, int]) ->
         else 2 plus the label of its edges.
     """
     columns = np.array([bool(symbols) for symbols in letters], np.int64)
-    usable = [token for token, symbols in enumerate(letters) if symbols and all(each in ids for each in symbols)]
-    backwards, ends = Trie.of([[ids[each] for each in reversed(letters[token])] for token in usable], len(ids))
+    usable = [token for token, symbols in enumerate(letters) if symbols and set(symbols) <= ids.keys()]
+    backwards, ends = Trie.of([_numbered(reversed(letters[token]), ids) for token in usable], len(ids))
     distinct, labels = np.unique(ends, return_inverse=True)
     columns[usable] = 2 + labels
     label_of = np.full(len(backwards), ABSENT)
     label_of[distinct] = np.arange(len(distinct))
 
-    parents, last_symbols, found = trie.parents, trie.tokens, []
+    parents = trie.parents
+    last_symbols = trie.tokens
+    found = []
     sources = targets = np.arange(1, len(trie))
     read = np.full(len(targets), ROOT)
     while targets.size:
-        read, sources = backwards.child(read, last_symbols[sources]), parents[sources]
+        read = backwards.child(read, last_symbols[sources])
+        sources = parents[sources]
         alive = (read != ABSENT) & (sources != ROOT)
-        read, sources, targets = read[alive], sources[alive], targets[alive]
+        read = read[alive]
+        sources = sources[alive]
+        targets = targets[alive]
         found.append(np.stack([sources, label_of[read], targets])[:, label_of[read] != ABSENT])
     sources, labels, targets = np.concatenate(found, axis=1)
-    order = np.argsort(keys := sources * len(distinct) + labels)
+    keys = sources * len(distinct) + labels
+    order = np.argsort(keys)
     return Edges.of(keys[order], targets[order], np.full(len(distinct), ROOT)), columns

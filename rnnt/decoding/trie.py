@@ -1,6 +1,6 @@
-"""A trie of token sequences with suffix links: the automaton behind both n-gram models and hotwords.
+"""A trie of token sequences with suffix links (Aho-Corasick): the automaton behind both n-gram models and hotwords.
 
-Its state is the longest end of the text that it holds. It is built with NumPy, and `Edges` walks it in the graph.
+Its state is the longest suffix of the text that it holds. It is built with NumPy, and `Edges` walks it in the graph.
 """
 
 from collections.abc import Sequence
@@ -11,13 +11,14 @@ import tensorflow as tf
 
 from rnnt.ops.devices import device_type, under_xla
 
-ROOT, ABSENT = 0, -1
+ROOT = 0
+ABSENT = -1
 
 
 class Trie:
     """Nodes are numbered by length, then by parent, then by token. Every single token has one: its id plus 1.
 
-    So a node's children have consecutive numbers, and of two ends of a text the longer has the higher number.
+    So a node's children have consecutive numbers, and of two suffixes of a text the longer has the higher number.
 
     Attributes:
         keys: For each node, its parent * vocabulary + its token. They rise.
@@ -32,7 +33,8 @@ class Trie:
     @classmethod
     def of(cls, sequences: Sequence[Sequence[int]], vocabulary: int) -> tuple["Trie", np.ndarray]:
         """The trie of `sequences`, none of them empty, and the last node of each."""
-        trie, lengths = cls(vocabulary), np.array([len(sequence) for sequence in sequences], np.int64)
+        trie = cls(vocabulary)
+        lengths = np.array([len(sequence) for sequence in sequences], np.int64)
         nodes = np.array([sequence[0] + 1 for sequence in sequences], np.int64)
         for position in range(1, lengths.max(initial=0)):
             rows = np.flatnonzero(lengths > position)
@@ -57,21 +59,26 @@ class Trie:
         parents, tokens = np.divmod(keys, self.vocabulary)
         suffixes = self.step(self.suffixes[parents], tokens)
         nodes = len(self) + places
-        self.keys, self.suffixes = np.concatenate([self.keys, keys]), np.concatenate([self.suffixes, suffixes])
+        self.keys = np.concatenate([self.keys, keys])
+        self.suffixes = np.concatenate([self.suffixes, suffixes])
         return nodes
 
     def step(self, nodes: np.ndarray, tokens: np.ndarray | int) -> np.ndarray:
         """The state after each of [N] nodes and its token."""
-        after, tokens = np.full(len(nodes), ABSENT), np.broadcast_to(tokens, nodes.shape)
+        after = np.full(len(nodes), ABSENT)
+        tokens = np.broadcast_to(tokens, nodes.shape)
         missing = np.arange(len(nodes))
         while missing.size:
-            after[missing] = found = self.child(nodes, tokens[missing])
-            missing, nodes = missing[found == ABSENT], self.suffixes[nodes[found == ABSENT]]
+            found = self.child(nodes, tokens[missing])
+            after[missing] = found
+            missing = missing[found == ABSENT]
+            nodes = self.suffixes[nodes[found == ABSENT]]
         return after
 
     def sum_over_suffixes(self, values: np.ndarray) -> np.ndarray:
         """For each node, the sum of `values` over it and all its suffixes but the root."""
-        total, nodes = np.zeros_like(values), np.arange(len(self))
+        total = np.zeros_like(values)
+        nodes = np.arange(len(self))
         total[1:] = values[1:]
         while (nodes := self.suffixes[nodes]).any():
             total += np.where(nodes == ROOT, 0, values[nodes])
@@ -87,13 +94,15 @@ class Trie:
     def child(self, parents: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         """The node of each of [N] parents with its token after it, or ABSENT."""
         keys = parents * self.vocabulary + tokens
-        order, nodes = np.argsort(keys), np.empty(len(keys), np.int64)  # In order, the searches stay in the cache.
+        # In order, the searches stay in the cache.
+        order = np.argsort(keys)
+        nodes = np.empty(len(keys), np.int64)
         nodes[order] = np.minimum(np.searchsorted(self.keys, keys[order]), len(self) - 1)
         return np.where(self.keys[nodes] == keys, nodes, ABSENT)
 
 
 class Edges(NamedTuple):
-    """E ways from a node of a trie to one below it, each with one of L labels. All tensors are int64."""
+    """E edges from a node of a trie to one below it, each with one of L labels. All tensors are int64."""
 
     keys: tf.Tensor
     """[E + 1] source * L + label, in rising order, and then a number above them all. None leaves the root."""
@@ -112,10 +121,10 @@ class Edges(NamedTuple):
         )
 
     def follow(self, suffixes: tf.Tensor) -> tf.Tensor:
-        """Finds where each label leads from the longest end of a text that has an edge with it.
+        """Finds where each label leads from the longest suffix of a text that has an edge with it.
 
         Args:
-            suffixes: [N, D] each text's node and those of all its ends, filled up with the root.
+            suffixes: [N, D] each text's node and those of all its suffixes, filled up with the root.
 
         Returns:
             [N, L] nodes.
@@ -126,7 +135,7 @@ class Edges(NamedTuple):
         return self._by_lookup(suffixes * count)
 
     def _by_listing(self, first_keys: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-        """Costs as much as the nodes have edges. That number is known only on the way, which would stop a GPU."""
+        """Costs as much as the nodes have edges. That number is dynamic, so a GPU would wait for the host."""
         flat = tf.reshape(first_keys, [-1])
         edges = tf.ragged.range(self._find(flat), self._find(flat + count))
         rows = edges.value_rowids() // tf.shape(first_keys, tf.int64)[1]

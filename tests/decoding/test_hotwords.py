@@ -1,14 +1,16 @@
 import contextlib
+import functools
 
 import hypothesis
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import strategies as st
 
 from rnnt.data.text import TextNormalizer
 from rnnt.data.tokenizers import HuggingFaceTokenizer, SentencePieceTokenizer
 from rnnt.decoding import HotwordScorer
-from rnnt.decoding.hotwords import list_hotwords
+from rnnt.decoding.hotwords import HotwordTables, list_hotwords
 from rnnt.errors import UserError
 from tests.damage import damaged
 from tests.decoding import search_oracles as oracles
@@ -21,8 +23,16 @@ WORDS = st.sampled_from(["a", "b", "ab", "aa"])
 PLAIN, CASED = TextNormalizer(), TextNormalizer(case="keep", punctuation="keep")
 
 
+@functools.cache
+def traced_expand(vocabulary):
+    """One graph serves every list of phrases, and is much faster than running its operations one by one."""
+    signature = [HotwordTables.spec(vocabulary), tf.TensorSpec([None], tf.int32)]
+    return tf.function(lambda tables, states: tables.expand(states), input_signature=signature, autograph=False)
+
+
 def scores(hotwords, text, tokenizer=LETTERS, normalizer=PLAIN):
     scorer = HotwordScorer(hotwords, tokenizer, normalizer, weight=1.0)
+    scorer.expand = functools.partial(traced_expand(tokenizer.size), scorer.tables)
     return oracles.running_scores(scorer, tokenizer.encode(text)).tolist()
 
 
@@ -85,6 +95,10 @@ def test_a_file_is_normalised_like_the_transcripts(tmp_path):
         (b"a :-2", "line 1: the weight -2 is not"),
         (b"a :2\nA :3", "line 2: 'A' has another weight at .*line 1"),
         (b'["a", "b"]', "line 1: this looks like JSON"),
+        (b"a\n1. b", "line 2: this looks like Markdown.* put it in quotes"),
+        (b"- a", "line 1: this looks like Markdown"),
+        (b"```\nphrase,weight\na,2\n```", "line 4: this looks like Markdown"),
+        (b"// a", "line 1: this looks like a comment, which starts with #"),
         (b"a " * 200, "line 1: .* over the limit of 200 characters"),
     ],
 )
@@ -101,7 +115,7 @@ def test_a_bad_file_is_refused_with_its_line(content, message, tmp_path):
             "KUBERNETES :3.5\nNew York:2\n北京：4\nKöln : 1,5",
             [("KUBERNETES", 3.5), ("New York", 2), ("北京", 4), ("Köln", 1.5)],
         ),
-        ("# names\nParis  # the city\nC#\n// more\nF# :2 #0.3", [("Paris", None), ("C#", None), ("F#", 2)]),
+        ("# names\nParis  # the city\nC#\nF# :2 #0.3", [("Paris", None), ("C#", None), ("F#", 2)]),
         ("a, b c;d,\n北京，上海、广州", [(phrase, None) for phrase in ("a", "b c", "d", "北京", "上海", "广州")]),
         (
             'sep=;\nNames\n\nNote;Boost;Phrase\nx;1,5;a, b\n;;\n;;"c;d"\n;２．５;e',
@@ -113,7 +127,7 @@ def test_a_bad_file_is_refused_with_its_line(content, message, tmp_path):
             "GPT 3.5\nat 10:30\n1,000 miles\n747",
             [(text, None) for text in ("GPT 3.5", "at 10:30", "1,000 miles", "747")],
         ),
-        ("1. a\n- b\n▁HE LL O ▁WORLD :2", [("a", None), ("b", None), ("HELLO WORLD", 2)]),
+        ('"1. FC Köln"\n▁HE LL O ▁WORLD :2', [("1. FC Köln", None), ("HELLO WORLD", 2)]),
     ],
 )
 def test_a_file_as_people_write_it(content, expected, tmp_path):
