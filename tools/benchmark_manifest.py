@@ -44,10 +44,12 @@ def write_rows(folder: str, name: str, count: int) -> str:
     path = os.path.join(folder, f"{name}.jsonl")
     with open(path, "w", encoding="utf-8") as manifest:
         for row in range(count):
-            speaker, clip = f"{name}-{row // CLIPS_PER_SPEAKER}", f"{row % CLIPS_PER_SPEAKER:04d}"
+            speaker = f"{name}-{row // CLIPS_PER_SPEAKER}"
+            clip = f"{row % CLIPS_PER_SPEAKER:04d}"
             if row % CLIPS_PER_SPEAKER == 0:
                 os.symlink("clips", os.path.join(folder, speaker))
-            duration, start = round(rng.triangular(2, 17, 17), 3), rng.randrange(len(prose) - 300)
+            duration = round(rng.triangular(2, 17, 17), 3)
+            start = rng.randrange(len(prose) - 300)
             text = prose[start : start + int(15 * duration)]
             fields = {"id": f"{speaker}-{clip}", "audio_filepath": f"{speaker}/{clip}.flac", "duration": duration}
             manifest.write(json.dumps(fields | {"text": text, "speaker": speaker}) + "\n")
@@ -63,7 +65,8 @@ def measure(train_path: str, evaluation_path: str) -> dict[str, float]:
         figures[f"{name} (s)"] = time.perf_counter() - start
         return result
 
-    normalizer, tokenizer = TextNormalizer(), CharacterTokenizer()
+    normalizer = TextNormalizer()
+    tokenizer = CharacterTokenizer()
     tokenizer.train([string.ascii_lowercase])
     train, evaluation = timed("Load and check", lambda: (load_corpus(train_path), load_corpus(evaluation_path)))
     timed("Fingerprint", train.fingerprint)

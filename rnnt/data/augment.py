@@ -9,6 +9,7 @@ import os
 import gin
 import numpy as np
 
+from rnnt.config.ranges import Fraction
 from rnnt.config.validation import checked
 from rnnt.data.audio import read as audio
 from rnnt.data.corpus import Utterance
@@ -31,17 +32,17 @@ class AddNoise:
         folder: Recordings of noise or music, at any depth and any sample rate.
         min_snr_db: The lowest ratio of the clip's power to the added noise's. The ratio is uniform in decibels.
         max_snr_db: The highest such ratio.
-        probability: The share of clips that get noise.
+        probability: The fraction of clips that get noise.
 
     Raises:
         UserError: If `folder` is not given or holds no audio, or a setting is out of range.
     """
 
     def __init__(
-        self, folder: str | None = None, min_snr_db: float = 5.0, max_snr_db: float = 20.0, probability: float = 0.5
+        self, folder: str | None = None, min_snr_db: float = 5.0, max_snr_db: float = 20.0, probability: Fraction = 0.5
     ) -> None:
         self._snr_db = _checked_range("AddNoise", "snr_db", min_snr_db, max_snr_db)
-        self._probability = _checked_probability("AddNoise", probability)
+        self._probability = probability
         self._recordings = _recordings(folder)
 
     def __call__(self, samples: np.ndarray, sample_rate: int, rng: np.random.Generator) -> np.ndarray:
@@ -49,9 +50,11 @@ class AddNoise:
         if rng.random() >= self._probability or not len(samples):
             return samples
         noise = self._draw(len(samples), sample_rate, rng)
-        if not (noise_power := _power(noise)):
+        noise_power = _power(noise)
+        if not noise_power:
             return samples  # No gain makes digital silence audible.
-        scale = (_power(samples) / noise_power) ** 0.5 * 10 ** (-rng.uniform(*self._snr_db) / 20)
+        snr_db = rng.uniform(*self._snr_db)
+        scale = (_power(samples) / noise_power) ** 0.5 * 10 ** (-snr_db / 20)
         return samples + np.float32(scale) * noise
 
     def _draw(self, length: int, sample_rate: int, rng: np.random.Generator) -> np.ndarray:
@@ -61,7 +64,8 @@ class AddNoise:
             stretch = recording._replace(offset=rng.uniform(0, recording.duration - seconds), duration=seconds)
             return np.resize(audio.read_utterance(stretch, sample_rate), length)
         whole = audio.read_utterance(recording, sample_rate)
-        return np.resize(np.roll(whole, rng.integers(max(len(whole), 1))), length)
+        shift = rng.integers(max(len(whole), 1))
+        return np.resize(np.roll(whole, shift), length)
 
 
 @gin.register
@@ -72,15 +76,15 @@ class RandomGain:
     Args:
         min_db: The lowest gain.
         max_db: The highest gain.
-        probability: The share of clips that are scaled.
+        probability: The fraction of clips that are scaled.
 
     Raises:
         UserError: If `min_db` is above `max_db`, or `probability` is not from 0 to 1.
     """
 
-    def __init__(self, min_db: float = -10.0, max_db: float = 10.0, probability: float = 1.0) -> None:
+    def __init__(self, min_db: float = -10.0, max_db: float = 10.0, probability: Fraction = 1.0) -> None:
         self._db = _checked_range("RandomGain", "db", min_db, max_db)
-        self._probability = _checked_probability("RandomGain", probability)
+        self._probability = probability
 
     def __call__(self, samples: np.ndarray, sample_rate: int, rng: np.random.Generator) -> np.ndarray:
         """Maps [samples] float32 at `sample_rate` to as many, with every random choice drawn from `rng`."""
@@ -95,14 +99,14 @@ class TelephoneBand:
     """A band-pass filter of 300 to 3,400 Hz, so that a model trained on wideband speech also suits telephone calls.
 
     Args:
-        probability: The share of clips that are filtered.
+        probability: The fraction of clips that are filtered.
 
     Raises:
         UserError: If `probability` is not from 0 to 1.
     """
 
-    def __init__(self, probability: float = 0.25) -> None:
-        self._probability = _checked_probability("TelephoneBand", probability)
+    def __init__(self, probability: Fraction = 0.25) -> None:
+        self._probability = probability
 
     def __call__(self, samples: np.ndarray, sample_rate: int, rng: np.random.Generator) -> np.ndarray:
         """Maps [samples] float32 at `sample_rate` to as many, with every random choice drawn from `rng`."""
@@ -112,23 +116,24 @@ class TelephoneBand:
         size = 1 << (len(samples) + sample_rate // 10).bit_length()
         ramp = np.interp(np.fft.rfftfreq(size, 1 / sample_rate), _TELEPHONE_EDGES_HZ, (0, 1, 1, 0))
         gain = np.sin(ramp * np.pi / 2) ** 2
-        return np.fft.irfft(np.fft.rfft(samples, size) * gain, size)[: len(samples)].astype(np.float32)
+        filtered = np.fft.irfft(np.fft.rfft(samples, size) * gain, size)
+        return filtered[: len(samples)].astype(np.float32)
 
 
 def _recordings(folder: str | None) -> list[Utterance]:
     if folder is None:
         raise UserError('AddNoise needs recordings. Set AddNoise.folder = "path/to/noise".')
     root = absolute(files.resolve(folder))
-    paths = [
-        os.path.join(path, name)
-        for path, names in audio_paths.walk(root)
-        for name in names
-        if audio_paths.is_audio(name)
-    ]
+    paths = []
+    for parent, names in audio_paths.walk(root):
+        paths += [os.path.join(parent, name) for name in names if audio_paths.is_audio(name)]
     if not paths:
         raise UserError(f"AddNoise.folder is {root}, which is not a folder with audio files in it.")
     headers = parallel.thread_map(audio.read_header, paths)
-    return [Utterance(p, p, h.seconds, "", origin="AddNoise.folder") for p, h in zip(paths, headers, strict=True)]
+    return [
+        Utterance(path, path, header.seconds, "", origin="AddNoise.folder")
+        for path, header in zip(paths, headers, strict=True)
+    ]
 
 
 def _power(samples: np.ndarray) -> float:
@@ -136,12 +141,6 @@ def _power(samples: np.ndarray) -> float:
 
 
 def _checked_range(owner: str, name: str, low: float, high: float) -> tuple[float, float]:
-    if not low <= high:
+    if low > high:
         raise UserError(f"{owner}.min_{name} is {low}, above max_{name}, which is {high}. Swap them.")
     return low, high
-
-
-def _checked_probability(owner: str, probability: float) -> float:
-    if not 0 <= probability <= 1:
-        raise UserError(f"{owner}.probability is {probability}. Give a number from 0 to 1.")
-    return probability

@@ -15,6 +15,10 @@ from rnnt.errors import UserError
 
 __all__ = ["BatchPlan"]
 
+# One more batch costs about as much as a few seconds of audio, and more on a device that takes larger batches.
+_PADDING_SECONDS = 2.0
+_PADDING_FRACTION = 1 / 32
+
 
 class Draws(NamedTuple):
     """Utterances sampled from a corpus, each with the random choices of that one use of it.
@@ -63,10 +67,10 @@ class BatchPlan:
         max_seconds: So are longer ones.
         max_characters: Bounds the lattice. An update's padded seconds times its longest transcript stay below
             `seconds` times this, so an update with longer transcripts holds less audio.
-        jitter: Lengths are blurred by this share before sorting, so that batch mates change with each epoch.
+        jitter: Lengths are blurred by this fraction before sorting, so that batch mates change with each epoch.
 
     Raises:
-        UserError: If `seconds` or a speed is not positive.
+        UserError: If a setting is out of range, or `speeds` is empty.
     """
 
     seconds: Positive
@@ -77,8 +81,8 @@ class BatchPlan:
     jitter: Fraction = 0.02
 
     def __post_init__(self) -> None:
-        if self.seconds <= 0 or not self.speeds or min(self.speeds) <= 0:
-            raise UserError("BATCH_SECONDS and each of BatchPlan.speeds must be positive.")
+        if not self.speeds:
+            raise UserError("BatchPlan.speeds is empty. Set it to (1.0,) for no speed perturbation.")
 
     def usable(self, corpus: Corpus) -> tuple[Corpus, list[str]]:
         """Filters a training corpus by the plan's limits on duration and transcript length.
@@ -98,9 +102,11 @@ class BatchPlan:
                 longest * corpus.text_lengths > self.seconds * self.max_characters
             ),
         }
-        fits, notes = np.ones(len(corpus), bool), []
+        fits = np.ones(len(corpus), bool)
+        notes = []
         for reason, broken in limits.items():
-            if len(rows := np.flatnonzero(broken & fits)):
+            rows = np.flatnonzero(broken & fits)
+            if len(rows):
                 notes.append(f"Training leaves out {len(rows):,} utterances {reason}, first {corpus[rows[0]].origin}.")
             fits &= ~broken
         if not fits.any():
@@ -121,10 +127,12 @@ class BatchPlan:
         rng = np.random.default_rng([seed, number])
         counts = np.floor(corpus.repeats + rng.random(len(corpus))).astype(np.int64)
         indices = np.repeat(np.arange(len(corpus)), counts)
-        draws = Draws(indices, rng.choice(self.speeds, len(indices)), rng.integers(2**31, size=len(indices), dtype="i"))
-        seconds = corpus.durations[indices] / draws.speeds
-        order = np.argsort(seconds * rng.uniform(1 - self.jitter, 1 + self.jitter, len(indices)), kind="stable")
-        draws = draws.take(order)
+        speeds = rng.choice(self.speeds, len(indices))
+        keys = rng.integers(2**31, size=len(indices), dtype="i")
+        seconds = corpus.durations[indices] / speeds
+        jittered = seconds * rng.uniform(1 - self.jitter, 1 + self.jitter, len(indices))
+        order = np.argsort(jittered, kind="stable")
+        draws = Draws(indices, speeds, keys).take(order)
         groups = cut(seconds[order], corpus.text_lengths[draws.indices], self.seconds, self.max_characters)
         return [draws.take(groups[i]) for i in rng.permutation(len(groups))]
 
@@ -141,7 +149,8 @@ class BatchPlan:
         """
         for number in itertools.count(start.epoch):
             updates = self.epoch(corpus, seed, number)
-            for offset in range(start.offset if number == start.epoch else 0, len(updates)):
+            first = start.offset if number == start.epoch else 0
+            for offset in range(first, len(updates)):
                 after = Position(number, offset + 1) if offset + 1 < len(updates) else Position(number + 1, 0)
                 yield updates[offset], after
 
@@ -161,22 +170,13 @@ def cut(seconds: np.ndarray, characters: np.ndarray, budget: float, max_characte
     starts: list[int] = []
     longest = most_characters = 0.0
     for row, (duration, length) in enumerate(zip(seconds.tolist(), characters.tolist(), strict=True)):
-        longest, most_characters = max(longest, duration), max(most_characters, length)
+        longest = max(longest, duration)
+        most_characters = max(most_characters, length)
         if not starts or (row - starts[-1] + 1) * longest * max(1, most_characters / max_characters) > budget:
             starts.append(row)
-            longest, most_characters = duration, length
+            longest = duration
+            most_characters = length
     return [slice(*bounds) for bounds in itertools.pairwise([*starts, len(seconds)])]
-
-
-def evaluation_batches(corpus: Corpus, seconds: float) -> list[Draws]:
-    """Every utterance once, the longest first, in batches of at most `seconds` of padded audio."""
-    order = np.argsort(-corpus.durations, kind="stable")
-    groups = cut(corpus.durations[order], corpus.text_lengths[order], seconds, BatchPlan.max_characters)
-    return [Draws.plain(order[group]) for group in groups]
-
-
-# One more batch costs about as much as a few seconds of audio, and more on a device that takes larger batches.
-_PADDING_SECONDS, _PADDING_SHARE = 2.0, 1 / 32
 
 
 def batches_by_length(
@@ -195,13 +195,22 @@ def batches_by_length(
     Returns:
         The indices of each batch's utterances.
     """
-    characters = np.zeros(len(seconds)) if characters is None else characters
-    most_padding = np.inf if static_shapes else max(_PADDING_SECONDS, _PADDING_SHARE * batch_seconds)
-    order, batches = np.argsort(-seconds, kind="stable"), []
+    if characters is None:
+        characters = np.zeros(len(seconds))
+    most_padding = np.inf if static_shapes else max(_PADDING_SECONDS, _PADDING_FRACTION * batch_seconds)
+    order = np.argsort(-seconds, kind="stable")
+    batches = []
     for group in cut(seconds[order], characters[order], batch_seconds, BatchPlan.max_characters):
         rest = order[group]
         while len(rest):
-            count = np.searchsorted(np.cumsum(seconds[rest[0]] - seconds[rest]), most_padding, "right")
+            padding = np.cumsum(seconds[rest[0]] - seconds[rest])
+            count = np.searchsorted(padding, most_padding, "right")
             batches.append(rest[:count])
             rest = rest[count:]
     return batches
+
+
+def evaluation_batches(corpus: Corpus, seconds: float) -> list[Draws]:
+    """Every utterance once, the longest first, in batches that are as full as `seconds` of padded audio allow."""
+    batches = batches_by_length(corpus.durations, seconds, corpus.text_lengths, static_shapes=True)
+    return [Draws.plain(indices) for indices in batches]
