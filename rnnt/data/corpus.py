@@ -1,4 +1,4 @@
-"""An utterance, and a corpus that holds millions of them in columns rather than as Python objects."""
+"""An utterance, a corpus that holds millions of them in columns rather than as objects, and its held-out split."""
 
 import collections
 import hashlib
@@ -11,10 +11,15 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 import numpy.typing as npt
 
+from rnnt.data.problems import counted
 from rnnt.data.row_audio import RowAudio
 from rnnt.errors import UserError
+from rnnt.metrics import plain_value
 
 __all__ = ["Corpus", "Utterance"]
+
+_MAX_HELD_OUT_SECONDS = 1200.0  # Enough to tell checkpoints apart, and quick to decode.
+_OVERSHOOT = 2.5  # A speaker is passed over who would bring the held-out audio to so many times what is wanted.
 
 
 class _Extras(Mapping[str, Any]):
@@ -40,13 +45,6 @@ class _Extras(Mapping[str, Any]):
 
 
 _NO_EXTRAS = _Extras({})
-
-
-def plain_value(value: Any) -> Any:
-    """The `default` of `json.dumps` for extras: a NumPy or TensorFlow value as Python numbers."""
-    if not hasattr(value, "__array__"):
-        raise TypeError(f"An utterance's extras hold numbers, text, lists and dicts, not {type(value).__name__}.")
-    return np.asarray(value).tolist()
 
 
 class Utterance(NamedTuple):
@@ -83,7 +81,8 @@ class Utterance(NamedTuple):
     def audio_key(self) -> tuple[object, ...]:
         """Equal for two utterances that are read from the same samples."""
         segment = None if self.offset is None else (self.offset, self.duration)
-        return self.row_audio.digest if self.row_audio else self.audio_filepath, segment, self.channel, self.record
+        recording = self.row_audio.digest if self.row_audio else self.audio_filepath
+        return recording, segment, self.channel, self.record
 
 
 class _Strings:
@@ -128,11 +127,17 @@ class _Columns:
     """The fields of many utterances. NaN, -1 and the empty string stand for None."""
 
     def __init__(self, utterances: Iterable[Utterance]) -> None:
-        self.ids, self.texts, self.speakers = _Strings(), _Strings(), _Strings()
-        self.paths, self.origins = _Prefixed("/"), _Prefixed(" ")
-        self.durations, self.offsets = array("d"), array("d")
-        self.text_lengths, self.channels = array("i"), array("h")
-        self.record_starts, self.record_sizes = array("q"), array("q")
+        self.ids = _Strings()
+        self.texts = _Strings()
+        self.speakers = _Strings()
+        self.paths = _Prefixed("/")
+        self.origins = _Prefixed(" ")
+        self.durations = array("d")
+        self.offsets = array("d")
+        self.text_lengths = array("i")
+        self.channels = array("h")
+        self.record_starts = array("q")
+        self.record_sizes = array("q")
         self.extras = _Strings()  # As JSON.
         self.has_extras = False
         self.row_audio: dict[int, RowAudio] = {}
@@ -159,7 +164,10 @@ class _Columns:
         self.record_sizes.append(size)
 
     def __getitem__(self, row: int) -> Utterance:
-        offset, channel, start = self.offsets[row], self.channels[row], self.record_starts[row]
+        offset = self.offsets[row]
+        channel = self.channels[row]
+        start = self.record_starts[row]
+        extras = self.extras[row] if self.has_extras else ""
         return Utterance(
             self.ids[row],
             self.paths[row],
@@ -170,7 +178,7 @@ class _Columns:
             self.speakers[row] or None,
             self.origins[row],
             None if start < 0 else (start, self.record_sizes[row]),
-            _Extras(json.loads(extras)) if self.has_extras and (extras := self.extras[row]) else _NO_EXTRAS,
+            _Extras(json.loads(extras)) if extras else _NO_EXTRAS,
             self.row_audio.get(row),
         )
 
@@ -271,10 +279,11 @@ class Corpus(Sequence[Utterance]):
             digest.update(f"{len(name)} {len(text)} {name}{text}".encode("utf-8", "surrogatepass"))
         digest.update(self.durations.astype("<f8").tobytes())
         digest.update(self.repeats.astype("<f8").tobytes())
-        for position, utterance in enumerate(self) if self._columns.has_extras or self._columns.row_audio else ():
-            audio = utterance.row_audio and utterance.audio_key
-            if audio or utterance.extras:
-                digest.update(json.dumps([position, audio, dict(utterance.extras)], sort_keys=True).encode())
+        if self._columns.has_extras or self._columns.row_audio:
+            for position, utterance in enumerate(self):
+                audio = utterance.audio_key if utterance.row_audio else None
+                if audio or utterance.extras:
+                    digest.update(json.dumps([position, audio, dict(utterance.extras)], sort_keys=True).encode())
         return digest.hexdigest()[:32]
 
 
@@ -283,18 +292,14 @@ def has_extras(corpus: Corpus) -> bool:
     return corpus._columns.has_extras and any(utterance.extras for utterance in corpus)
 
 
-_MOST_SECONDS = 1200.0  # Enough to tell checkpoints apart, and quick to decode.
-_OVERSHOOT = 2.5  # A speaker is passed over who would bring the held-out audio to so many times what is wanted.
-
-
-def hold_out(corpus: Corpus, share: float) -> tuple[Corpus, Corpus, str]:
+def hold_out(corpus: Corpus, fraction: float) -> tuple[Corpus, Corpus, str]:
     """Divides a corpus by speaker, or if that cannot be done, by utterance.
 
     The choice follows from the speakers' names or the utterances' ids, so it hardly changes when the corpus does.
 
     Args:
         corpus: At least two utterances.
-        share: Of the audio to hold out, which is at most about 20 minutes.
+        fraction: Of the audio to hold out, which is at most about 20 minutes.
 
     Returns:
         The utterances to train on, those that are held out, and a sentence that says what was done.
@@ -304,15 +309,16 @@ def hold_out(corpus: Corpus, share: float) -> tuple[Corpus, Corpus, str]:
     """
     if len(corpus) < 2:
         raise UserError("One utterance is too few to hold any out. Set EVAL_DATA, or --gin.Recipe.held_out=0.")
-    wanted = min(share * corpus.durations.sum(), _MOST_SECONDS)
+    wanted = min(fraction * corpus.durations.sum(), _MAX_HELD_OUT_SECONDS)
     speakers = [utterance.speaker for utterance in corpus]
     held = _choose(speakers, corpus.durations, wanted)
     if held.any():
         count = len({speaker for speaker, is_held in zip(speakers, held, strict=True) if is_held})
-        what = f"the {held.sum():,} utterances of {count:,} speaker{'s' * (count > 1)}"
+        what = f"the {held.sum():,} utterances of {counted(count, 'speaker')}"
     else:
         held = _choose(list(corpus.ids()), corpus.durations, wanted)
-        held[np.argmin(corpus.durations)] |= not held.any()
+        if not held.any():
+            held[np.argmin(corpus.durations)] = True
         what = f"{held.sum():,} utterances"
         what += ", whose voices are trained on since no speaker could be spared or none is named"
     minutes = corpus.durations[held].sum() / 60
@@ -329,7 +335,8 @@ def _choose(groups: list, durations: np.ndarray, wanted: float) -> np.ndarray:
     chosen: set[str] = set()
     total = 0.0
     for group in sorted(seconds, key=lambda name: hashlib.sha256(name.encode(errors="replace")).digest()):
-        if total < wanted and total + seconds[group] <= _OVERSHOOT * wanted and len(chosen) + 1 < len(seconds):
+        leaves_one = len(chosen) + 1 < len(seconds)
+        if total < wanted and total + seconds[group] <= _OVERSHOOT * wanted and leaves_one:
             chosen.add(group)
             total += seconds[group]
     return np.array([group in chosen for group in groups])

@@ -33,7 +33,8 @@ def _pieces(path: str, read: Callable[[io.TextIOWrapper], str]) -> Generator[str
             if isinstance(stream, gzip.GzipFile):
                 allowed = max(problems.FREE_GZIP_CHARACTERS, problems.MAX_GZIP_RATIO * files.size(path))
             while piece := read(file):
-                if (allowed := allowed - len(piece)) < 0:
+                allowed -= len(piece)
+                if allowed < 0:
                     raise UserError(
                         f"{path} decompresses to more than the limit of {problems.MAX_GZIP_RATIO} times its size. "
                         "If it is the right file, decompress it first."
@@ -73,12 +74,11 @@ def raw_lines(path: str) -> Iterator[tuple[int, str]]:
         UserError: If the file is not text as `files.open_text` reads it, or exceeds a limit.
         OSError: If it cannot be opened.
     """
-    for number, line in enumerate(_pieces(path, lambda file: file.readline(problems.MAX_LINE_CHARACTERS + 1)), start=1):
-        if len(line) > problems.MAX_LINE_CHARACTERS:
-            raise UserError(
-                f"{origin(path, number)}: the line is longer than the limit of "
-                f"{problems.MAX_LINE_CHARACTERS:,} characters. Write one utterance on each line."
-            )
+    limit = problems.MAX_LINE_CHARACTERS
+    pieces = _pieces(path, lambda file: file.readline(limit + 1))
+    for number, line in enumerate(pieces, start=1):
+        if len(line) > limit:
+            raise _too_long(path, number, "Write one utterance on each line.")
         check_decoded(path, number, line)
         # Files joined by `cat` keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
         yield number, "" if line == "\x1a" else line.removeprefix("\ufeff")
@@ -99,15 +99,14 @@ def blocks_of_named_file(path: str) -> Iterator[tuple[int, bytes]]:
 
     The blocks are UTF-8, and their lines end in a line feed. Otherwise it is as `lines_of_named_file`.
     """
-    number, limit = 1, problems.MAX_LINE_CHARACTERS
-    for text in _pieces(path := _existing(path), lambda file: file.read(_BLOCK_CHARACTERS) + file.readline(limit + 1)):
+    number = 1
+    limit = problems.MAX_LINE_CHARACTERS
+    path = _existing(path)
+    for text in _pieces(path, lambda file: file.read(_BLOCK_CHARACTERS) + file.readline(limit + 1)):
         if "\r" in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n")
         if len(text) - text.rfind("\n", 0, -1) > limit:
-            where = origin(path, number + text.count("\n", 0, -1))
-            raise UserError(
-                f"{where}: the line is longer than the limit of {limit:,} characters. Is it the right file?"
-            )
+            raise _too_long(path, number + text.count("\n", 0, -1), "Is it the right file?")
         block = text.encode(errors="replace")
         if b"\0" in block or block.count(b"?") != text.count("?"):  # Much faster than the check itself.
             check_decoded(path, number, text)
@@ -115,8 +114,14 @@ def blocks_of_named_file(path: str) -> Iterator[tuple[int, bytes]]:
         number += block.count(b"\n")
 
 
+def _too_long(path: str, number: int, advice: str) -> UserError:
+    limit = f"{problems.MAX_LINE_CHARACTERS:,} characters"
+    return UserError(f"{origin(path, number)}: the line is longer than the limit of {limit}. {advice}")
+
+
 def _existing(path: str) -> str:
-    if not files.exists(resolved := files.resolve(path)) or files.is_dir(resolved):
+    resolved = files.resolve(path)
+    if not files.exists(resolved) or files.is_dir(resolved):
         raise UserError(f"There is no file {path}. Correct the path.")
     return resolved
 
@@ -130,14 +135,19 @@ def keyed_lines(path: str) -> Iterator[tuple[str, str, str]]:
 
 def first_character(path: str) -> str:
     """The first character that is not white space, or "" if there is none."""
-    blocks = _pieces(path, lambda file: file.read(4096))
-    return next((block.lstrip()[0] for block in blocks if not block.isspace()), "")
+    for block in _pieces(path, lambda file: file.read(4096)):
+        if not block.isspace():
+            return block.lstrip()[0]
+    return ""
 
 
 def find_file(folder: str, name: str) -> str | None:
     """The path of `name` in `folder`, gzipped or not."""
-    paths = (os.path.join(folder, name + suffix) for suffix in ("", ".gz"))
-    return next((path for path in paths if files.exists(path) and not files.is_dir(path)), None)
+    for suffix in ("", ".gz"):
+        path = os.path.join(folder, name + suffix)
+        if files.exists(path) and not files.is_dir(path):
+            return path
+    return None
 
 
 def origin(path: str, number: int) -> str:

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import hashlib
 import io
+import itertools
 import json
 import logging
 import os
@@ -27,22 +28,26 @@ from rnnt.data import tfrecord
 from rnnt.data.audio import read as audio
 from rnnt.data.corpus import Corpus, Utterance
 from rnnt.data.sources.audio_paths import visible_names
-from rnnt.data.sources.manifest import json_line
 from rnnt.data.sources.shard_index import FORMAT_VERSION, INDEX, SHARD_EXTENSION, SUMMARY, is_shard_file
 from rnnt.errors import UserError
+from rnnt.metrics import json_line
 from rnnt.system import files, parallel
 from rnnt.system.outputs import check_folder
 
 __all__ = ["write_shards"]
 
 _log = logging.getLogger(__name__)
+
 _RECEIPT = ".receipt"
-_OURS = re.compile(
-    rf"(shard-\d+-of-\d+{SHARD_EXTENSION}({_RECEIPT})?|{INDEX}|{SUMMARY})".replace(".", r"\.") + r"(\.\w+\.partial)?"
+_OUR_FILE = re.compile(
+    rf"""(shard-\d+-of-\d+{re.escape(SHARD_EXTENSION)}({re.escape(_RECEIPT)})?
+    | {re.escape(INDEX)} | {re.escape(SUMMARY)})
+    (\.\w+\.partial)?""",
+    re.VERBOSE,
 )
 _MAX_FLAC_RATE = 655_350
 _HELD_BYTES = 1 << 22  # A larger clip goes through a temporary file.
-_HASHED_FIELDS = Utterance._fields[: Utterance._fields.index("record") + 1]
+_HASHED_FIELDS = ("id", "audio_filepath", "duration", "text", "offset", "channel", "speaker", "origin", "record")
 
 
 class _Shard(NamedTuple):
@@ -68,7 +73,8 @@ def write_shards(corpus: Corpus, folder: str, count: int, *, overwrite: bool = F
     check_destination(corpus, folder, count, overwrite)
     files.make_dirs(folder)
     files.remove(os.path.join(folder, SUMMARY))
-    parts = [corpus[len(corpus) * part // count : len(corpus) * (part + 1) // count] for part in range(count)]
+    bounds = [len(corpus) * part // count for part in range(count + 1)]
+    parts = [corpus[start:stop] for start, stop in itertools.pairwise(bounds)]
     names = [f"shard-{part:05d}-of-{count:05d}{SHARD_EXTENSION}" for part in range(count)]
     _remove_stale(folder, names)
     sizes = _ensure_shards([os.path.join(folder, name) for name in names], parts)
@@ -89,8 +95,11 @@ def check_destination(corpus: Corpus, folder: str, count: int, overwrite: bool =
     if not 1 <= count <= len(corpus):
         raise UserError(f"--shards is {count}. Give a number from 1 to that of the utterances, {len(corpus):,}.")
     names = visible_names(folder)
-    check_folder(folder, is_ours=any(is_shard_file(name) and _RECEIPT in name for name in names), overwrite=overwrite)
-    sources = {os.path.dirname(utterance.audio_filepath) for utterance in corpus if utterance.record} if names else ()
+    has_receipt = any(is_shard_file(name) and _RECEIPT in name for name in names)
+    check_folder(folder, is_ours=has_receipt, overwrite=overwrite)
+    if not names:
+        return
+    sources = {os.path.dirname(utterance.audio_filepath) for utterance in corpus if utterance.record}
     if files.real_path(folder) in map(files.real_path, sources):
         raise UserError(f"{folder} holds the shards that are being read. Give another --output.")
 
@@ -99,13 +108,14 @@ def _remove_stale(folder: str, names: list[str]) -> None:
     """Removes the shards of a set of another size, and what a killed run left half-written."""
     wanted = {*names, *(name + _RECEIPT for name in names)}
     for name in visible_names(folder):
-        if _OURS.fullmatch(name) and name not in wanted:
+        if _OUR_FILE.fullmatch(name) and name not in wanted:
             files.remove(os.path.join(folder, name))
 
 
 def _ensure_shards(paths: list[str], parts: list[Corpus]) -> list[list[int]]:
     """Writes several shards at a time. An error or Ctrl-C ends the unfinished ones at their next record."""
-    writers, stop = min(len(paths), parallel.THREADS), threading.Event()
+    writers = min(len(paths), parallel.THREADS)
+    stop = threading.Event()
     results = parallel.thread_map(
         lambda job: _ensure_shard(*job, parallel.THREADS // writers, stop),
         zip(paths, parts, strict=True),
@@ -119,7 +129,8 @@ def _ensure_shards(paths: list[str], parts: list[Corpus]) -> list[list[int]]:
 def _ensure_shard(path: str, corpus: Corpus, threads: int, stop: threading.Event) -> list[int]:
     """Writes a shard unless it is there already, and returns the size of each of its records."""
     inputs = _hash_inputs(corpus)
-    if (sizes := _sizes_if_current(path, inputs)) is not None:
+    sizes = _sizes_if_current(path, inputs)
+    if sizes is not None:
         _log.info("Keeping %s, which is up to date.", path)
         return sizes
     files.write(path + _RECEIPT, "{}")
@@ -140,9 +151,10 @@ def _hash_inputs(corpus: Corpus) -> str:
     digest = hashlib.sha256(str(FORMAT_VERSION).encode())
     for utterance in corpus:
         # Receipts store this hash, so its form is fixed. Extras are in the index, which is always written anew.
-        fields = zip(_HASHED_FIELDS, utterance._replace(origin=""), strict=False)
+        utterance = utterance._replace(origin="")
+        fields = ", ".join(f"{name}={getattr(utterance, name)!a}" for name in _HASHED_FIELDS)
         version = utterance.row_audio.digest if utterance.row_audio else stat(utterance.audio_filepath)
-        digest.update(f"(Utterance({', '.join(f'{name}={value!a}' for name, value in fields)}), {version})".encode())
+        digest.update(f"(Utterance({fields}), {version})".encode())
     return digest.hexdigest()
 
 
@@ -150,7 +162,8 @@ def _sizes_if_current(path: str, inputs: str) -> list[int] | None:
     """The record sizes of a finished shard whose receipt has the hash `inputs`."""
     try:
         receipt = files.read_json(path + _RECEIPT)
-        return receipt["sizes"] if (receipt["inputs"], sum(receipt["sizes"])) == (inputs, files.size(path)) else None
+        is_current = receipt["inputs"] == inputs and sum(receipt["sizes"]) == files.size(path)
+        return receipt["sizes"] if is_current else None
     except (FileNotFoundError, KeyError, TypeError, ValueError):
         return None
 
@@ -166,7 +179,8 @@ def _features(utterance: Utterance) -> dict[str, bytes | float]:
 
 def _audio_file(utterance: Utterance) -> BinaryIO:
     """A file that decodes to exactly the utterance's samples: its own if it has one, so an MP3 stays small."""
-    content = audio.stored_audio(utterance) if utterance.offset is None and utterance.channel is None else None
+    is_whole = utterance.offset is None and utterance.channel is None
+    content = audio.stored_audio(utterance) if is_whole else None
     if isinstance(content, bytes):
         return io.BytesIO(content)
     copy = _temporary_file()
@@ -186,16 +200,18 @@ def _encode_exactly(utterance: Utterance, file: BinaryIO) -> None:
             depths = [bits for bits in depths if _are_integers(block, bits)]
             floats.write(block.tobytes())
         floats.seek(0)
-        subtype, format = (f"PCM_{depths[0]}", "FLAC") if depths else ("FLOAT", "WAV")
-        with soundfile.SoundFile(file, "w", rate, 1, subtype, format=format) as sound:
+        subtype = f"PCM_{depths[0]}" if depths else "FLOAT"
+        container = "FLAC" if depths else "WAV"
+        with soundfile.SoundFile(file, "w", rate, 1, subtype, format=container) as sound:
             while data := floats.read(_HELD_BYTES):
                 samples = np.frombuffer(data, np.float32)
                 sound.write((samples * 2.0**31).astype(np.int32) if depths else samples)
 
 
 def _are_integers(samples: np.ndarray, bits: int) -> bool:
-    levels = samples.astype(np.float64) * 2 ** (bits - 1)
-    return np.array_equal(levels, levels.round().clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1))
+    full_scale = 2 ** (bits - 1)
+    levels = samples.astype(np.float64) * full_scale
+    return np.array_equal(levels, levels.round().clip(-full_scale, full_scale - 1))
 
 
 def _temporary_file() -> BinaryIO:
@@ -206,8 +222,11 @@ def _index_lines(shards: list[_Shard]) -> Iterator[bytes]:
     for shard in shards:
         offset = 0
         for utterance, size in zip(shard.corpus, shard.sizes, strict=True):
-            place = {"id": utterance.id, "shard": shard.name, "offset": offset, "size": size}
-            optional = {"speaker": utterance.speaker, "extras": dict(utterance.extras)}
-            fields = place | {"duration": utterance.duration, "text": utterance.text}
-            yield json_line(fields | {name: value for name, value in optional.items() if value})
+            entry = {"id": utterance.id, "shard": shard.name, "offset": offset, "size": size}
+            entry |= {"duration": utterance.duration, "text": utterance.text}
+            if utterance.speaker:
+                entry["speaker"] = utterance.speaker
+            if utterance.extras:
+                entry["extras"] = dict(utterance.extras)
+            yield json_line(entry).encode()
             offset += size

@@ -21,10 +21,11 @@ def write_example(file: BinaryIO, features: Mapping[str, bytes | float], name: s
         content: Its bytes, which are copied in pieces.
     """
     size = content.seek(0, os.SEEK_END)
-    entries = [_field(1, _field(1, key.encode()) + _field(2, _feature(value))) for key, value in features.items()]
-    last = _field(1, _field(1, name.encode()) + _field(2, _field(1, _field(1, b"", size), size), size), size)
-    start = _field(1, b"".join(entries) + last, size)
-    length, crc = struct.pack("<Q", len(start) + size), google_crc32c.value(start)
+    entries = [_entry(key, _feature(value)) for key, value in features.items()]
+    entries.append(_entry(name, _feature(b"", size), size))
+    start = _field(1, b"".join(entries), size)  # Example.features
+    length = struct.pack("<Q", len(start) + size)
+    crc = google_crc32c.value(start)
     file.write(length + masked(google_crc32c.value(length)) + start)
     content.seek(0)
     while piece := content.read(1 << 20):
@@ -57,18 +58,25 @@ def bytes_feature(example: bytes, name: str) -> bytes:
 
 
 def masked(crc: int) -> bytes:
+    """A CRC-32C in the form that TensorFlow stores."""
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
-def _feature(value: bytes | float) -> bytes:
+def _entry(name: str, feature: bytes, more: int = 0) -> bytes:
+    """An entry of the map Features.feature."""
+    return _field(1, _field(1, name.encode()) + _field(2, feature, more), more)
+
+
+def _feature(value: bytes | float, more: int = 0) -> bytes:
     if isinstance(value, bytes):
-        return _field(1, _field(1, value))  # Feature.bytes_list
+        return _field(1, _field(1, value, more), more)  # Feature.bytes_list
     return _field(2, _field(1, struct.pack("<f", value)))  # Feature.float_list, packed
 
 
 def _field(number: int, content: bytes, more: int = 0) -> bytes:
     """A protobuf field's tag, its length in groups of seven bits, and its content, which `more` bytes will follow."""
-    head, length = bytearray([number << 3 | 2]), len(content) + more
+    head = bytearray([number << 3 | 2])
+    length = len(content) + more
     while length >= 0x80:
         head.append(length & 0x7F | 0x80)
         length >>= 7
@@ -78,7 +86,12 @@ def _field(number: int, content: bytes, more: int = 0) -> bytes:
 def _fields(message: memoryview) -> Iterator[memoryview]:
     """The content of each field of a message whose fields are all length-delimited."""
     while message:
-        end = next((index for index in range(1, len(message)) if message[index] < 0x80), 0) + 1
-        length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(message[1:end]))
-        yield message[end : end + length]
-        message = message[end + length :]
+        length = 0
+        start = 1  # After the tag.
+        for place, byte in enumerate(message[1:]):
+            length |= (byte & 0x7F) << 7 * place
+            start += 1
+            if byte < 0x80:
+                break
+        yield message[start : start + length]
+        message = message[start + length :]

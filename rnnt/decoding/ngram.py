@@ -1,11 +1,8 @@
 """Shallow fusion with a back-off n-gram model over the transducer's tokens."""
 
-import hashlib
 import logging
 import math
-import os
-import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -16,54 +13,16 @@ from rnnt.decoding.trie import Edges, Trie
 from rnnt.errors import UserError
 from rnnt.structs import BLANK
 from rnnt.system import files
+from rnnt.system.cache import Arrays, Cache
 
 _log = logging.getLogger(__name__)
 
-
-_LAYOUT = 1  # Raise it when an array changes its meaning.
+_AUTOMATON_VERSION = 1  # Raise it when a cached array changes its meaning.
 _SMALLEST_CACHED_BYTES = 2_000_000
 
-Arrays = Mapping[str, np.ndarray]
-
-
-def cached(path: str, pieces: Sequence[str], build: Callable[[], Arrays]) -> Arrays:
-    """Returns what `build` makes of a file for a vocabulary. It is kept until the file's size or time changes."""
-    source = files.resolve(path)
-    try:
-        stamp = files.stat(source)
-    except OSError:  # A pipe cannot be cached, and `build` says what is wrong with anything else.
-        return build()
-    if stamp[0] < _SMALLEST_CACHED_BYTES:
-        return build()
-    name = hashlib.sha256(ascii((_LAYOUT, files.real_path(source), list(pieces))).encode()).hexdigest()[:32]
-    cache = files.cache_path("ngrams", f"{name}.npz")
-    if (arrays := _read(cache, stamp)) is None:
-        _write(cache, stamp, arrays := build())
-    return arrays
-
-
-def _read(cache: str, stamp: tuple[int, int]) -> Arrays | None:
-    if not files.exists(cache):
-        return None
-    try:
-        with files.open_binary(cache) as file, np.load(file) as stored:  # Its checksums are tested on reading.
-            return dict(stored) if tuple(stored["stamp"]) == stamp else None
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-        _log.warning("The cache %s cannot be read (%s), so the language model is parsed again.", cache, error)
-        return None
-
-
-def _write(cache: str, stamp: tuple[int, int], arrays: Arrays) -> None:
-    try:
-        files.make_dirs(os.path.dirname(cache))
-        with files.replacing(cache) as file:
-            np.savez(file, stamp=np.array(stamp), **arrays)  # type: ignore[arg-type]
-    except OSError as error:
-        _log.warning("The language model is not cached (%s). Set XDG_CACHE_HOME to a writable folder.", error)
-
-
 # Ids of the words that are no tokens. In the trie, the blank is the start where it comes first, and else the end.
-_START, _END = -1, -2
+_START = -1
+_END = -2
 
 
 class NgramScorer:
@@ -82,10 +41,12 @@ class NgramScorer:
     start = BLANK + 1
 
     def __init__(self, path: str, pieces: Sequence[str], weight: float = 1.0) -> None:
-        model = cached(path, pieces, lambda: _automaton(path, pieces))
-        self._order, self._suffixes = int(model["order"]), tf.constant(model["suffixes"].astype(np.int64))
+        model = _cached_automaton(path, pieces)
+        self._order = int(model["order"])
+        self._suffixes = tf.constant(model["suffixes"].astype(np.int64))
         scale = np.float32(weight * math.log(10))
-        self._leaving, self._entering = (tf.constant(model[name] * scale) for name in ("leaving", "entering"))
+        self._leaving = tf.constant(model["leaving"] * scale)
+        self._entering = tf.constant(model["entering"] * scale)
         self._edges = Edges.of(model["keys"], None, np.arange(len(pieces)) + 1)
         _log.info("Loaded a %d-gram model from %s, with weight %g.", self._order, path, weight)
 
@@ -99,11 +60,26 @@ class NgramScorer:
         return scores, tf.cast(after, tf.int32)
 
 
+def _cached_automaton(path: str, pieces: Sequence[str]) -> Arrays:
+    """A large file is parsed again only when its size or time changes."""
+    source = files.resolve(path)
+    try:
+        size, modified = files.stat(source)
+    except OSError:  # A pipe cannot be cached, and the parser says what is wrong with anything else.
+        return _automaton(path, pieces)
+    if size < _SMALLEST_CACHED_BYTES:
+        return _automaton(path, pieces)
+    cache = Cache("ngrams", (files.real_path(source), list(pieces)), version=(_AUTOMATON_VERSION, size, modified))
+    return cache.get(lambda: _automaton(path, pieces))
+
+
 def _automaton(path: str, pieces: Sequence[str]) -> Arrays:
     """Reads the file into a trie. A token's log10 probability is what leaving a node and entering the next add."""
     ids = {piece: token for token, piece in enumerate(pieces) if token != BLANK} | {START: _START, END: _END}
-    sections, trie = read_arpa(path, ids), Trie(len(pieces))
-    order, unigrams = len(sections), _unigram_weights(path, sections.pop(0), len(pieces), ids.get(UNKNOWN))
+    sections = read_arpa(path, ids)
+    trie = Trie(len(pieces))
+    order = len(sections)
+    unigrams = _unigram_weights(path, sections.pop(0), len(pieces), ids.get(UNKNOWN))
     levels = [np.zeros((2, 1)), unigrams, *_grow(path, trie, sections)]
     log_probs, backoffs = np.concatenate(levels, axis=1, dtype=np.float32)
     # Backing off from a state to an n-gram's context costs the difference of their ways down to the root.
@@ -111,7 +87,8 @@ def _automaton(path: str, pieces: Sequence[str]) -> Arrays:
     entering = log_probs - leaving[trie.parents]
     while (unlisted := np.flatnonzero(np.isnan(entering))).size:  # These back off, as if they had no node.
         entering[unlisted] = entering[trie.suffixes[unlisted]]
-    keys, suffixes = trie.keys[len(pieces) + 1 :], trie.suffixes.astype(np.int32)
+    keys = trie.keys[len(pieces) + 1 :]
+    suffixes = trie.suffixes.astype(np.int32)
     return {"order": np.array(order), "keys": keys, "suffixes": suffixes, "leaving": leaving, "entering": entering}
 
 
@@ -123,9 +100,11 @@ def _unigram_weights(path: str, unigrams: Ngrams, vocabulary: int, unknown: int 
     if _START not in listed or _END not in listed:
         raise UserError(f"{path} lacks the 1-gram {START} or {END}. Build the model with sentence boundaries.")
     listed[BLANK] = listed[_END][0], listed[_START][1]
-    if unknown not in listed and (missing := len(set(range(vocabulary)) - listed.keys() - {unknown})):
+    missing = len(set(range(vocabulary)) - listed.keys() - {unknown})
+    if missing and unknown not in listed:
         _log.warning("%s has no %s, so the %d tokens that it lacks are all but ruled out.", path, UNKNOWN, missing)
-    return np.transpose([listed.get(token) or listed.get(unknown, (NEVER, 0.0)) for token in range(vocabulary)])
+    fallback = listed.get(unknown, (NEVER, 0.0))
+    return np.transpose([listed.get(token, fallback) for token in range(vocabulary)])
 
 
 def _reachable(ngrams: Ngrams) -> Ngrams:
@@ -146,8 +125,10 @@ def _grow(path: str, trie: Trie, sections: list[Ngrams]) -> Iterator[np.ndarray]
         sections[place] = _reachable(section)
     nodes = np.concatenate([np.zeros(0, np.int64), *(section.words[:, 0] + 1 for section in sections)])
     while sections:
-        first, length = len(trie), sections[0].words.shape[1]
-        nodes = trie.grow(nodes, np.concatenate([section.words[:, length - 1] for section in sections]))
+        first = len(trie)
+        length = sections[0].words.shape[1]
+        tokens = np.concatenate([section.words[:, length - 1] for section in sections])
+        nodes = trie.grow(nodes, tokens)
         ngrams = sections.pop(0)
         listed, nodes = np.split(nodes, [len(ngrams.words)])
         weights = np.repeat(np.array([[np.nan], [0]], np.float32), len(trie) - first, axis=1)
@@ -158,5 +139,7 @@ def _grow(path: str, trie: Trie, sections: list[Ngrams]) -> Iterator[np.ndarray]
 
 
 def _refuse_repeats(path: str, keys: np.ndarray, lines: np.ndarray) -> None:
-    if (repeats := np.delete(lines, np.unique(keys, return_index=True)[1])).size:
+    _, firsts = np.unique(keys, return_index=True)
+    repeats = np.delete(lines, firsts)
+    if repeats.size:
         raise UserError(f"{path}, line {repeats[0]}: this n-gram is listed twice. Remove one of the two.")

@@ -1,40 +1,90 @@
-"""Numbers that were slow to measure, kept in the user's cache folder and never beside a corpus."""
+"""Results that were slow to compute, kept as .npz files in `$XDG_CACHE_HOME/rnnt`.
 
-import contextlib
+A cache never stops a command. A damaged file is computed again and a folder that cannot be written is done without,
+each with a warning. A file is replaced as a whole and takes no lock, so hosts may share a home folder.
+"""
+
+import array
 import hashlib
 import logging
 import os
-import pathlib
-import sqlite3
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Self
+
+import numpy as np
 
 from rnnt.system import files
 
 _log = logging.getLogger(__name__)
 
-
 _SAVE_EVERY_SECONDS = 60
+
+Arrays = Mapping[str, np.ndarray]
 
 
 class Cache:
-    """A thread-safe map from keys to floats, as a context that saves itself each minute and on exit.
-
-    It is an SQLite database that is used in memory and replaced on disk as a whole. So it takes no file locks, and
-    hosts may share a home folder.
+    """One file of named arrays.
 
     Args:
-        kind: What is measured, which names a folder in `$XDG_CACHE_HOME/rnnt`.
-        scope: Which corpus it is measured on, which names the file.
+        kind: The folder within the cache, such as "ngrams".
+        key: Names the file, by its `repr`.
+        version: A file that was saved under another version is out of date, and is replaced.
     """
 
-    def __init__(self, kind: str, scope: object) -> None:
-        self._path = files.cache_path(kind, f"{_digest(scope).hex()}.sqlite")
-        self._database = self._load()
+    def __init__(self, kind: str, key: object, version: object = None) -> None:
+        self._path = files.cache_path(kind, f"{_hash(key):016x}.npz")
+        self._version = np.uint64(_hash(version))
+        self._is_writable = True
+
+    def get(self, compute: Callable[[], Arrays]) -> Arrays:
+        """Returns the saved arrays, or else computes and saves them."""
+        arrays = self.load()
+        if arrays is None:
+            arrays = compute()
+            self.save(arrays)
+        return arrays
+
+    def load(self) -> Arrays | None:
+        """Returns None if the file is missing, out of date or damaged."""
+        if not os.path.exists(self._path):
+            return None
+        try:
+            with open(self._path, "rb") as file, np.load(file) as stored:  # Reading verifies the checksums.
+                if stored["version"] != self._version:
+                    return None
+                return {name: stored[name] for name in stored if name != "version"}
+        except Exception as error:  # Damage can surface as nearly any error of zipfile or NumPy.
+            _log.warning("The cache %s cannot be read (%s), so it is computed again.", self._path, error)
+            return None
+
+    def save(self, arrays: Arrays) -> None:
+        if not self._is_writable:
+            return
+        try:
+            files.make_dirs(os.path.dirname(self._path))
+            with files.replacing(self._path) as file:
+                # The version comes last, so that damage which hides the later arrays hides it too.
+                np.savez(file, **arrays, version=self._version)  # type: ignore[arg-type]
+        except OSError as error:
+            self._is_writable = False
+            _log.warning("Results are not cached (%s). Set XDG_CACHE_HOME to a writable folder.", error)
+
+
+class Measurements:
+    """A number for each of millions of clips, in a `Cache`. Thread-safe.
+
+    Use it as a context, which saves each minute and on exit. A new number can be looked up once it has been saved.
+    """
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._sorted = cache.load() or {"keys": np.zeros(0, np.uint64), "values": np.zeros(0)}
+        self._new_keys = array.array("Q")
+        self._new_values = array.array("d")
+        self._saved_at = time.monotonic()
         self._lock = threading.Lock()
-        self._saved_at, self._changed = time.monotonic(), False
 
     def __enter__(self) -> Self:
         return self
@@ -42,58 +92,34 @@ class Cache:
     def __exit__(self, *error: object) -> None:
         with self._lock:
             self._save()
-            self._database.close()
 
     def get(self, key: object, measure: Callable[[], float]) -> float:
-        """Returns the value stored for `key`, which counts by its `repr`, or else stores the result of `measure`."""
-        number = int.from_bytes(_digest(key), "little", signed=True)
-        with self._lock:
-            known = self._database.execute("SELECT value FROM entries WHERE key = ?", [number]).fetchone()
-        if known:
-            return known[0]
+        """Returns the number for `key`, which counts by its `repr`, or else stores the result of `measure`."""
+        hashed = _hash(key)
+        known = self._sorted  # Another thread may replace it.
+        place = known["keys"].searchsorted(np.uint64(hashed))
+        if place < len(known["keys"]) and known["keys"].item(place) == hashed:
+            return known["values"].item(place)
         value = measure()
         with self._lock:
-            self._database.execute("REPLACE INTO entries VALUES (?, ?)", [number, value])
-            self._changed = True
+            self._new_keys.append(hashed)
+            self._new_values.append(value)
             if time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS:
                 self._save()
         return value
 
-    def _load(self) -> sqlite3.Connection:
-        if os.path.exists(self._path):
-            database = _in_memory()
-            try:
-                with _on_disk(self._path, "immutable=1") as stored:
-                    stored.backup(database)
-                database.execute("SELECT sum(value) FROM entries")  # Reads every page, so damage shows now.
-                return database
-            except sqlite3.Error as error:
-                database.close()
-                _log.warning("The cache %s cannot be read (%s), so the audio is measured again.", self._path, error)
-        database = _in_memory()
-        database.execute("CREATE TABLE entries (key INTEGER PRIMARY KEY, value REAL)")
-        return database
-
     def _save(self) -> None:
-        self._saved_at = time.monotonic()
-        if not self._changed:
+        if not self._new_keys:
             return
-        try:
-            files.make_dirs(os.path.dirname(self._path))
-            with files.replacing(self._path) as file, _on_disk(file.name, "nolock=1") as stored:
-                self._database.backup(stored)
-            self._changed = False
-        except (OSError, sqlite3.Error) as error:
-            _log.warning("Measurements are not cached (%s). Set XDG_CACHE_HOME to a writable folder.", error)
+        keys = np.concatenate([self._sorted["keys"], np.array(self._new_keys, np.uint64)])
+        values = np.concatenate([self._sorted["values"], self._new_values])
+        keys, places = np.unique(keys, return_index=True)
+        self._sorted = {"keys": keys, "values": values[places]}
+        del self._new_keys[:]
+        del self._new_values[:]
+        self._cache.save(self._sorted)
+        self._saved_at = time.monotonic()
 
 
-def _in_memory() -> sqlite3.Connection:
-    return sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
-
-
-def _on_disk(path: str, options: str) -> contextlib.closing[sqlite3.Connection]:
-    return contextlib.closing(sqlite3.connect(f"{pathlib.Path(path).absolute().as_uri()}?{options}", uri=True))
-
-
-def _digest(key: object) -> bytes:
-    return hashlib.blake2b(ascii(key).encode(), digest_size=8).digest()
+def _hash(key: object) -> int:
+    return int.from_bytes(hashlib.blake2b(ascii(key).encode(), digest_size=8).digest())

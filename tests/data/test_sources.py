@@ -127,7 +127,7 @@ def test_measured_durations_are_cached_until_a_file_changes(tmp_path, monkeypatc
     assert load_corpus(source).durations.tolist() == [2.0, *first.durations[1:]]
     assert measured == [str(changed)]
     assert sorted(tmp_path.rglob("*")) == contents
-    next(private_cache.rglob("*.sqlite")).write_bytes(b"damaged")
+    next(private_cache.rglob("*.npz")).write_bytes(b"damaged")
     assert load_corpus(source).durations[0] == 2.0
     assert len(measured) == 11
 

@@ -7,6 +7,7 @@ from rnnt.data import splicing
 from rnnt.data.audio import read_utterance
 from rnnt.data.sources import load_corpus
 from rnnt.data.splicing import Cut, Donors, Splicing, align_words, join
+from rnnt.errors import UserError
 
 
 @pytest.mark.parametrize("letters_a_word", [1, 4], ids=["common words", "rare words"])
@@ -73,3 +74,12 @@ def test_words_are_aligned_again_only_if_the_audio_or_the_text_changed(monkeypat
     splice(normalize=str.upper)
     splice(read=lambda *arguments: read_utterance(*arguments)[::-1])
     assert len(calls) == 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"utterances": 0}, "at least 1"), ({"words": (0, 3)}, "at least 1"), ({"words": (4, 3)}, "Swap them")],
+)
+def test_wrong_settings(settings, message):
+    with pytest.raises(UserError, match=message):
+        Splicing(**settings)

@@ -118,7 +118,7 @@ def test_a_file_is_parsed_once_until_it_changes_or_its_cache_is_damaged(tmp_path
     assert score() == pytest.approx(-2.25)
     (cache,) = (tmp_path / "rnnt/ngrams").iterdir()
     cache.write_bytes(cache.read_bytes().replace(np.float32(-0.75).tobytes(), bytes(4)))
-    assert score() == pytest.approx(-2.25) and "parsed again" in caplog.text
+    assert score() == pytest.approx(-2.25) and "computed again" in caplog.text
     assert score(pieces=["<blank>", "<unk>", "b", "a"]) == pytest.approx(-0.1 - 0.2 - 1)
 
 

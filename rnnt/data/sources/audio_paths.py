@@ -11,27 +11,31 @@ from rnnt.data.audio import read as audio
 from rnnt.data.problems import BadRow, Problem
 from rnnt.system import files
 
-_KINDS = {
-    "train": "train training trainset",
-    "dev": "dev devel development devset val valid validation",
-    "test": "test testing testset eval evaluation",
+_SPLIT_WORDS = {
+    "train": ("train", "training", "trainset"),
+    "dev": ("dev", "devel", "development", "devset", "val", "valid", "validation"),
+    "test": ("test", "testing", "testset", "eval", "evaluation"),
 }
-_KIND_OF = {word: kind for kind, words in _KINDS.items() for word in words.split()}
+
+TEXTGRID = ".textgrid"
+_TEXT_EXTENSIONS = (".txt", ".lab", TEXTGRID)
+_DRIVE = re.compile(r"[A-Za-z]:(/|$)")
+_BUCKET = re.compile(r"[^:/]+://[^/]*")
 
 
 @functools.lru_cache(maxsize=1024)
 def split_kind(name: str) -> str | None:
     """Which of "train", "dev" and "test" a name such as "train-clean-100" says, if any."""
-    return next(filter(None, map(_KIND_OF.get, re.findall(r"[^\W\d_]+", name.lower()))), None)
+    for word in re.findall(r"[^\W\d_]+", name.lower()):
+        for kind, words in _SPLIT_WORDS.items():
+            if word in words:
+                return kind
+    return None
 
 
 def mixes_splits(names: Iterable[str]) -> bool:
     """Whether the names say more than one kind of split."""
     return len(set(map(split_kind, names)) - {None}) > 1
-
-
-TEXTGRID = ".textgrid"
-_TEXT_EXTENSIONS = (".txt", ".lab", TEXTGRID)
 
 
 def is_audio(name: str) -> bool:
@@ -50,18 +54,22 @@ def visible_names(folder: str) -> list[str]:
 
 def audio_by_stem(names: Iterable[str]) -> dict[str, str]:
     """Audio files by their names without extension. Of a clip kept in two formats, the first of `EXTENSIONS`."""
-    parts = [(*os.path.splitext(name), name) for name in names if is_audio(name)]
-    parts.sort(key=lambda part: audio.EXTENSIONS.index(part[1].lower()), reverse=True)
-    return {stem: name for stem, _, name in parts}
+    worst_first = sorted(filter(is_audio, names), key=_format_rank, reverse=True)
+    return {os.path.splitext(name)[0]: name for name in worst_first}
+
+
+def _format_rank(name: str) -> int:
+    return audio.EXTENSIONS.index(os.path.splitext(name)[1].lower())
 
 
 def clips_by_id(folder: str) -> dict[str, str]:
     """The relative path of each clip in a folder or in its wavs/, by the clip's name without extension."""
-    return {
-        stem: prefix + name
-        for prefix in ("", "wavs/")
-        for stem, name in audio_by_stem(visible_names(os.path.join(folder, prefix) or ".")).items()
-    }
+    clips = {}
+    for prefix in ("", "wavs/"):
+        names = visible_names(os.path.join(folder, prefix) or ".")
+        for stem, name in audio_by_stem(names).items():
+            clips[stem] = prefix + name
+    return clips
 
 
 def walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[tuple[str, list[str]]]:
@@ -82,11 +90,9 @@ def untranscribed(path: str, where: str) -> Problem:
     return Problem(path, "missing text", f"this clip has no transcript {where}.")
 
 
-_DRIVE = re.compile(r"[A-Za-z]:(/|$)")
-_STORE = re.compile(r"[^:/]+://[^/]*")
-
-
 class Located(NamedTuple):
+    """An audio file that exists, with its size in bytes and the time of its last change."""
+
     path: str
     size: int
     modified: int
@@ -109,7 +115,7 @@ class Locator:
         self._root = None if audio_root is None else absolute(audio_root)
         roots = [] if self._root is None else [self._root]
         self._bases = list(dict.fromkeys([*roots, *_upwards(self._folder), os.getcwd()]))
-        self._stores = {_store(base) for base in self._bases}
+        self._buckets = {_bucket(base) for base in self._bases}
         # Rows share folders, so nearly every row costs one `stat`.
         self._folders = functools.lru_cache(maxsize=1 << 16)(self._existing_folders)
         self._stat = functools.lru_cache(maxsize=1 << 10)(files.stat)
@@ -130,13 +136,13 @@ class Locator:
 
     def _existing_folders(self, written: str) -> list[str]:
         """The folders that `written` may stand for, best first, each ending in a slash."""
-        if _store(written) not in self._stores:
+        if _bucket(written) not in self._buckets:
             candidates = []
         elif _is_absolute(written):
             candidates = [written]
         else:
             candidates = [os.path.join(base, written) for base in self._bases]
-        found = [folder for folder in map(_tidy, candidates) if files.is_dir(folder)]
+        found = [folder for folder in map(_normalized, candidates) if files.is_dir(folder)]
         return [os.path.join(folder, "") for folder in dict.fromkeys(found + self._under_root(written))]
 
     def _under_root(self, written: str) -> list[str]:
@@ -150,7 +156,7 @@ class Locator:
     def _not_found(self, written: str) -> BadRow:
         if written.rstrip().endswith("|"):
             return BadRow("unsupported audio", f"{written!r:.200} is a command, and none is ever run. Name a file.")
-        if _store(written) not in self._stores:
+        if _bucket(written) not in self._buckets:
             advice = "Download the audio, or name its bucket, and pass that place as --audio_root."
             return BadRow("unsupported audio", f"{written:.200} is a URL, and none is ever fetched. {advice}")
         if _is_absolute(written.replace("\\", "/")):
@@ -166,7 +172,8 @@ def _spellings(written: str) -> Iterator[str]:
     """The path as written, then as it would be had it not come through Windows, macOS or a keyboard."""
     yield written
     plain = written.strip().replace("\\", "/").removeprefix("file://")
-    plain = os.path.expanduser(plain) if plain.startswith("~/") else plain
+    if plain.startswith("~/"):
+        plain = os.path.expanduser(plain)
     yield from dict.fromkeys([plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain)])
 
 
@@ -174,21 +181,22 @@ def _is_absolute(path: str) -> bool:
     return path.startswith("/") or files.is_remote(path) or _DRIVE.match(path) is not None
 
 
-def _store(path: str) -> str:
+def _bucket(path: str) -> str:
     """The scheme and bucket of a remote path, and "" for a local one."""
-    match = _STORE.match(path) if files.is_remote(path) else None
+    match = _BUCKET.match(path) if files.is_remote(path) else None
     return match[0] if match else ""
 
 
-def _tidy(folder: str) -> str:
-    if store := _store(folder):
-        return store + os.path.normpath(folder.removeprefix(store) or "/").rstrip("/")
+def _normalized(folder: str) -> str:
+    if bucket := _bucket(folder):
+        return bucket + os.path.normpath(folder.removeprefix(bucket) or "/").rstrip("/")
     # After a symbolic link, ".." leads to the parent of the link's target.
     return os.path.realpath(folder) if ".." in folder.split("/") else os.path.normpath(folder)
 
 
 def _upwards(folder: str) -> Iterator[str]:
-    folder = _tidy(folder)
+    folder = _normalized(folder)
     yield folder
-    while folder != _store(folder) and (parent := os.path.dirname(folder)) != folder:
-        yield (folder := parent)
+    while folder not in (_bucket(folder), os.path.dirname(folder)):
+        folder = os.path.dirname(folder)
+        yield folder

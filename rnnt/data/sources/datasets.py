@@ -26,6 +26,11 @@ from rnnt.data.sources.fields import Row, Rows, find_fields, missing_column, nam
 from rnnt.errors import UserError
 from rnnt.system import files
 
+_MAGIC = b"PAR1"
+_BATCH_ROWS = 16
+_BUFFER_BYTES = 1 << 20
+_SHARD = re.compile(r"(?P<split>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?:-[0-9a-f]+)?\.parquet")
+
 
 def read_python_rows(dataset: Dataset, prefix: str = "", require_text: bool = True) -> Rows:
     """Visits each row once, to measure and hash its audio, and keeps only a reference to that audio.
@@ -39,12 +44,13 @@ def read_python_rows(dataset: Dataset, prefix: str = "", require_text: bool = Tr
         origin = f"{prefix}row {index}"
         try:
             cells = row_audio.fetch_row(dataset, index)
-            yield python_row(origin, cells, require_text, f"row-{index}", functools.partial(_in_place, dataset, index))
+            keep = functools.partial(_in_place, dataset, index)
+            yield _python_row(origin, cells, require_text, f"row-{index}", keep)
         except BadRow as bad:
             yield bad.at(origin)
 
 
-def python_row(
+def _python_row(
     origin: str,
     cells: Mapping[str, Any],
     require_text: bool,
@@ -76,10 +82,11 @@ def python_row(
 
 def _whole_if_cut_already(row: Row) -> Row:
     """Many datasets embed a clip, and keep as its start and end where it lay in the recording that it was cut from."""
-    if row.row_audio and row.offset and row.duration:
-        is_cut = abs(row.duration - row.row_audio.seconds) <= problems.DURATION_TOLERANCE
-        return row._replace(offset=None, duration=None) if is_cut else row
-    return row
+    if not (row.row_audio and row.offset and row.duration):
+        return row
+    if abs(row.duration - row.row_audio.seconds) > problems.DURATION_TOLERANCE:
+        return row
+    return row._replace(offset=None, duration=None)
 
 
 def _in_place(dataset: Dataset, index: int, column: str, content: bytes | Waveform) -> tuple[Dataset, int, str]:
@@ -98,17 +105,13 @@ def _scalar(value: Any) -> Any:
         value = np.asarray(value).item()
     if isinstance(value, uuid.UUID | os.PathLike):
         return str(value)
-    if isinstance(value, decimal.Decimal | datetime.timedelta):
-        return float(value) if isinstance(value, decimal.Decimal) else value.total_seconds()
+    if isinstance(value, decimal.Decimal):
+        return float(value)
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
     if isinstance(value, float) and math.isnan(value):  # How pandas marks an empty cell.
         return None
     return value if isinstance(value, str | int | float | None) else type(value)
-
-
-_MAGIC = b"PAR1"
-_BATCH_ROWS = 16
-_BUFFER_BYTES = 1 << 20
-_SHARD = re.compile(r"(?P<split>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?:-[0-9a-f]+)?\.parquet")
 
 
 class _Spool:
@@ -128,8 +131,10 @@ class _Spool:
     @classmethod
     def of_this_thread(cls) -> "_Spool":
         key = threading.get_native_id()
-        if (spool := cls._shared.get(key)) is None:
-            spool = cls._shared[key] = cls()
+        spool = cls._shared.get(key)
+        if spool is None:
+            spool = cls()
+            cls._shared[key] = spool
         return spool
 
     def __len__(self) -> int:
@@ -159,13 +164,17 @@ def is_parquet(path: str) -> bool:
 def read_parquet_folder(root: str, paths: Sequence[str], require_text: bool) -> Rows:
     """The files below `root`, which must be the whole of one split."""
     shards = {path: match for path in paths if (match := _SHARD.fullmatch(os.path.basename(path)))}
-    patterns = {os.path.join(os.path.dirname(path), f"{match['split']}-*.parquet") for path, match in shards.items()}
-    if len({match["split"] for match in shards.values()}) > 1 or mixes_splits(map(os.path.basename, paths)):
-        choices = ", ".join(sorted(patterns | (set(paths) - shards.keys())))
+    splits = {match["split"] for match in shards.values()}
+    if len(splits) > 1 or mixes_splits(map(os.path.basename, paths)):
+        patterns = set(paths) - shards.keys()
+        for path, match in shards.items():
+            patterns.add(os.path.join(os.path.dirname(path), f"{match['split']}-*.parquet"))
+        choices = ", ".join(sorted(patterns))
         raise UserError(f"{root} holds several splits, which must not be merged. Give one of them: {choices:.1000}")
     for folder, group in itertools.groupby(shards, key=os.path.dirname):
         matches = [shards[path] for path in group]
-        if len(matches) != (count := int(matches[0]["count"])):
+        count = int(matches[0]["count"])
+        if len(matches) != count:
             raise UserError(
                 f"{folder} holds {len(matches)} Parquet files of a split that has {count}. "
                 f"Download it whole, or give just these as {os.path.join(folder, '*.parquet')}"
@@ -175,13 +184,14 @@ def read_parquet_folder(root: str, paths: Sequence[str], require_text: bool) -> 
 
 def read_parquet(paths: Sequence[str], require_text: bool) -> Rows:
     """An id that the row does not give is the name of its embedded file or, if that is taken, the row's place."""
-    spool, taken = _Spool.of_this_thread(), set()
+    spool = _Spool.of_this_thread()
+    taken = set()
     for path in paths:
         stem = os.path.splitext(os.path.basename(path))[0]
         for index, cells in enumerate(_read_cells(path, require_text)):
             origin = f"{path}, row {index}"
             try:
-                row = python_row(origin, cells, require_text, "", lambda _, content: _store(spool, content))
+                row = _python_row(origin, cells, require_text, "", lambda _, content: _store(spool, content))
             except BadRow as bad:
                 row = bad.at(origin)
             if isinstance(row, Row) and row.row_audio and not row.id:
@@ -202,7 +212,10 @@ def _store(spool: _Spool, content: bytes | Waveform) -> tuple[Dataset, int, str]
 
 def _embedded_name(cell: object) -> str:
     path = cell.get("path") if isinstance(cell, dict) and "bytes" in cell else None
-    return os.path.splitext(re.split(r"[/\\]", path)[-1])[0] if isinstance(path, str) else ""
+    if not isinstance(path, str):
+        return ""
+    name = re.split(r"[/\\]", path)[-1]
+    return os.path.splitext(name)[0]
 
 
 def _read_cells(path: str, require_text: bool) -> Iterator[dict[str, Any]]:
@@ -226,7 +239,8 @@ def _column_names(path: str, schema: Any, require_text: bool) -> list[str]:
     embedded = [field.name for field in schema if "bytes" in getattr(field.type, "names", ())]
     if len(embedded) == 1 and "audio" not in names:
         names = ["audio" if name in embedded else name for name in names]
-    for field in ("audio", "text") if require_text else ("audio",):
+    required = ["audio", "text"] if require_text else ["audio"]
+    for field in required:
         if field not in find_fields(tuple(names)):
             raise missing_column(path, names, field)
     return names

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import NamedTuple
 
 from rnnt.data import lines
@@ -15,6 +15,16 @@ from rnnt.errors import UserError
 _Table = dict[str, tuple[str, str]]  # The origin and the value of each key.
 _FILES = ("wav.scp", "text", "segments", "utt2spk", "utt2dur", "reco2dur", "reco2file_and_channel")
 _SIDES = {"A": 0, "B": 1, "1": 0, "2": 1}
+_SOX_SWITCHES = "-q -R -D -G -V0 -V1"
+_SOX_VALUED = "-t -r -c -b -e --type --rate --channels --bits --encoding"
+_SOX_EFFECTS = re.compile(r"(?:remix (?:(\d+)|-) ?|(?:rate \d+k?|channels 1|dither) ?)*")
+
+
+class Recording(NamedTuple):
+    """What an entry of wav.scp points to."""
+
+    path: str
+    channel: int | None = None
 
 
 def is_kaldi_file(path: str) -> bool:
@@ -32,7 +42,8 @@ def read_kaldi(folder: str, require_text: bool) -> Rows:
             tables[name] = yield from _read_table(path)
     clips = tables.get("segments", tables["wav.scp"])
     if not require_text:
-        tables["text"] = {key: (origin, "") for key, (origin, _) in clips.items()} | tables.get("text", {})
+        empty = {key: (origin, "") for key, (origin, _) in clips.items()}
+        tables["text"] = empty | tables.get("text", {})
     for key, (origin, text) in tables["text"].items():
         try:
             yield _row(tables, Row(origin, "", text, key))
@@ -57,13 +68,15 @@ def _row(tables: dict[str, _Table], row: Row) -> Row:
     """Completes a row that has its id and text."""
 
     def optional(name: str, key: str) -> str | None:
-        return tables.get(name, {}).get(key, ("", None))[1]
+        _, value = tables.get(name, {}).get(key, ("", None))
+        return value
 
     key = recording_id = str(row.id)
     if "segments" in tables:
         recording_id, row = _segment(row, *_required(tables, "segments", key))
     else:
-        row = row._replace(duration=fields.seconds(optional("utt2dur", key) or optional("reco2dur", key), "duration"))
+        stated = optional("utt2dur", key) or optional("reco2dur", key)
+        row = row._replace(duration=fields.seconds(stated, "duration"))
     origin, entry = _required(tables, "wav.scp", recording_id)
     try:
         path, channel = parse_entry(entry)
@@ -89,8 +102,10 @@ def _segment(row: Row, origin: str, entry: str) -> tuple[str, Row]:
             raise BadRow("malformed row", "a segment must be `UTTERANCE RECORDING START END`.")
         recording_id, start, end = entry.split()
         offset = fields.seconds(start, "start") or 0.0
-        to_the_end = fields.is_number(end) and float(end.replace(",", ".")) == -1
-        duration = None if to_the_end else fields.length(offset, fields.seconds(end, "end") or 0.0)
+        if fields.is_number(end) and fields.parse_number(end) == -1:  # To the end of the recording.
+            duration = None
+        else:
+            duration = fields.length(offset, fields.seconds(end, "end") or 0.0)
     except BadRow as bad:
         raise BadRow(bad.problem.kind, bad.problem.message, origin) from bad
     return recording_id, row._replace(origin=origin, offset=offset, duration=duration)
@@ -102,19 +117,16 @@ def _side(side: str) -> int:
     return _SIDES[side.upper()]
 
 
-class Recording(NamedTuple):
-    path: str
-    channel: int | None = None
-
-
 def parse_entry(entry: str) -> Recording:
+    """Reads a path, or a command that only converts one file. Raises `BadRow` for anything else."""
     if re.search(r"\.ark:\d+$", entry):
         raise BadRow("unsupported audio", f"{entry:.200} lies in a Kaldi archive. Extract it with wav-copy.")
     if not entry.endswith("|"):
         return Recording(entry)
     try:
         program, *words = _words(entry.removesuffix("|"))
-        return _PROGRAMS[os.path.basename(program)](words)
+        parsers = {"sph2pipe": _sph2pipe, "flac": _flac, "sox": _sox}
+        return parsers[os.path.basename(program)](words)
     except (KeyError, ValueError) as error:
         raise BadRow(
             "unsupported audio",
@@ -125,7 +137,8 @@ def parse_entry(entry: str) -> Recording:
 
 def _words(command: str) -> list[str]:
     lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
-    lexer.whitespace_split, lexer.commenters = True, ""
+    lexer.whitespace_split = True
+    lexer.commenters = ""
     words = list(lexer)
     if "$" in command or "`" in command or any(set(word) <= set(lexer.punctuation_chars) for word in words):
         raise ValueError("needs a shell")
@@ -134,7 +147,9 @@ def _words(command: str) -> list[str]:
 
 def _options(words: list[str], switches: str, valued: str) -> tuple[dict[str, str], list[str]]:
     """Splits words into options and operands. `switches` and `valued` list the options that are allowed."""
-    options, operands, rest = {}, [], iter(words)
+    options = {}
+    operands = []
+    rest = iter(words)
     for word in rest:
         if word == "-" or not word.startswith("-"):
             operands.append(word)
@@ -165,13 +180,9 @@ def _flac(words: list[str]) -> Recording:
 
 def _sox(words: list[str]) -> Recording:
     """Changes of rate, depth and container are dropped, since decoding makes them anyway. `remix N` is a channel."""
-    valued = "-t -r -c -b -e --type --rate --channels --bits --encoding"
-    _, (path, output, *effects) = _options(words, switches="-q -R -D -G -V0 -V1", valued=valued)
-    overrides, _ = _options(words[: words.index(path)], switches="-q -R -D -G -V0 -V1", valued=valued)
-    match = re.fullmatch(r"(?:remix (?:(\d+)|-) ?|(?:rate \d+k?|channels 1|dither) ?)*", " ".join(effects))
+    _, (path, output, *effects) = _options(words, _SOX_SWITCHES, _SOX_VALUED)
+    overrides, _ = _options(words[: words.index(path)], _SOX_SWITCHES, _SOX_VALUED)
+    match = _SOX_EFFECTS.fullmatch(" ".join(effects))
     if output != "-" or path == "-" or match is None or overrides.keys() - {"-t", "--type"}:
         raise ValueError("changes the audio")  # Before the input, -r and its like overrule the file's header.
     return Recording(path, _channel(match[1]) if match[1] else None)
-
-
-_PROGRAMS: dict[str, Callable[[list[str]], Recording]] = {"sph2pipe": _sph2pipe, "flac": _flac, "sox": _sox}

@@ -20,27 +20,29 @@ _EXPORT = "Write the audio out with Lhotse's save_audios, and give the cuts that
 
 def lhotse_kind(path: str) -> str | None:
     """Which of cuts, recordings and supervisions a JSON file holds, if any."""
-    first = next((entry[1] for entry in json_rows(path) if not isinstance(entry, Problem)), {})
-    if "id" not in first or "audio" in fields.find_fields(tuple(key for key in first if key != "recording")):
+    objects = (entry[1] for entry in json_rows(path) if not isinstance(entry, Problem))
+    first = next(objects, {})
+    names = tuple(key for key in first if key != "recording")  # In a manifest, that may name the audio.
+    if "id" not in first or "audio" in fields.find_fields(names):
         return None
     if str(first.get("type")).endswith("Cut"):
         return "cuts"
-    return next((kind for kind, keys in _KINDS.items() if any(key in first for key in keys)), None)
+    for kind, keys in _KINDS.items():
+        if first.keys() & keys:
+            return kind
+    return None
 
 
 def lhotse_files(folder: str, kind: str) -> list[str]:
-    names = (
-        name
-        for name in audio_paths.visible_names(folder or ".")
-        if name.removesuffix(".gz").endswith((".json", ".jsonl"))
-    )
-    paths = (os.path.join(folder, name) for name in names)
+    """The files in a folder that hold cuts, recordings or supervisions, as `kind` says."""
+    names = audio_paths.visible_names(folder or ".")
+    paths = [os.path.join(folder, name) for name in names if name.removesuffix(".gz").endswith((".json", ".jsonl"))]
     return [path for path in paths if is_json(path) and lhotse_kind(path) == kind]
 
 
 def read_lhotse(path: str, kind: str) -> Rows:
     if kind == "cuts":
-        return _each(path, _cut_rows)
+        return _converted(path, _cut_rows)
     if kind == "recordings":
         return _read_supervisions(_partner(path, kind, "supervisions"), path)
     return _read_supervisions(path, _partner(path, kind, "recordings"))
@@ -50,14 +52,15 @@ def _partner(path: str, kind: str, wanted: str) -> str:
     folder, name = os.path.split(path)
     candidates = lhotse_files(folder, wanted)
     twin = name.replace(kind, wanted).removesuffix(".gz")
-    candidates = [other for other in candidates if os.path.basename(other).removesuffix(".gz") == twin] or candidates
+    named_alike = [other for other in candidates if os.path.basename(other).removesuffix(".gz") == twin]
+    candidates = named_alike or candidates
     if len(candidates) != 1:
         example = twin if kind in name else f"{wanted}.jsonl, and name this one {kind}.jsonl"
         raise UserError(f"{path} holds Lhotse {kind}, which need their {wanted}. Put them beside it as {example}.")
     return candidates[0]
 
 
-def _each(path: str, convert: Callable[[str, _Object], Rows]) -> Rows:
+def _converted(path: str, convert: Callable[[str, _Object], Rows]) -> Rows:
     for entry in json_rows(path):
         if isinstance(entry, Problem):
             yield entry
@@ -81,8 +84,8 @@ def _read_supervisions(path: str, recordings_path: str) -> Rows:
             raise BadRow("missing audio", f"the recording {name!r} is not in {recordings_path}.")
         yield _row(origin, supervision, recordings[name], 0.0, supervision.get("channel", 0), {})
 
-    yield from _each(recordings_path, index_recording)
-    yield from without_overlaps(lambda: _each(path, convert))
+    yield from _converted(recordings_path, index_recording)
+    yield from without_overlaps(lambda: _converted(path, convert))
 
 
 def _cut_rows(origin: str, cut: _Object) -> Rows:
@@ -98,16 +101,20 @@ def _cut_rows(origin: str, cut: _Object) -> Rows:
     found: list[Row | Problem] = []
     for supervision in supervisions:
         try:
-            found.append(_row(origin, supervision, cut["recording"], start, _channels(cut, supervision), _custom(cut)))
+            channels = _channels(cut, supervision)
+            found.append(_row(origin, supervision, cut["recording"], start, channels, _custom(cut)))
         except BadRow as bad:
             found.append(bad.at(origin))
-    yield from without_overlaps(found.__iter__)
+    yield from without_overlaps(lambda: found)
 
 
 def _channels(cut: _Object, supervision: _Object) -> list[Any]:
     """Those of a cut's channels that a supervision is on."""
-    stated = [_listed(each["channel"]) for each in (cut, supervision) if each.get("channel") is not None] or [[0]]
-    if not (shared := [channel for channel in stated[0] if channel in stated[-1]]):
+    stated = [_listed(each["channel"]) for each in (cut, supervision) if each.get("channel") is not None]
+    if not stated:
+        return [0]
+    shared = [channel for channel in stated[0] if channel in stated[-1]]
+    if not shared:
         where = f"the supervision is on the channels {stated[-1]!s:.60}, and its cut on {stated[0]!s:.60}"
         raise BadRow("wrong channel", f"{where}. Correct one of them.")
     return shared
@@ -129,12 +136,14 @@ def _row(
         raise fields.malformed("start", start, "a number of seconds")
     offset = fields.seconds(round(cut_start + start, 9), "start")
     duration = fields.seconds(supervision.get("duration"), "duration")
-    whole = not offset and duration == recording.get("duration")
-    name, speaker = fields.label(supervision.get("id"), "id"), fields.label(supervision.get("speaker"), "speaker")
+    if not offset and duration == recording.get("duration"):
+        offset = None  # The whole file.
+    name = fields.label(supervision.get("id"), "id")
+    speaker = fields.label(supervision.get("speaker"), "speaker")
     text = fields.transcript(supervision.get("text"), required=True)
     own = {key: value for key, value in supervision.items() if key not in _STRUCTURE}
     columns = cut_custom | _custom(supervision) | own
-    return Row(origin, path, text, name, duration, None if whole else offset, channel, speaker, columns=columns)
+    return Row(origin, path, text, name, duration, offset, channel, speaker, columns=columns)
 
 
 def _custom(parent: _Object) -> _Object:
@@ -151,8 +160,10 @@ def _source(recording: _Object, wanted: list[Any]) -> tuple[str, int | None]:
         if source.get("type") != "file":
             what = f"a source of type {source.get('type')!r}"
             raise BadRow("unsupported audio", f"the recording has {what}, which is never run or fetched. {_EXPORT}")
-        if len(wanted) in (1, len(held)):
-            return fields.audio_path(source.get("source")), None if len(wanted) == len(held) else held.index(wanted[0])
+        if len(wanted) == len(held):
+            return fields.audio_path(source.get("source")), None
+        if len(wanted) == 1:
+            return fields.audio_path(source.get("source")), held.index(wanted[0])
     raise BadRow("wrong channel", f"the channels {wanted} are not one channel of a file, nor all of them. {_EXPORT}")
 
 

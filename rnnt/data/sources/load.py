@@ -1,4 +1,7 @@
-"""From what TRAIN_DATA or `--data` names, or rows given in Python, to a checked corpus."""
+"""From what TRAIN_DATA or `--data` names, or rows given in Python, to a checked corpus.
+
+`load_corpus` expands the sources, `read_rows` picks the reader for each, and `validation` checks the rows.
+"""
 
 import itertools
 import logging
@@ -11,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rnnt.data import lines
+from rnnt.data.audio import read as audio
 from rnnt.data.corpus import Corpus, Utterance
 from rnnt.data.problems import Problem, refuse_or_skip
 from rnnt.data.row_audio import Dataset
@@ -22,10 +26,14 @@ from rnnt.data.sources.manifest import is_json, read_manifest
 from rnnt.data.sources.validation import RowChecker, distinct_corpus
 from rnnt.errors import UserError
 from rnnt.system import files, parallel
-from rnnt.system.cache import Cache
+from rnnt.system.cache import Cache, Measurements
 
 _log = logging.getLogger(__name__)
 
+_MANIFEST_EXTENSIONS = (".jsonl", ".json", ".tsv", ".csv")
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json")  # Of a Hugging Face dataset.
+_PARQUET = ".parquet"
 
 Path: TypeAlias = str | os.PathLike[str]
 Source: TypeAlias = Path | Dataset | Corpus | Sequence[Path | Dataset] | Sequence[tuple[Path | Dataset, float]]
@@ -47,8 +55,8 @@ def load_corpus(
             - rows: anything with a length whose items are mappings with a manifest's fields, such as a list of
               dicts or a Hugging Face dataset. `audio` is a path, the bytes of a file, or an array with
               `sample_rate`. The corpus refers to the rows, and reads their audio again whenever it is needed;
-            - a list of the above, or of (source, weight) pairs. A weight is that source's share of the utterances
-              that an epoch draws, whatever its size;
+            - a list of the above, or of (source, weight) pairs. A weight is the fraction of the utterances
+              that an epoch draws from that source, whatever its size;
             - a `Corpus`, which is returned as it is unless `columns` names some.
         audio_root: Where the audio is, if the paths in the source miss it.
         skip_bad: Whether to log, count and leave out bad rows, rather than raise.
@@ -81,8 +89,8 @@ def scan_corpus(
         raise UserError(f"--audio_root is {root}, which is not a folder.")
     groups = [_expand(part) if isinstance(part, str) else [part] for part in parts]
     problems: list[Problem] = []
-    utterances = parallel.progress(_utterances(parts, groups, root, columns, require_text, problems), "Reading", "rows")
-    corpus, file_numbers = distinct_corpus(utterances, problems)
+    utterances = _utterances(parts, groups, root, columns, require_text, problems)
+    corpus, file_numbers = distinct_corpus(parallel.progress(utterances, "Reading", "rows"), problems)
     if weights:
         source_of_file = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
         corpus = corpus.with_repeats(_repeats(source_of_file[file_numbers], weights))
@@ -91,9 +99,13 @@ def scan_corpus(
 
 def require_utterances(corpus: Corpus, source: Source) -> None:
     """Raises `UserError` if `corpus`, which was read from `source`, is empty."""
-    if not corpus:
-        names = "the Corpus" if isinstance(source, Corpus) else ", ".join(map(_name, _parse(source)[0]))
-        raise UserError(f"No usable utterance is left in {names}. Correct its rows.")
+    if corpus:
+        return
+    names = "the Corpus"
+    if not isinstance(source, Corpus):
+        parts, _ = _parse(source)
+        names = ", ".join(map(_name, parts))
+    raise UserError(f"No usable utterance is left in {names}. Correct its rows.")
 
 
 def _name(part: str | Dataset) -> str:
@@ -102,10 +114,11 @@ def _name(part: str | Dataset) -> str:
 
 def _parse(source: Any) -> tuple[list[str | Dataset], list[float]]:
     """The patterns and datasets in a source, and their weights if it has any."""
-    items = list(source) if isinstance(source, list | tuple) and not _is_dataset(source) else [source]
+    is_list = isinstance(source, list | tuple) and not _is_dataset(source)
+    items = list(source) if is_list else [source]
     if items and all(map(_is_part, items)):
         return [_resolved(item) for item in items], []
-    if not items or not all(isinstance(item, list | tuple) and len(item) == 2 and _is_part(item[0]) for item in items):
+    if not items or not all(map(_is_weighted_part, items)):
         raise _not_a_source(source)
     for part, weight in items:
         if not isinstance(weight, int | float) or not 0 < weight < math.inf:
@@ -119,6 +132,10 @@ def _resolved(part: Any) -> str | Dataset:
 
 def _is_part(item: object) -> bool:
     return item != "" if isinstance(item, str | os.PathLike) else _is_dataset(item)
+
+
+def _is_weighted_part(item: object) -> bool:
+    return isinstance(item, list | tuple) and len(item) == 2 and _is_part(item[0])
 
 
 def _is_dataset(item: object) -> bool:
@@ -162,8 +179,10 @@ def _expand(pattern: str) -> list[str]:
 
 def _warn_of_splits(pattern: str, paths: list[str]) -> None:
     """Looks at the first folder or file in which the matches of a pattern differ."""
-    levels = map(set, zip(*(path.split("/") for path in paths), strict=False))
-    names = sorted(name for name in next((level for level in levels if len(level) > 1), ()) if not is_audio(name))
+    parts = [path.split("/") for path in paths]
+    levels = map(set, zip(*parts, strict=False))
+    differing = next((level for level in levels if len(level) > 1), ())
+    names = sorted(name for name in differing if not is_audio(name))
     if mixes_splits(names):
         _log.warning("%s matches several splits (%.300s), and all are read as one corpus.", pattern, ", ".join(names))
 
@@ -180,7 +199,8 @@ def _utterances(
     file_numbers = itertools.count()
     for position, (part, group) in enumerate(zip(parts, groups, strict=True)):
         prefix = f"source {position}, " if len(parts) > 1 else ""
-        with Cache("durations", absolute(part) if isinstance(part, str) else os.getcwd()) as durations:
+        place = absolute(part) if isinstance(part, str) else os.getcwd()
+        with Measurements(Cache("durations", place, audio.READER_VERSION)) as durations:
             for member, file_number in zip(group, file_numbers, strict=False):
                 checker = RowChecker(_folder(member), audio_root, durations, columns)
                 for result in _check(member, checker, prefix, require_text):
@@ -200,11 +220,10 @@ def _check(
     member: str | Dataset, checker: RowChecker, prefix: str, require_text: bool
 ) -> Iterator[Utterance | Problem]:
     try:
-        rows = (
-            read_rows(member, require_text)
-            if isinstance(member, str)
-            else read_python_rows(member, prefix, require_text)
-        )
+        if isinstance(member, str):
+            rows = read_rows(member, require_text)
+        else:
+            rows = read_python_rows(member, prefix, require_text)
         results = checker.check(rows)
         first = next(results, None)
         if first is None:
@@ -216,27 +235,23 @@ def _check(
 
 
 def _repeats(sources: np.ndarray, weights: list[float]) -> np.ndarray:
-    """[N] draws an epoch, such that each source gets its share of N draws in all."""
+    """[N] draws an epoch, such that each source gets its fraction of N draws in all."""
     counts = np.bincount(sources, minlength=len(weights))
     total = math.fsum(weight for weight, count in zip(weights, counts, strict=True) if count)
     return np.asarray(weights)[sources] * len(sources) / (total * counts[sources])
 
 
-_MANIFEST_EXTENSIONS = (".jsonl", ".json", ".tsv", ".csv")
-_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
-_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json")  # Of a Hugging Face dataset.
-_PARQUET = ".parquet"
-
-
 def read_rows(path: str, require_text: bool = True) -> Rows:
     """The rows of a corpus, and a problem for each that cannot be read. Raises `UserError` if none can."""
-    return (_read_folder if files.is_dir(path) else _read_file)(path, require_text)
+    if files.is_dir(path):
+        return _read_folder(path, require_text)
+    return _read_file(path, require_text)
 
 
 def _read_file(path: str, require_text: bool) -> Rows:
     files.stat(path)  # A pipe could not be read a second time.
     folder, name = os.path.split(absolute(path))
-    if audio_paths.is_audio(name):
+    if is_audio(name):
         return sidecars.read_clip(absolute(path))
     if name.lower().endswith(audio_paths.TEXTGRID):
         return sidecars.read_annotated(absolute(path))
@@ -311,7 +326,9 @@ def _manifests(folder: str) -> list[str]:
 def _read_tree(root: str, require_text: bool) -> Rows:
     tree = list(audio_paths.walk(root))
     _refuse_splits(root, [folder for folder, names in tree if any(map(_is_data, names))])
-    tables = [os.path.join(folder, name) for folder, names in tree for name in names if name.endswith(_PARQUET)]
+    tables = []
+    for folder, names in tree:
+        tables += [os.path.join(folder, name) for name in names if name.endswith(_PARQUET)]
     if tables and not any(_has_sidecars(names) for _, names in tree):
         yield from datasets.read_parquet_folder(root, tables, require_text)
         return
@@ -319,12 +336,14 @@ def _read_tree(root: str, require_text: bool) -> Rows:
         listed = {"wav.scp", "transcripts.txt", *_METADATA, shard_index.SUMMARY}.intersection(names)
         if listed and folder != root:
             raise UserError(f"{root} holds corpora in folders of their own. Give one of them, such as {folder}.")
-        chapter = any(map(librispeech.is_chapter_transcript, names))
-        yield from (librispeech.read_chapter if chapter else sidecars.read_pairs)(folder, names)
+        if any(map(librispeech.is_chapter_transcript, names)):
+            yield from librispeech.read_chapter(folder, names)
+        else:
+            yield from sidecars.read_pairs(folder, names)
 
 
 def _is_data(name: str) -> bool:
-    return audio_paths.is_audio(name) or name.endswith(_PARQUET)
+    return is_audio(name) or name.endswith(_PARQUET)
 
 
 def _has_sidecars(names: list[str]) -> bool:
@@ -337,8 +356,10 @@ def _refuse_splits(root: str, folders: list[str]) -> None:
     splits = {}
     for folder in folders:
         parts = folder.removeprefix(root).strip("/").split("/")
-        if depth := next((i for i, part in enumerate(parts, 1) if split_kind(part)), None):
-            splits["/".join(parts[:depth])] = split_kind(parts[depth - 1])
+        for depth, part in enumerate(parts, 1):
+            if kind := split_kind(part):
+                splits["/".join(parts[:depth])] = kind
+                break
     if len(set(splits.values())) > 1:
         example = os.path.join(root, min(splits, key=lambda name: splits[name] != "train"))
         raise UserError(

@@ -38,8 +38,11 @@ def read_shard_index(folder: str) -> Rows:
 
 def _row(folder: str, origin: str, entry: dict[str, Any]) -> Row:
     try:
-        path, record = os.path.join(folder, entry["shard"]), (int(entry["offset"]), int(entry["size"]))
-        text, name, duration = str(entry["text"]), str(entry["id"]), float(entry["duration"])
+        path = os.path.join(folder, entry["shard"])
+        record = (int(entry["offset"]), int(entry["size"]))
+        text = str(entry["text"])
+        name = str(entry["id"])
+        duration = float(entry["duration"])
         speaker = entry.get("speaker")
         # The standard fields come first, so that an extra column with one of their other names stays an extra.
         standard = dict.fromkeys(FIELD_NAMES) | {"audio_filepath": None, "id": name, "duration": duration, "text": text}
@@ -60,7 +63,9 @@ def _check_whole(folder: str) -> int:
     try:
         summary = files.read_json(path)
         version = summary["format_version"]
-        sizes, count = (dict(summary["shards"]), int(summary["utterances"])) if version == FORMAT_VERSION else ({}, 0)
+        if version == FORMAT_VERSION:
+            sizes = dict(summary["shards"])
+            count = int(summary["utterances"])
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} is damaged. {_REWRITE}") from error
     if version != FORMAT_VERSION:

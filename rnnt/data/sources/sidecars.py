@@ -1,6 +1,8 @@
-"""A plain folder: each audio file beside a .txt, .lab or .TextGrid of the same name."""
+"""A plain folder: each audio file beside a .txt, .lab or Praat TextGrid of the same name.
 
-import itertools
+A .txt or .lab holds a transcript, Audacity's labels, Whisper's timed lines, or TIMIT's line.
+"""
+
 import logging
 import os
 import re
@@ -21,8 +23,42 @@ from rnnt.system import files
 
 _log = logging.getLogger(__name__)
 
-
 _SPELLINGS = (".txt", ".TXT", ".lab", ".LAB", ".TextGrid", ".textgrid", ".Textgrid")
+
+# The timed lines that are read.
+_SECONDS = r"\d{1,9}(?:[.,]\d+)?"
+_DECIMAL = r"\d{1,9}\.\d+"
+_CLOCK = r"(?:\d{1,3}:)?\d{1,3}:\d\d(?:[.,]\d+)?"
+_TIME = f"({_CLOCK}|{_SECONDS})"
+_AUDACITY = re.compile(rf"{_TIME} *\t *{_TIME}(?: *\t(.*))?")
+_WHISPER = re.compile(rf"\[{_TIME}s? *--?> *{_TIME}s?\](.*)")
+_SPACED = re.compile(rf"({_DECIMAL}) +({_DECIMAL})(?: +(.*))?")
+_COUNTED = re.compile(r"(\d{1,12})\s+(\d{1,12})\s+(.*)")
+_FEWEST_SAMPLES = 1000
+_ADVICE = "Leave only the words, or write each line as START<TAB>END<TAB>TEXT in seconds."
+
+# Times in other forms, which are refused.
+_STAMPED = re.compile(rf"[\[(]{_CLOCK}[\])]|{_CLOCK} *--?>? *{_CLOCK}|{_DECIMAL}[ ,;]+{_DECIMAL}\b|{_TIME} *\t|<\|\d")
+_TIME_CELLS = re.compile(rf'(?<![^\t"]){_TIME}(?:[eE][+-]?\d+)?"? *\t *"?{_TIME}')  # In any column, as ELAN exports.
+_TIME_WITHIN = re.compile(
+    rf'(?<![\d.])(?:{_DECIMAL}[" ,;|]+{_DECIMAL}|{_CLOCK}[" ,;|>-]+{_CLOCK})|^[\[(<]\|?{_DECIMAL}'
+)
+
+# TextGrids.
+_KINDS = {
+    "utterances": r"utterances?|utts?|sentences?|phrases?|segments?|text|transcripts?|transcriptions?|ort|ortho\w*",
+    "words": r"words?|ort-mau",
+    "other": r"phones?|phonemes?|phonetic|syllables?|tones?|mau|kan|translations?|gloss(?:es)?|notes?|comments?",
+}
+_TIER_KIND = "|".join(f"(?P<{kind}>{names})" for kind, names in _KINDS.items())
+_TIER_NAME = re.compile(rf"(?:(?P<speaker>.*?)(?: - |[ _.-]))??(?:{_TIER_KIND})", re.IGNORECASE)
+_SILENCE = ("", "sil", "sp", "<sil>", "<eps>", "<p:>")
+_LONGEST_SECONDS = 20.0
+_TIER_COUNT = re.compile(r"<exists>\s+(?:size *= *)?(\d{1,9})")
+_INTERVAL_COUNT = re.compile(
+    r'"IntervalTier"\s+(?:name *= *)?".*"\s+(?:xmin *= *)?(\S+)\s+(?:xmax *= *)?\S+\s+'
+    r"(?:intervals: *size *= *)?(\d{1,9})"
+)
 
 
 def read_pairs(folder: str, names: list[str]) -> Rows:
@@ -33,7 +69,8 @@ def read_pairs(folder: str, names: list[str]) -> Rows:
     empty = []
     for stem, name in sorted(clips.items()):
         text = texts.pop(stem, None) or texts.pop(name, None)
-        for row in _pair(os.path.join(folder, name), text and os.path.join(folder, text)):
+        text_path = os.path.join(folder, text) if text else None
+        for row in _pair(os.path.join(folder, name), text_path):
             if isinstance(row, Row) and not row.text:
                 empty.append(text)
             yield row
@@ -46,17 +83,21 @@ def read_pairs(folder: str, names: list[str]) -> Rows:
 def read_clip(path: str) -> Rows:
     """One audio file, as a glob names them."""
     folder, name = os.path.split(path)
-    names = (os.path.splitext(name)[0] + extension for extension in _SPELLINGS)
-    return _pair(path, next(filter(None, (lines.find_file(folder, name) for name in names)), None))
+    stem = os.path.splitext(name)[0]
+    for extension in _SPELLINGS:
+        if text_path := lines.find_file(folder, stem + extension):
+            return _pair(path, text_path)
+    return _pair(path, None)
 
 
 def read_annotated(path: str) -> Rows:
     """The recording that lies beside a TextGrid."""
     stem = os.path.splitext(path)[0]
-    candidates = (stem + spelling for extension in audio.EXTENSIONS for spelling in (extension, extension.upper()))
-    if (recording := next(filter(files.exists, candidates), None)) is None:
-        raise UserError(f"{path} has no recording beside it. Put that there under the same name, as {stem}.wav.")
-    return _pair(recording, path)
+    for extension in audio.EXTENSIONS:
+        for recording in (stem + extension, stem + extension.upper()):
+            if files.exists(recording):
+                return _pair(recording, path)
+    raise UserError(f"{path} has no recording beside it. Put that there under the same name, as {stem}.wav.")
 
 
 def _is_textgrid(name: str) -> bool:
@@ -67,30 +108,14 @@ def _pair(audio_path: str, text_path: str | None) -> Rows:
     if not text_path:
         yield audio_paths.untranscribed(audio_path, "beside it, in a .txt, .lab or .TextGrid of the same name")
         return
+    read = _read_textgrid if _is_textgrid(text_path) else _read_text
     try:
-        yield from (read_textgrid if _is_textgrid(text_path) else read_sidecar)(audio_path, text_path)
+        yield from read(audio_path, text_path)
     except UserError as error:
         yield Problem(audio_path, "malformed row", str(error))
 
 
-_SECONDS = r"\d{1,9}(?:[.,]\d+)?"
-_DECIMAL = r"\d{1,9}\.\d+"
-_CLOCK = r"(?:\d{1,3}:)?\d{1,3}:\d\d(?:[.,]\d+)?"
-_TIME = f"({_CLOCK}|{_SECONDS})"
-_AUDACITY = re.compile(rf"{_TIME} *\t *{_TIME}(?: *\t(.*))?")
-_WHISPER = re.compile(rf"\[{_TIME}s? *--?> *{_TIME}s?\](.*)")
-_SPACED = re.compile(rf"({_DECIMAL}) +({_DECIMAL})(?: +(.*))?")
-_COUNTED = re.compile(r"(\d{1,12})\s+(\d{1,12})\s+(.*)")
-_STAMPED = re.compile(rf"[\[(]{_CLOCK}[\])]|{_CLOCK} *--?>? *{_CLOCK}|{_DECIMAL}[ ,;]+{_DECIMAL}\b|{_TIME} *\t|<\|\d")
-_TIME_CELLS = re.compile(rf'(?<![^\t"]){_TIME}(?:[eE][+-]?\d+)?"? *\t *"?{_TIME}')  # In any column, as ELAN exports.
-_TIME_WITHIN = re.compile(
-    rf'(?<![\d.])(?:{_DECIMAL}[" ,;|]+{_DECIMAL}|{_CLOCK}[" ,;|>-]+{_CLOCK})|^[\[(<]\|?{_DECIMAL}'
-)
-_FEWEST_SAMPLES = 1000
-_ADVICE = "Leave only the words, or write each line as START<TAB>END<TAB>TEXT in seconds."
-
-
-def read_sidecar(audio_path: str, path: str) -> Rows:
+def _read_text(audio_path: str, path: str) -> Rows:
     """One row for a plain transcript or TIMIT's, and one for each of Audacity's labels or Whisper's timed lines.
 
     Raises:
@@ -108,7 +133,7 @@ def read_sidecar(audio_path: str, path: str) -> Rows:
         yield Problem(path, "malformed row", f"each line starts with two numbers, which may be {unit}. {_ADVICE}")
     elif pattern := _timed_form(texts):
         segments = [_segment(lines.origin(path, number), audio_path, pattern, line) for number, line in numbered]
-        yield from without_overlaps(segments.__iter__)
+        yield from without_overlaps(lambda: segments)
     elif number := _stamped_line(numbered):
         where = lines.origin(path, number)
         yield Problem(
@@ -121,7 +146,10 @@ def read_sidecar(audio_path: str, path: str) -> Rows:
 def _timed_form(texts: list[str]) -> re.Pattern[str] | None:
     """A single line that starts with two numbers and no tab might be a sentence."""
     patterns = [_AUDACITY, _WHISPER, _SPACED] if len(texts) > 1 else [_AUDACITY, _WHISPER]
-    return next((pattern for pattern in patterns if texts and all(map(pattern.fullmatch, texts))), None)
+    for pattern in patterns:
+        if texts and all(map(pattern.fullmatch, texts)):
+            return pattern
+    return None
 
 
 def _stamped_line(numbered: list[tuple[int, str]]) -> int | None:
@@ -139,8 +167,10 @@ def _segment(origin: str, audio_path: str, pattern: re.Pattern[str], line: str) 
     match = pattern.fullmatch(line)
     assert match is not None
     try:
-        start, end = fields.seconds(match[1], "start") or 0.0, fields.seconds(match[2], "end") or 0.0
-        duration, text = fields.length(start, end), (match[3] or "").strip()
+        start = fields.seconds(match[1], "start") or 0.0
+        end = fields.seconds(match[2], "end") or 0.0
+        duration = fields.length(start, end)
+        text = (match[3] or "").strip()
     except BadRow as bad:
         return bad.at(origin)
     if not text:
@@ -148,24 +178,6 @@ def _segment(origin: str, audio_path: str, pattern: re.Pattern[str], line: str) 
     if "\t" in text:
         return Problem(origin, "malformed row", f"the line has a further column, which may not be speech. {_ADVICE}")
     return Row(origin, audio_path, text, duration=duration, offset=start)
-
-
-_KINDS = {
-    "utterances": r"utterances?|utts?|sentences?|phrases?|segments?|text|transcripts?|transcriptions?|ort|ortho\w*",
-    "words": r"words?|ort-mau",
-    "other": r"phones?|phonemes?|phonetic|syllables?|tones?|mau|kan|translations?|gloss(?:es)?|notes?|comments?",
-}
-_TIER_NAME = re.compile(
-    r"(?:(?P<speaker>.*?)(?: - |[ _.-]))??(?:{})".format("|".join(f"(?P<{kind}>{x})" for kind, x in _KINDS.items())),
-    re.IGNORECASE,
-)
-_SILENCE = ("", "sil", "sp", "<sil>", "<eps>", "<p:>")
-_LONGEST_SECONDS = 20.0
-_TIER_COUNT = re.compile(r"<exists>\s+(?:size *= *)?(\d{1,9})")
-_INTERVAL_COUNT = re.compile(
-    r'"IntervalTier"\s+(?:name *= *)?".*"\s+(?:xmin *= *)?(\S+)\s+(?:xmax *= *)?\S+\s+'
-    r"(?:intervals: *size *= *)?(\d{1,9})"
-)
 
 
 class _Interval(NamedTuple):
@@ -182,7 +194,7 @@ class _Tier(NamedTuple):
     intervals: list[_Interval]
 
 
-def read_textgrid(audio_path: str, path: str) -> Rows:
+def _read_textgrid(audio_path: str, path: str) -> Rows:
     """A row for each labelled interval of the tiers that hold utterances.
 
     Those are the tiers named so, or else the tiers of words, whose words are joined. Without either, each tier is a
@@ -192,28 +204,35 @@ def read_textgrid(audio_path: str, path: str) -> Rows:
         UserError: If the file is no TextGrid in one of Praat's text forms, or is incomplete.
     """
     tiers = [tier for tier in _read_tiers(path) if tier.intervals]
-    kind = next((kind for kind in ("utterances", "words", "speaker") if any(t.kind == kind for t in tiers)), None)
+    present = {tier.kind for tier in tiers}
+    kind = next((kind for kind in ("utterances", "words", "speaker") if kind in present), None)
     if kind is None:
         raise UserError(f"{path} has no interval tier with utterances or words. Name such a tier `utterances`.")
-    found = [row for tier in tiers if tier.kind == kind for row in _rows(audio_path, path, tier)]
-    return without_overlaps(found.__iter__)
+    found: list[Row | Problem] = []
+    for tier in tiers:
+        if tier.kind == kind:
+            found += _rows(audio_path, path, tier)
+    return without_overlaps(lambda: found)
 
 
 def _rows(audio_path: str, path: str, tier: _Tier) -> Rows:
-    for start, end, text, number in _utterances(tier.intervals) if tier.kind == "words" else tier.intervals:
+    intervals = _utterances(tier.intervals) if tier.kind == "words" else tier.intervals
+    for start, end, text, number in intervals:
         origin = f"{path}, tier {tier.name!r}, interval {number}"
         try:
             duration = fields.length(start, end)
-            yield Row(origin, audio_path, text, None, duration, fields.seconds(start, "start"), speaker=tier.speaker)
+            offset = fields.seconds(start, "start")
+            yield Row(origin, audio_path, text, duration=duration, offset=offset, speaker=tier.speaker)
         except BadRow as bad:
-            yield Problem(origin, bad.problem.kind, bad.problem.message)
+            yield bad.at(origin)
 
 
 def _utterances(words: list[_Interval]) -> Iterator[_Interval]:
     """Joins words into utterances of up to 20 s. A longer stretch is cut at its longest pause after 10 s."""
     start = 0
     while start < len(words):
-        stop, limit = start + 1, words[start].start + _LONGEST_SECONDS
+        stop = start + 1
+        limit = words[start].start + _LONGEST_SECONDS
         while stop < len(words) and words[stop].end <= limit:
             stop += 1
         if stop < len(words):
@@ -227,9 +246,10 @@ def _utterances(words: list[_Interval]) -> Iterator[_Interval]:
 def _read_tiers(path: str) -> list[_Tier]:
     content = lines.read_start(path, problems.MAX_JSON_ARRAY_CHARACTERS)
     lines.check_decoded(path, 1, content)
-    content = (
-        "\n".join(filter(str.strip, re.split(r"[\r\n]+", content))).replace('"TextGrid"', '"TextGrid"\n', 1) + "\n"
-    )
+    # praatio counts lines, so it needs Praat's own layout: line feeds, and a blank line only after the file's head.
+    filled = filter(str.strip, re.split(r"[\r\n]+", content))
+    content = "\n".join(filled) + "\n"
+    content = content.replace('"TextGrid"', '"TextGrid"\n', 1)
     advice = 'Open it in Praat, and choose "Save as text file".'
     try:
         parsed = textgrid_io.parseTextgridStr(content, includeEmptyIntervals=True)["tiers"]
@@ -239,7 +259,9 @@ def _read_tiers(path: str) -> list[_Tier]:
     # praatio stops at a damaged interval without a word, and drops the sign of a negative time.
     headers = _INTERVAL_COUNT.findall(content)
     sizes = [len(tier["entries"]) for tier in parsed if tier["class"] == "IntervalTier"]
-    if sizes != [int(size) for _, size in headers] or _TIER_COUNT.findall(content)[:1] != [str(len(parsed))]:
+    announced_sizes = [int(size) for _, size in headers]
+    announced_tiers = _TIER_COUNT.findall(content)[:1]
+    if sizes != announced_sizes or announced_tiers != [str(len(parsed))]:
         raise UserError(f"{path} does not hold the tiers and intervals that it announces, so it is damaged. {advice}")
     if any(re.match(r"-[0.]*[1-9]", start) for start, _ in headers):
         raise UserError(f"{path} starts before 0 s, where no recording does. Shift its times in Praat.")
@@ -247,12 +269,16 @@ def _read_tiers(path: str) -> list[_Tier]:
 
 
 def _tier(name: str, entries: list[tuple[str, str, str]]) -> _Tier:
-    numbered = zip(entries, itertools.count(1))
-    intervals = [_Interval(float(start), float(end), " ".join(text.split()), i) for (start, end, text), i in numbered]
-    intervals = [interval for interval in intervals if interval.text not in _SILENCE]
-    if not (match := _TIER_NAME.fullmatch(name.strip()[:200])):
+    intervals = []
+    for number, (start, end, text) in enumerate(entries, 1):
+        interval = _Interval(float(start), float(end), " ".join(text.split()), number)
+        if interval.text not in _SILENCE:
+            intervals.append(interval)
+    match = _TIER_NAME.fullmatch(name.strip()[:200])
+    if match is None:
         return _Tier(name, "speaker", name or None, intervals)
     kind = next(kind for kind in _KINDS if match[kind])
-    if kind == "words" and 2 * sum(" " in interval.text for interval in intervals) >= len(intervals):
+    phrases = sum(" " in interval.text for interval in intervals)
+    if kind == "words" and 2 * phrases >= len(intervals):
         kind = "utterances"
     return _Tier(name, kind, match["speaker"], intervals)

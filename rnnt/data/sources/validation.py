@@ -1,4 +1,4 @@
-"""The checks that turn rows into utterances without decoding audio: fields, duplicates and overlaps."""
+"""The checks that turn rows into utterances without decoding audio: files, times, duplicates and overlaps."""
 
 import functools
 import logging
@@ -18,23 +18,17 @@ from rnnt.data.corpus import Corpus, Utterance
 from rnnt.data.problems import BadRow, Problem
 from rnnt.data.row_audio import RowAudio
 from rnnt.data.sources.audio_paths import Located, Locator, split_kind
-from rnnt.data.sources.fields import (
-    Row,
-    Rows,
-    find_fields,
-    is_loose_pair,
-    is_time,
-    looks_like_time,
-    pick_extras,
-    simplify,
-)
+from rnnt.data.sources.fields import Row, Rows, find_fields, pick_extras, simplify, suggests_time
 from rnnt.system import files, parallel
-from rnnt.system.cache import Cache
+from rnnt.system.cache import Measurements
 
 _log = logging.getLogger(__name__)
 
-
+_BLOCK_ROWS = 1024
+_REMEMBERED_FILES = 4096
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_SPLIT_COLUMNS = ("split", "set", "subset", "partition")
+_ALL_CHANNELS = -1
 
 
 class RowChecker:
@@ -47,20 +41,28 @@ class RowChecker:
         columns: The extra columns to pick, or None for all.
     """
 
-    def __init__(self, folder: str, audio_root: str | None, durations: Cache, columns: Sequence[str] | None) -> None:
+    def __init__(
+        self, folder: str, audio_root: str | None, durations: Measurements, columns: Sequence[str] | None
+    ) -> None:
         self._locator = Locator(folder, audio_root)
-        self._remote = files.is_remote(folder) or files.is_remote(audio_root or "")
-        self._durations, self._columns = durations, columns
-        self._file_seconds = functools.lru_cache(maxsize=1 << 12)(self._measure)
-        self._rate = functools.lru_cache(maxsize=1 << 12)(_sample_rate)
-        self._channels = functools.lru_cache(maxsize=1 << 12)(lambda path: audio.read_header(path).channels)
+        self._is_remote = files.is_remote(folder) or files.is_remote(audio_root or "")
+        self._durations = durations
+        self._columns = columns
+        remember = functools.lru_cache(maxsize=_REMEMBERED_FILES)
+        self._file_seconds = remember(self._measure)
+        self._rate = remember(_sample_rate)
+        self._channels = remember(_channel_count)
 
     def check(self, rows: Rows) -> Iterator[Utterance | Problem]:
         """Yields one result for each row. An utterance's id is empty where its row gives none."""
-        for block in parallel.blocks(watch_unused(watch_overlaps(rows), self._columns or ()), 1024):
+        rows = _warn_of_overlaps(rows)
+        rows = _warn_of_unused_columns(rows, self._columns or ())
+        for block in parallel.blocks(rows, _BLOCK_ROWS):
             # Threads hide the wait for headers and for remote storage, but would slow a local `stat` down.
-            waits = self._remote or any(isinstance(row, Row) and row.audio and row.duration is None for row in block)
-            yield from (parallel.thread_map if waits and len(block) > 1 else map)(self._check, block)
+            if len(block) > 1 and (self._is_remote or any(map(_needs_measuring, block))):
+                yield from parallel.thread_map(self._check, block)
+            else:
+                yield from map(self._check, block)
 
     def _check(self, row: Row | Problem) -> Utterance | Problem:
         if isinstance(row, Problem):
@@ -75,9 +77,14 @@ class RowChecker:
         path = recording.path if isinstance(recording, Located) else ""
         if row.in_samples:
             row = self._in_seconds(row, recording)
-        duration = self._seconds_after(recording, row.offset or 0.0) if row.duration is None else row.duration
-        offset = None if row.duration is None and not row.offset else row.offset
-        channel = None if row.channel_if_several and self._channels(path) == 1 else row.channel
+        offset = row.offset
+        duration = row.duration
+        if duration is None:
+            duration = self._seconds_after(recording, offset or 0.0)
+            offset = offset or None
+        channel = row.channel
+        if row.channel_if_several and self._channels(path) == 1:
+            channel = None
         extras = pick_extras(row.columns, row.speaker, self._columns)
         utterance = Utterance(
             row.id or "", path, duration, row.text, offset, channel, row.speaker, row.origin, row.record, extras,
@@ -85,15 +92,16 @@ class RowChecker:
         )  # fmt: skip
         if offset or row.row_audio or row.in_samples:  # Segments share their recordings, so this opens few files.
             audio.check_span(utterance, self._seconds(recording))
-        _check_plausible(utterance)
+        _check_limits(utterance)
         return utterance
 
     def _in_seconds(self, row: Row, recording: Located | RowAudio) -> Row:
         """Converts times that count samples. Those that span the whole recording make no segment."""
         rate = self._rate(recording)
-        offset, duration = (None if count is None else count / rate for count in (row.offset, row.duration))
+        offset = None if row.offset is None else row.offset / rate
+        duration = None if row.duration is None else row.duration / rate
         if not offset and duration and abs(duration - self._seconds(recording)) < 2 / rate:
-            offset = duration = None
+            return row._replace(offset=None, duration=None)
         return row._replace(offset=offset, duration=duration)
 
     def _find_file(self, written: str) -> Located:
@@ -113,53 +121,70 @@ class RowChecker:
         return round(seconds - offset, 9) if offset else seconds
 
     def _measure(self, file: Located) -> float:
-        return self._durations.get((file, audio.READER_VERSION), lambda: audio.read_header(file.path).seconds)
+        return self._durations.get(file, lambda: audio.read_header(file.path).seconds)
+
+
+def _needs_measuring(row: Row | Problem) -> bool:
+    return isinstance(row, Row) and row.duration is None and row.audio != ""
 
 
 def _sample_rate(recording: Located | RowAudio) -> int:
-    path, row_audio = (recording.path, None) if isinstance(recording, Located) else ("", recording)
-    return audio.read_native(Utterance("", path, duration=0.01, text="", offset=0.0, row_audio=row_audio))[1]
+    probe = Utterance("", "", duration=0.01, text="", offset=0.0)
+    if isinstance(recording, Located):
+        probe = probe._replace(audio_filepath=recording.path)
+    else:
+        probe = probe._replace(row_audio=recording)
+    return audio.read_native(probe)[1]
 
 
-def _check_plausible(utterance: Utterance) -> None:
-    duration, text = utterance.duration, utterance.text
+def _channel_count(path: str) -> int:
+    return audio.read_header(path).channels
+
+
+def _check_limits(utterance: Utterance) -> None:
+    duration = utterance.duration
+    text = utterance.text
     if not duration:
         raise BadRow("wrong duration", "the duration is 0. Give the true one, or none to have it measured.")
     if duration > problems.MAX_CLIP_SECONDS:
-        limit = f"{problems.MAX_CLIP_SECONDS // 3600} hours"
-        raise BadRow("over a limit", f"the clip lasts {duration:,.0f} s, and the limit is {limit}. Cut it up.")
-    if len(text) > problems.FREE_CHARACTERS + problems.MAX_CHARACTERS_PER_SECOND * duration:
-        raise BadRow("long transcript", f"nobody says {len(text):,} characters in {duration:.2f} s: {text!r:.60}")
+        hours = problems.MAX_CLIP_SECONDS // 3600
+        raise BadRow("over a limit", f"the clip lasts {duration:,.0f} s, and the limit is {hours} hours. Cut it up.")
+    most_characters = problems.FREE_CHARACTERS + problems.MAX_CHARACTERS_PER_SECOND * duration
+    if len(text) > most_characters:
+        raise BadRow(
+            "long transcript",
+            f"the transcript has {len(text):,} characters for {duration:.2f} s of audio; the limit is "
+            f"{int(most_characters):,}. Check the row's duration.",
+        )
     if not text.isascii() and _SURROGATE.search(text):
         raise BadRow("malformed row", f"the text holds half of a surrogate pair: {text!a:.60}")
 
 
-_SPLIT_COLUMNS = ("split", "set", "subset", "partition")
-_MOST_LAYOUTS = 100
+# Columns that are not used, but perhaps should be.
 
 
-def watch_unused(rows: Rows, wanted: Iterable[str]) -> Rows:
+def _warn_of_unused_columns(rows: Rows, wanted: Iterable[str]) -> Rows:
     """Passes `rows` on, and warns once of each unused column of times, and of rows that belong to several splits.
 
     Args:
         wanted: The extra columns that were asked for by name, which are therefore used.
     """
-    layouts: dict[tuple[str, ...], list[str]] = {}
     settled = set(map(simplify, wanted))
-    in_column, in_path = _Splits(), _Splits()
+    splits_in_column = _Splits()
+    splits_in_path = _Splits()
     for row in rows:
-        if not isinstance(row, Problem) and row.columns and not row.record:
-            if (names := tuple(row.columns)) not in layouts and len(layouts) < _MOST_LAYOUTS:
-                layouts[names] = _suspects(names)
-            for name in layouts.get(names, ()):
-                if (simple := simplify(name)) in settled:
+        if isinstance(row, Row) and row.columns and not row.record:
+            for name in _suspect_columns(tuple(row.columns)):
+                simple = simplify(name)
+                if simple in settled:
                     continue
                 if simple in _SPLIT_COLUMNS:
-                    in_column.add(str(row.columns[name]), f"the column {name!r}", row.origin)
-                elif _warns_of_time(row, name):
+                    splits_in_column.add(str(row.columns[name]), f"the column {name!r}", row.origin)
+                elif _may_be_time(row.columns[name]):
+                    _warn_of_time(row, name)
                     settled.add(simple)
             if "/" in row.audio:
-                in_path.add(row.audio.partition("/")[0], "the audio's folder", row.origin)
+                splits_in_path.add(row.audio.partition("/")[0], "the audio's folder", row.origin)
         yield row
 
 
@@ -179,27 +204,30 @@ class _Splits:
                 )  # fmt: skip
 
 
-def _suspects(names: tuple[str, ...]) -> list[str]:
+@functools.lru_cache(maxsize=256)
+def _suspect_columns(names: tuple[str, ...]) -> list[str]:
     used = set(find_fields(names).values())
-    others = (name for position, name in enumerate(names) if position not in used)
-    return [name for name in others if simplify(name) in _SPLIT_COLUMNS or looks_like_time(name, simplify(name))]
+    unused = [name for position, name in enumerate(names) if position not in used]
+    return [name for name in unused if simplify(name) in _SPLIT_COLUMNS or suggests_time(name)]
 
 
-def _warns_of_time(row: Row, name: str) -> bool:
-    value = row.columns[name]
-    has_digit = any(map(str.isdigit, value)) if isinstance(value, str) else value is not None
-    if not has_digit or (is_loose_pair(simplify(name)) and not is_time(value)):
-        return False
-    read = "the whole file is read" if row.offset is None else "the row's other times are used"
+def _may_be_time(value: object) -> bool:
+    return any(map(str.isdigit, value)) if isinstance(value, str) else value is not None
+
+
+def _warn_of_time(row: Row, name: str) -> None:
+    effect = "the whole file is read" if row.offset is None else "the row's other times are used"
     _log.warning(
         "%s: the column %r looks like a time, but is not used: %s. A segment's times are named start and end, "
-        "with any unit as in start_ms.", row.origin, name, read,
+        "with any unit as in start_ms.", row.origin, name, effect,
     )  # fmt: skip
-    return True
 
 
-def distinct_corpus(utterances: Iterable[tuple[int, Utterance]], problems: list[Problem]) -> tuple[Corpus, np.ndarray]:
-    """Collects utterances, each given with the number of its file, and adds their duplicates to `problems`.
+# Duplicates.
+
+
+def distinct_corpus(utterances: Iterable[tuple[int, Utterance]], found: list[Problem]) -> tuple[Corpus, np.ndarray]:
+    """Collects utterances, each given with the number of its file, and adds their duplicates to `found`.
 
     The same audio twice is a duplicate, and so is an id that one file gives twice. An empty id is made from the name
     of the audio file. Ids that clash only because of that, or across files, are told apart as "a", "a~2", "a~3".
@@ -207,29 +235,40 @@ def distinct_corpus(utterances: Iterable[tuple[int, Utterance]], problems: list[
     Returns:
         The corpus, and [N] the file number of each of its utterances.
     """
-    # Only hashes are kept for every row. The few rows whose hashes meet are then compared in full.
-    file_numbers, given, id_hashes, audio_hashes = array("i"), array("b"), array("q"), array("q")
+    # Only hashes are kept for every row. The few rows whose hashes collide are then compared in full.
+    file_numbers = array("i")
+    has_own_id = array("b")
+    id_hashes = array("q")
+    audio_hashes = array("q")
 
-    def named() -> Iterator[Utterance]:
+    def with_ids() -> Iterator[Utterance]:
         for file_number, utterance in utterances:
             file_numbers.append(file_number)
-            given.append(bool(utterance.id))
-            result = utterance if utterance.id else Utterance(_make_id(utterance), *utterance[1:])
-            id_hashes.append(hash(result.id))
-            audio_hashes.append(hash(_listed_audio(result)))
-            yield result
+            has_own_id.append(bool(utterance.id))
+            if not utterance.id:
+                utterance = Utterance(_make_id(utterance), *utterance[1:])  # Faster than `_replace`.
+            id_hashes.append(hash(utterance.id))
+            audio_hashes.append(hash(_listed_audio(utterance)))
+            yield utterance
 
-    corpus = Corpus(named())
+    corpus = Corpus(with_ids())
     distinct = np.ones(len(corpus), bool)
-    for row, first in _repeats(_clashing(audio_hashes), lambda row: _listed_audio(corpus[row])):
+    for row, first in _repeats(_colliding(audio_hashes), lambda row: _listed_audio(corpus[row])):
         distinct[row] = False
-        problems.append(_duplicate(corpus[row], f"this audio of {corpus[row].audio_filepath}", corpus[first]))
-    clashing = [row for row in _clashing(id_hashes) if distinct[row]]
-    for row, first in _repeats((r for r in clashing if given[r]), lambda row: (file_numbers[row], corpus[row].id)):
+        message = (
+            f"this audio of {corpus[row].audio_filepath} is already listed at {corpus[first].origin}. "
+            "If the rows are segments of it, name the columns of their times start and end."
+        )
+        found.append(Problem(corpus[row].origin, "duplicate", message))
+
+    colliding = [row for row in _colliding(id_hashes) if distinct[row]]
+    with_own_id = [row for row in colliding if has_own_id[row]]
+    for row, first in _repeats(with_own_id, lambda row: (file_numbers[row], corpus[row].id)):
         distinct[row] = False
-        problems.append(_duplicate(corpus[row], f"the id {corpus[row].id!r}", corpus[first]))
-    if new_ids := _tell_apart(corpus, [row for row in clashing if distinct[row]]):
-        corpus = Corpus(u._replace(id=new_ids[row]) if row in new_ids else u for row, u in enumerate(corpus))
+        message = f"the id {corpus[row].id!r} is already listed at {corpus[first].origin}."
+        found.append(Problem(corpus[row].origin, "duplicate", message))
+
+    corpus = _with_unique_ids(corpus, [row for row in colliding if distinct[row]])
     return corpus.select(distinct), np.asarray(file_numbers)[distinct]
 
 
@@ -240,109 +279,132 @@ def _listed_audio(utterance: Utterance) -> Hashable:
 
 def _make_id(utterance: Utterance) -> str:
     name = os.path.splitext(utterance.audio_filepath.rpartition("/")[2])[0]
-    start = f"-{utterance.offset:.3f}" if utterance.offset else ""
-    return name + start + ("" if utterance.channel is None else f"-ch{utterance.channel}")
+    if utterance.offset:
+        name += f"-{utterance.offset:.3f}"
+    if utterance.channel is not None:
+        name += f"-ch{utterance.channel}"
+    return name
 
 
-def _clashing(hashes: "array[int]") -> list[int]:
+def _colliding(hashes: "array[int]") -> list[int]:
     """The rows whose hash is also another row's, in order."""
     values = np.asarray(hashes)
     ordered = np.sort(values)
-    return np.flatnonzero(np.isin(values, ordered[1:][ordered[1:] == ordered[:-1]])).tolist()
+    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+    return np.flatnonzero(np.isin(values, repeated)).tolist()
 
 
 def _repeats(rows: Iterable[int], key: Callable[[int], Hashable]) -> Iterator[tuple[int, int]]:
     """Each row whose key an earlier row has, and the first such row."""
     firsts: dict[Hashable, int] = {}
-    return ((row, first) for row in rows if (first := firsts.setdefault(key(row), row)) != row)
+    for row in rows:
+        first = firsts.setdefault(key(row), row)
+        if first != row:
+            yield row, first
 
 
-def _duplicate(utterance: Utterance, what: str, first: Utterance) -> Problem:
-    return Problem(utterance.origin, "duplicate", f"{what} is already listed at {first.origin}.")
-
-
-def _tell_apart(corpus: Corpus, rows: list[int]) -> dict[int, str]:
-    """A new id for each of `rows` whose id an earlier one has."""
-    taken = set(corpus.ids()) if rows else set()
+def _with_unique_ids(corpus: Corpus, rows: list[int]) -> Corpus:
+    """Gives a new id to each of `rows` whose id an earlier one has."""
+    repeated = [row for row, _ in _repeats(rows, lambda row: corpus[row].id)]
+    if not repeated:
+        return corpus
+    taken = set(corpus.ids())
     suffixes: dict[str, int] = {}
     new_ids = {}
-    for row, _ in _repeats(rows, lambda row: corpus[row].id):
+    for row in repeated:
         name = new_id = corpus[row].id
         while new_id in taken:
             suffixes[name] = suffixes.get(name, 1) + 1
             new_id = f"{name}~{suffixes[name]}"
         new_ids[row] = new_id
-    return new_ids
+    return Corpus(each._replace(id=new_ids[row]) if row in new_ids else each for row, each in enumerate(corpus))
+
+
+# Overlapping speech.
 
 
 class _Span(NamedTuple):
     start: float
     end: float
-    channel: int | None
-    position: int
-    name: str
+    channel: float
+    owner: float
+
+
+class _Timeline:
+    """The segments of a corpus's recordings, held compactly, since there may be millions."""
+
+    def __init__(self) -> None:
+        self._recordings: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
+
+    def add(self, row: Row, owner: int) -> None:
+        """Segments of one `owner` may overlap each other."""
+        start = row.offset or 0.0
+        end = math.inf if row.duration is None else start + row.duration
+        channel = _ALL_CHANNELS if row.channel is None else row.channel
+        self._recordings[row.audio].extend((start, end, channel, owner))
+
+    def overlaps(self) -> Iterator[tuple[str, _Span, _Span]]:
+        """Yields a recording, a span of it, and an earlier span that is still going on in the same channel."""
+        for recording, numbers in self._recordings.items():
+            if len(numbers) == len(_Span._fields):
+                continue
+            spans = map(_Span._make, np.reshape(numbers, (-1, len(_Span._fields))).tolist())
+            last_to_end: dict[float, _Span] = {}  # By channel.
+            for span in sorted(spans):
+                for other in last_to_end.values():
+                    is_long = min(other.end, span.end) - span.start > problems.DURATION_TOLERANCE
+                    if is_long and span.owner != other.owner and _share_a_channel(span, other):
+                        yield recording, span, other
+                if span.end > last_to_end.setdefault(span.channel, span).end:
+                    last_to_end[span.channel] = span
+
+
+def _share_a_channel(one: _Span, other: _Span) -> bool:
+    return one.channel == other.channel or _ALL_CHANNELS in (one.channel, other.channel)
 
 
 def without_overlaps(read: Callable[[], Iterable[Row | Problem]]) -> Rows:
-    """The rows of `read`, which is called twice, with a problem for each that overlaps another on its channel."""
-    by_file = defaultdict(list)
+    """The rows of an annotation, with a problem in the place of each that overlaps another. `read` is called twice."""
+    timeline = _Timeline()
+    names: dict[float, str] = {}
     for position, row in enumerate(read()):
         if isinstance(row, Row):
-            start = row.offset or 0.0
-            end = math.inf if row.duration is None else start + row.duration
-            by_file[row.audio].append(_Span(start, end, row.channel, position, row.id or row.origin))
-    rivals = {position: rival for spans in by_file.values() for position, rival in _rivals(spans).items()}
+            timeline.add(row, owner=position)
+            names[position] = row.id or row.origin
+    overlapped = {}
+    for _, span, other in timeline.overlaps():
+        overlapped[span.owner] = other
+        overlapped[other.owner] = span
     for position, row in enumerate(read()):
-        if rival := rivals.get(position):
-            yield Problem(
-                row.origin,
-                "overlapping speech",
-                f"the segment overlaps {rival.name!r} ({rival.start:g} s to {rival.end:g} s) on the same channel, "
-                "so its audio holds words that its text lacks. Give each its own channel, or merge the two.",
-            )
-        else:
+        if position not in overlapped:
             yield row
+            continue
+        other = overlapped[position]
+        yield Problem(
+            row.origin,
+            "overlapping speech",
+            f"the segment overlaps {names[other.owner]!r} ({other.start:g} s to {other.end:g} s) on the same channel, "
+            "so its audio holds words that its text lacks. Give each its own channel, or merge the two.",
+        )
 
 
-def watch_overlaps(rows: Rows) -> Rows:
-    """Passes `rows` on, and then warns if segments of one channel overlap, unless they are known to be one speaker's.
+def _warn_of_overlaps(rows: Rows) -> Rows:
+    """Passes `rows` on, and then warns if segments overlap, unless they are known to be one speaker's.
 
     In a list of utterances an overlap may be meant, as in the test sets of meetings, so it makes no bad row.
     """
-    tracks: defaultdict[tuple[str, int | None], array[float]] = defaultdict(lambda: array("d"))
-    speakers: dict[str | None, float] = {None: math.nan}
-    for row in rows:
+    timeline = _Timeline()
+    first_rows: dict[str, int] = {}  # By speaker.
+    for position, row in enumerate(rows):
         if isinstance(row, Row) and row.offset is not None and row.duration and row.audio and not row.in_samples:
-            speaker = speakers.setdefault(row.speaker, len(speakers))
-            tracks[row.audio, row.channel].extend((row.offset, row.offset + row.duration, speaker))
+            owner = first_rows.setdefault(row.speaker, position) if row.speaker else position
+            timeline.add(row, owner)
         yield row
-    found = [(audio, start) for (audio, _), spans in tracks.items() if len(spans) > 3 for start in _crosstalk(spans)]
-    if found:
+    overlaps = timeline.overlaps()
+    if first := next(overlaps, None):
+        recording, span, _ = first
+        count = 1 + sum(1 for _ in overlaps)
         _log.warning(
-            "%s: segments overlap on one channel at %g s (%d overlap%s in all), so their audio may hold words that "
-            "their text lacks. If each speaker has a channel, give it.", *found[0], len(found), "s" * (len(found) > 1),
+            "%s: segments overlap on one channel at %g s (%s in all), so their audio may hold words that their text "
+            "lacks. If each speaker has a channel, give it.", recording, span.start, problems.counted(count, "overlap"),
         )  # fmt: skip
-
-
-def _crosstalk(spans: "array[float]") -> list[float]:
-    """The start of each (start, end, speaker) that begins before another speaker's has ended."""
-    found, reach, holder = [], 0.0, math.nan
-    for start, end, speaker in sorted(np.reshape(spans, (-1, 3)).tolist()):
-        if speaker != holder and min(reach, end) - start > problems.DURATION_TOLERANCE:
-            found.append(start)
-        if end > reach:
-            reach, holder = end, speaker
-    return found
-
-
-def _rivals(spans: list[_Span]) -> dict[int, _Span]:
-    """For the position of each span that overlaps another, one such other. No channel stands for all of them."""
-    rivals: dict[int, _Span] = {}
-    latest: dict[int | None, _Span] = {}
-    for span in sorted(spans, key=lambda span: span.start):
-        for channel, other in latest.items():
-            shared = channel is None or span.channel in (None, channel)
-            if shared and min(other.end, span.end) - span.start > problems.DURATION_TOLERANCE:
-                rivals[span.position], rivals[other.position] = other, span
-        latest[span.channel] = max(latest.get(span.channel, span), span, key=lambda span: span.end)
-    return rivals

@@ -26,7 +26,7 @@ SAMPLES = {
         "a.wav\t1.0\tone\n",
     ],
     "m.json": [
-        '# rows\n[{"path": "a.wav", "text": "one", "offset": 0.1, "duration": 0.5}]',
+        '[{"path": "a.wav", "text": "one", "offset": 0.1, "duration": 0.5}]',
         json.dumps({"id": "c", "start": 0, "channel": [0], "recording": RECORDING, "supervisions": SUPERVISIONS}),
     ],
     "segments": ["u1 a 0.1 0.5\nu2 a 0.5 -1\n"],

@@ -189,17 +189,24 @@ def test_parts_of_one_split_are_one_corpus(tmp_path):
     assert len(list(read_rows(str(tmp_path)))) == 3
 
 
-def test_a_json_array_may_have_comments_and_keeps_its_line_numbers(tmp_path):
+@pytest.mark.parametrize(
+    ("rows", "line"),
+    [
+        (["# exported [today]", "[", '{"path": "a.wav", "text": "x"}', "]"], 1),
+        (["[", '{"path": "a.wav", "text": "x"},', "  // gone", "]"], 3),
+        (["// exported today", '{"path": "a.wav", "text": "x"}'], 1),
+    ],
+)
+def test_a_comment_in_json_is_refused_with_its_line(tmp_path, rows, line):
     write_audio(tmp_path / "a.wav")
-    rows = [
-        "# exported [today]",
-        "[",
-        '{"path": "a.wav", "text": "# x"},',
-        "  // gone",
-        '{"path": "b.wav", "text": "y"}]',
-    ]
-    assert faults(write_lines(tmp_path / "m.json", rows)) == [("m.json, line 5", "missing audio")]
-    assert load_corpus(tmp_path / "m.json", skip_bad=True)[0].text == "# x"
+    with pytest.raises(UserError, match=f"line {line}: JSON has no comments"):
+        load_corpus(write_lines(tmp_path / "list.dat", rows))
+
+
+def test_a_transcript_that_starts_like_a_comment_is_text(tmp_path):
+    write_audio(tmp_path / "a.wav")
+    rows = ["[", '{"path": "a.wav", "text":', '"# x"}]']
+    assert load_corpus(write_lines(tmp_path / "m.json", rows))[0].text == "# x"
 
 
 def test_the_bad_lines_of_an_mls_folder_are_named(tmp_path):

@@ -1,4 +1,5 @@
 import csv
+import logging
 
 import pytest
 
@@ -107,6 +108,7 @@ def test_start_and_end_make_a_segment(table):
         ("from,to", "0:00.4,0:01.2"),
         ("start_sample,end_sample", "6400,19200"),
         ("sample_start,sample_end,sample_rate", "3200,9600,8000"),
+        ("from,to,start_ms,end_ms", "en,de,400,1200"),
         ("start_frame,start_ms,dur", "40,400,0.8"),
     ],
 )
@@ -129,6 +131,7 @@ def test_times_under_other_names_and_units(table, names, times):
         ("start_sample,end_sample", "0,99999", "is 1.50 s long, but the row asks for"),
         ("start,end", ",0.8", "but 'start' is empty"),
         ("start_ms,end_ms", "400,", "but 'end_ms' is empty"),
+        ("from,to", "en,de", "the from is 'en'.* If the column holds no times, rename it"),
         ("start,end", "0.4", "only 3 cells for 4 columns"),
     ],
 )
@@ -139,7 +142,7 @@ def test_times_that_cannot_be_read_are_refused(table, names, cells, message):
 
 @pytest.mark.parametrize(
     ("name", "cell"),
-    [("timestamp", "0:01"), ("cueStart", "0.4"), ("length", "3"), ("to", "1"), ("Début", "1"), ("time1", "1")],
+    [("timestamp", "0:01"), ("cueStart", "0.4"), ("length", "3"), ("to", "1"), ("time1", "1")],
 )
 def test_an_unused_time_is_told_once(table, name, cell, caplog):
     corpus = load_corpus(write_lines(table, [f"path,text,{name}", f"a.wav,one,{cell}", f"b.wav,two,{cell}"]))
@@ -148,7 +151,8 @@ def test_an_unused_time_is_told_once(table, name, cell, caplog):
 
 
 def test_other_columns_and_those_asked_for_are_no_times(table, caplog):
-    write_lines(table, ["path,text,from,to,gender,length,segment,segment_id", "a.wav,one,en,de,f,3,Benchmark,7"])
+    caplog.set_level(logging.WARNING, "rnnt")
+    write_lines(table, ["path,text,from,gender,length,segment,segment_id", "a.wav,one,en,f,3,Benchmark,7"])
     assert load_corpus(table, columns=["length"])[0].offset is None and not caplog.text
 
 
@@ -198,10 +202,19 @@ def test_ljspeech_as_other_programs_save_it_and_with_the_header_that_we_advise(t
     assert [(row.audio_filepath, row.text) for row in corpus] == [(paths[0], 'one "one"'), (paths[1], "two")]
 
 
-def test_a_short_row_is_reported_unless_only_its_last_cells_are_trimmed(table, caplog):
-    rows = ["client_id\tpath\tsentence\tup_votes", "s1\ta.wav\tone\t2", "s2\tb.wav\t3", "s3\tc.wav\tyes please"]
-    assert faults(write_lines(table, rows)) == [("t.csv, line 3", "malformed row")]
-    assert "line 4: this row has fewer cells" in caplog.text
+def test_a_short_row_is_a_bad_row_whatever_its_cells_hold(table):
+    rows = ["client_id\tpath\tsentence\tup_votes", "s1\ta.wav\tone\t", "s2\tb.wav\t3", "s3\tc.wav\tyes please"]
+    assert faults(write_lines(table, rows)) == [(f"t.csv, line {number}", "malformed row") for number in (3, 4)]
+    with pytest.raises(UserError, match=r"line 4: the row has only 3 cells for 4 columns.* Give every column a cell"):
+        load_corpus(table)
+
+
+def test_times_under_unknown_names_are_listed_as_extra_columns_and_their_segments_are_refused(table, caplog):
+    caplog.set_level(logging.INFO, "rnnt")
+    write_lines(table, ["path,text,Début,Fin", "a.wav,one,0,1", "a.wav,two,1,1.5"])
+    with pytest.raises(UserError, match=r"line 3: .* name the columns of their times start and end"):
+        load_corpus(table)
+    assert "no column is named start, so whole files are read. Extra columns: Début, Fin." in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -224,5 +237,5 @@ def test_the_last_of_three_unnamed_columns_is_the_text_only_where_that_is_clear(
     if texts:
         assert list(load_corpus(write_lines(table, rows)).texts()) == texts
     else:
-        with pytest.raises(UserError, match="unclear which column is the transcript"):
+        with pytest.raises(UserError, match="line 1: it is unclear which column is the transcript"):
             load_corpus(write_lines(table, rows))
