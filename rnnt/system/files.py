@@ -1,10 +1,12 @@
-"""File access for local paths, and for the remote ones that `rnnt.system.files` serves (`gs://`, `s3://`, `ram://`).
+"""Reads and writes files by path: remote ones (`gs://`, `s3://` and so on) through fsspec, and local ones directly.
 
-Local paths take the standard library's route. Both routes fail with `OSError`.
+Every function fails with `OSError`, and a file that is written appears whole or not at all.
 """
 
 import codecs
 import contextlib
+import datetime
+import errno
 import functools
 import glob as local_glob
 import gzip
@@ -12,32 +14,29 @@ import io
 import json
 import os
 import re
-import shutil
 import tempfile
 import uuid
 import zlib
 from collections.abc import Iterator
 from stat import S_ISREG
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO, cast
 
 from rnnt.errors import UserError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _PACKAGE_SCHEME = "rnnt://"
-_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_REMOTE_ROOT = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://[^/]*")
+_BUCKETS = ("gs://", "s3://")  # An object appears whole, and a folder is only a prefix of the objects' names.
+_WEB = ("http://", "https://", "ftp://", "hf://")  # A path in a stranger's config must not start a download.
+_MODIFIED_KEYS = ("mtime", "LastModified", "last_modified", "created")  # Each fsspec client has its own.
+_FIRST_REQUEST_BYTES = 1 << 16
+_MAX_REQUEST_BYTES = 1 << 24
+
 _GZIP_MAGIC = b"\x1f\x8b"
 _BYTE_ORDER_MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),  # First, since one of its marks starts with UTF-16's.
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
-
-
-class Entry(NamedTuple):
-    """What is at a path, its size in bytes, and when it last changed in nanoseconds."""
-
-    is_folder: bool
-    size: int
-    changed: int
 
 
 def resolve(path: str | os.PathLike[str]) -> str:
@@ -50,7 +49,8 @@ def resolve(path: str | os.PathLike[str]) -> str:
 
 def cache_path(kind: str, name: str) -> str:
     """Where a cached file belongs: in the folder `kind` of `$XDG_CACHE_HOME/rnnt`, which may not exist yet."""
-    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rnnt", kind, name)
+    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(root, "rnnt", kind, name)
 
 
 def real_path(path: str) -> str:
@@ -60,18 +60,66 @@ def real_path(path: str) -> str:
 
 def is_remote(path: str) -> bool:
     """Whether a path starts with a scheme, such as `gs://`."""
-    return _SCHEME.match(path) is not None
+    return _REMOTE_ROOT.match(path) is not None
+
+
+def exists(path: str) -> bool:
+    """Whether there is a file or a folder at `path`."""
+    return _remote_type(path) is not None if is_remote(path) else os.path.exists(path)
+
+
+def is_dir(path: str) -> bool:
+    """Whether there is a folder at `path`."""
+    return _remote_type(path) == "directory" if is_remote(path) else os.path.isdir(path)
+
+
+def size(path: str) -> int:
+    """The size of a file in bytes."""
+    return _call("info", path)["size"] if is_remote(path) else os.path.getsize(path)
+
+
+def stat(path: str) -> tuple[int, int]:
+    """The size of a file, and when it last changed in nanoseconds. A folder, a pipe or a device is an error."""
+    if is_remote(path):
+        info = _call("info", path)
+        if info["type"] != "directory":
+            time = next(filter(None, map(info.get, _MODIFIED_KEYS)), 0)
+            seconds = time.timestamp() if isinstance(time, datetime.datetime) else time
+            return info["size"], round(seconds * 1e9)
+    else:
+        status = os.stat(path)
+        if S_ISREG(status.st_mode):
+            return status.st_size, status.st_mtime_ns
+    raise OSError(errno.EINVAL, "Not a regular file", path)
+
+
+def list_dir(path: str) -> list[str]:
+    """The sorted names in a folder."""
+    if not is_remote(path):
+        return sorted(os.listdir(path))
+    folder = _key(path)
+    keys = {key.strip("/") for key in _call("ls", path, detail=False)}
+    keys.discard(folder)  # Other tools mark a folder with an empty object of its own name.
+    return sorted(key.removeprefix(folder).lstrip("/") for key in keys)
+
+
+def glob(pattern: str) -> list[str]:
+    """The sorted paths that match a pattern, in which `**` matches any depth of folders."""
+    if not is_remote(pattern):
+        return sorted(local_glob.glob(pattern, recursive=True))
+    root = pattern.rstrip("/").removesuffix(_key(pattern))
+    return sorted(root + key.lstrip("/") for key in _call("glob", pattern))
 
 
 def open_binary(path: str) -> BinaryIO:
     """Opens a file for reading and seeking."""
-    return io.BufferedReader(RemoteReader(path)) if is_remote(path) else open(path, "rb")
+    return io.BufferedReader(_RemoteReader(path)) if is_remote(path) else open(path, "rb")
 
 
 def read_bytes(path: str) -> bytes:
     """Returns the whole content of a file."""
     if is_remote(path):
-        return store_of(path).read_all(path)
+        return _call("cat_file", path)
     with open(path, "rb") as file:
         return file.read()
 
@@ -79,7 +127,7 @@ def read_bytes(path: str) -> bytes:
 def read_range(path: str, start: int, count: int) -> bytes:
     """Returns `count` bytes from `start` on. From remote storage that is one request, for just those."""
     if is_remote(path):
-        return store_of(path).read(path, start, count) if count else b""
+        return _call("cat_file", path, start=start, end=start + count) if count else b""
     with open(path, "rb") as file:
         file.seek(start)
         return file.read(count)
@@ -128,16 +176,65 @@ def replacing(path: str) -> Iterator[BinaryIO]:
         with tempfile.NamedTemporaryFile(prefix="rnnt-") as local:
             yield cast(BinaryIO, local)
             local.flush()
-            store_of(path).upload(local.name, path)
+            _upload_file(local.name, path)
         return
-    temporary = f"{path}.{uuid.uuid4().hex[:8]}.partial"
-    try:
-        with open(temporary, "wb") as file:
+    with _partial(path) as partial:
+        with open(partial, "wb") as file:
             yield file
-        sync(temporary)
-        os.replace(temporary, path)
+        sync(partial)
+        os.replace(partial, path)
+
+
+@contextlib.contextmanager
+def _partial(path: str) -> Iterator[str]:
+    """A temporary name beside `path`, for a file that is then renamed."""
+    partial = f"{path}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        yield partial
     finally:
-        remove(temporary)
+        remove(partial)
+
+
+def write(path: str, content: str | bytes) -> None:
+    """Writes a whole file atomically."""
+    with replacing(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+def append(path: str, text: str) -> None:
+    """Adds UTF-8 text to the end of a file, which is made if it is missing. A remote file is written anew."""
+    content = text.encode()
+    if is_remote(path):
+        with contextlib.suppress(FileNotFoundError):
+            content = read_bytes(path) + content
+        write(path, content)
+    else:
+        with open(path, "ab") as file:
+            file.write(content)
+
+
+def sync(path: str) -> None:
+    """Returns once a written file would survive a power cut. Object stores promise that on closing."""
+    if not is_remote(path):
+        with open(path, "rb+") as file:
+            os.fsync(file.fileno())
+
+
+def make_dirs(path: str) -> None:
+    """Makes a folder and those above it, unless they exist."""
+    if not is_remote(path):
+        os.makedirs(path, exist_ok=True)
+    elif not path.startswith(_BUCKETS):  # Their clients would create a misspelt bucket.
+        _call("makedirs", path, exist_ok=True)
+
+
+def remove(path: str) -> None:
+    """Removes a file, if it is there."""
+    with contextlib.suppress(FileNotFoundError):
+        if is_remote(path):
+            _call("rm_file", path)
+        else:
+            os.remove(path)
 
 
 @contextlib.contextmanager
@@ -151,14 +248,6 @@ def staging(folder: str) -> Iterator[str]:
         upload(local, folder)
 
 
-def upload(local: str, folder: str) -> None:
-    """Copies all that is in a local folder into a remote one."""
-    for parent, _, names in os.walk(local):
-        make_dirs(target := folder.rstrip("/") + parent.removeprefix(local))
-        for name in sorted(names):
-            store_of(folder).upload(os.path.join(parent, name), f"{target}/{name}")
-
-
 @contextlib.contextmanager
 def local_copy(folder: str) -> Iterator[str]:
     """For a library that reads only local files. Yields `folder`, or for a remote one a temporary copy of it."""
@@ -166,263 +255,119 @@ def local_copy(folder: str) -> Iterator[str]:
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix="rnnt-") as local:
-        _download(folder, local)
+        _download_folder(folder, local)
         yield local
 
 
-def _download(folder: str, local: str) -> None:
-    for name in set(list_dir(folder)) - {"", ".", ".."}:  # An object's name may hold anything.
-        source, target = os.path.join(folder, name), os.path.join(local, name)
+def upload(local: str, folder: str) -> None:
+    """Copies all that is in a local folder into a remote one."""
+    for parent, _, names in os.walk(local):
+        target = folder.rstrip("/") + parent.removeprefix(local)
+        make_dirs(target)
+        for name in sorted(names):
+            _upload_file(os.path.join(parent, name), f"{target}/{name}")
+
+
+def _upload_file(local: str, path: str) -> None:
+    if path.startswith(_BUCKETS):
+        _call("put_file", local, path)
+        return
+    with _partial(path) as partial:
+        _call("put_file", local, partial)
+        # In memory a copy is atomic, and `mv` would take a name with brackets for a pattern.
+        _call("cp_file" if _url(path).startswith("memory://") else "mv", partial, path)
+
+
+def download(path: str, local: str) -> None:
+    """Copies a remote file to a local path."""
+    _call("get_file", path, local)
+
+
+def _download_folder(folder: str, local: str) -> None:
+    for name in list_dir(folder):
+        if name in ("", ".", ".."):  # An object's name may hold anything.
+            continue
+        source = os.path.join(folder, name)
+        target = os.path.join(local, name)
         if is_dir(source):
             os.mkdir(target)
-            _download(source, target)
+            _download_folder(source, target)
         else:
-            with open_binary(source) as remote, open(target, "wb") as file:
-                shutil.copyfileobj(remote, file)
-
-
-def write(path: str, content: str | bytes) -> None:
-    """Writes a whole file atomically."""
-    with replacing(path) as file:
-        file.write(content.encode() if isinstance(content, str) else content)
-
-
-def append(path: str, text: str) -> None:
-    """Adds UTF-8 text to the end of a file, which is made if it is missing."""
-    if is_remote(path):
-        store_of(path).append(path, text.encode())
-    else:
-        with open(path, "ab") as file:
-            file.write(text.encode())
-
-
-def sync(path: str) -> None:
-    """Returns once a written file would survive a power cut. Object stores promise that on closing."""
-    if not is_remote(path):
-        with open(path, "rb+") as file:
-            os.fsync(file.fileno())
-
-
-def _remote_entry(path: str) -> Entry | None:
-    try:
-        return store_of(path).stat(path)
-    except FileNotFoundError:
-        return None
-
-
-def exists(path: str) -> bool:
-    """Whether there is a file or a folder at `path`."""
-    return _remote_entry(path) is not None if is_remote(path) else os.path.exists(path)
-
-
-def is_dir(path: str) -> bool:
-    """Whether there is a folder at `path`."""
-    if is_remote(path):
-        return (entry := _remote_entry(path)) is not None and entry.is_folder
-    return os.path.isdir(path)
-
-
-def size(path: str) -> int:
-    """The size of a file in bytes."""
-    return store_of(path).stat(path).size if is_remote(path) else os.path.getsize(path)
-
-
-def stat(path: str) -> tuple[int, int]:
-    """The size of a file, and when it last changed in nanoseconds. A folder, a pipe or a device is an error."""
-    if is_remote(path):
-        remote = store_of(path).stat(path)
-        regular, result = not remote.is_folder, (remote.size, remote.changed)
-    else:
-        local = os.stat(path)
-        regular, result = S_ISREG(local.st_mode), (local.st_size, local.st_mtime_ns)
-    if not regular:
-        raise OSError(22, "Not a regular file", path)
-    return result
-
-
-def list_dir(path: str) -> list[str]:
-    """The sorted names in a folder."""
-    names = store_of(path).list_dir(path) if is_remote(path) else os.listdir(path)
-    return sorted({name.strip("/") for name in names})
-
-
-def glob(pattern: str) -> list[str]:
-    """The sorted paths that match a pattern. In a local one, `**` matches any depth of folders."""
-    paths = store_of(pattern).glob(pattern) if is_remote(pattern) else local_glob.glob(pattern, recursive=True)
-    return sorted(paths)
-
-
-def make_dirs(path: str) -> None:
-    """Makes a folder and those above it, unless they exist."""
-    if is_remote(path):
-        store_of(path).make_dirs(path)
-    else:
-        os.makedirs(path, exist_ok=True)
-
-
-def remove(path: str) -> None:
-    """Removes a file, if it is there."""
-    with contextlib.suppress(FileNotFoundError):
-        if is_remote(path):
-            store_of(path).remove(path)
-        else:
-            os.remove(path)
-
-
-_CLIENTS = {"gs": "gcsfs", "s3": "s3fs"}
+            download(source, target)
 
 
 @contextlib.contextmanager
 def as_os_error(path: str) -> Iterator[None]:
-    """Turns TensorFlow's file errors into the standard library's."""
+    """Turns the errors of TensorFlow's own writers into the standard library's."""
     import tensorflow as tf
 
     try:
         yield
-    except tf.errors.NotFoundError as error:
-        raise FileNotFoundError(2, "No such file or directory", path) from error
     except tf.errors.OpError as error:
         raise OSError(f"{path}: {error.message}") from error
 
 
-class ObjectStore:
-    """Buckets. An object appears whole or not at all, and a folder is only the start of some objects' names."""
-
-    def __init__(self, scheme: str) -> None:
-        import fsspec
-
-        self._scheme = scheme
-        try:
-            self._client = fsspec.filesystem(scheme, use_listings_cache=False)  # Other processes write there too.
-        except ImportError as error:
-            raise UserError(f"{scheme}:// needs a package that is missing: pip install {_CLIENTS[scheme]}") from error
-
-    def read(self, path: str, start: int, size: int) -> bytes:
-        return self._call("cat_file", path, start=start, end=start + size)
-
-    def read_all(self, path: str) -> bytes:
-        return self._call("cat_file", path)
-
-    def upload(self, local: str, path: str) -> None:
-        with self._explained(path):
-            self._client.put_file(local, path)
-
-    def append(self, path: str, content: bytes) -> None:
-        """An object cannot grow, so it is written anew."""
-        with contextlib.suppress(FileNotFoundError):
-            content = self.read_all(path) + content
-        self._call("pipe_file", path, content)
-
-    def stat(self, path: str) -> Entry:
-        found = self._call("info", path)
-        changed = found.get("mtime") or found.get("LastModified")  # As each client names it. A folder has none.
-        return Entry(found["type"] == "directory", found["size"], round(changed.timestamp() * 1e9) if changed else 0)
-
-    def list_dir(self, path: str) -> list[str]:
-        folder = path.partition("://")[2].rstrip("/")
-        # Other tools mark a folder with an empty object of its own name.
-        return [name[len(folder) + 1 :] for name in self._call("ls", path, detail=False) if name.rstrip("/") != folder]
-
-    def glob(self, pattern: str) -> list[str]:
-        return [f"{self._scheme}://{name}" for name in self._call("glob", pattern)]
-
-    def make_dirs(self, path: str) -> None:
-        """There is nothing to make. The client's own method would create a misspelt bucket."""
-
-    def remove(self, path: str) -> None:
-        self._call("rm_file", path)
-
-    def _call(self, method: str, path: str, *arguments: Any, **options: Any) -> Any:
-        with self._explained(path):
-            return getattr(self._client, method)(path, *arguments, **options)
-
-    @contextlib.contextmanager
-    def _explained(self, path: str) -> Iterator[None]:
-        try:
-            yield
-        except FileNotFoundError as error:
-            raise FileNotFoundError(2, "No such file or directory", path) from error
-        except Exception as error:  # The clients pass on those of their transports and of their credentials.
-            raise OSError(f"{path}: {str(error) or type(error).__name__}") from error
-
-
-class TensorFlowStore:
-    """What `tf.io.gfile` serves, such as `ram://` or a plug-in's scheme."""
-
-    def __init__(self) -> None:
-        import tensorflow as tf
-
-        self._gfile = tf.io.gfile
-
-    def read(self, path: str, start: int, size: int) -> bytes:
-        with as_os_error(path), self._gfile.GFile(path, "rb") as file:
-            file.seek(start)
-            return file.read(size)
-
-    def read_all(self, path: str) -> bytes:
-        return self.read(path, 0, -1)
-
-    def upload(self, local: str, path: str) -> None:
-        temporary = f"{path}.{uuid.uuid4().hex[:8]}.partial"
-        try:
-            with as_os_error(path):
-                self._gfile.copy(local, temporary)
-                self._gfile.rename(temporary, path, overwrite=True)
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                self.remove(temporary)
-
-    def append(self, path: str, content: bytes) -> None:
-        with as_os_error(path), self._gfile.GFile(path, "ab") as file:
-            file.write(content)
-
-    def stat(self, path: str) -> Entry:
-        found = self._call("stat", path)
-        return Entry(found.is_directory, found.length, found.mtime_nsec)
-
-    def list_dir(self, path: str) -> list[str]:
-        return self._call("listdir", path)
-
-    def glob(self, pattern: str) -> list[str]:
-        return self._call("glob", pattern)
-
-    def make_dirs(self, path: str) -> None:
-        self._call("makedirs", path)
-
-    def remove(self, path: str) -> None:
-        self._call("remove", path)
-
-    def _call(self, function: str, path: str) -> Any:
-        with as_os_error(path):
-            return getattr(self._gfile, function)(path)
-
-
-def store_of(path: str) -> ObjectStore | TensorFlowStore:
-    """The store that serves a remote path."""
-    return _store(path.partition("://")[0])
+def store_of(path: str) -> Any:
+    """The fsspec file system that serves a remote path. Raises `UserError` if its package is not installed."""
+    if path.lower().startswith(_WEB):
+        raise OSError(f"{path}: web addresses are not read. Download the file first.")
+    return _store(_REMOTE_ROOT.findall(_url(path))[0])
 
 
 @functools.cache
-def _store(scheme: str) -> ObjectStore | TensorFlowStore:
-    return ObjectStore(scheme) if scheme in _CLIENTS else TensorFlowStore()
+def _store(root: str) -> Any:
+    import fsspec
+
+    try:
+        return fsspec.url_to_fs(root, use_listings_cache=False)[0]  # Other processes write there too.
+    except ImportError as error:
+        advice = "pip install s3fs" if root.startswith("s3://") else error
+        raise UserError(f"{root} needs a package that is missing: {advice}") from error
+    except ValueError as error:
+        raise OSError(f"{root}: {error}") from error
 
 
-_FIRST_BYTES, _MOST_BYTES = 1 << 16, 1 << 24
+def _call(method: str, *paths: str, **options: Any) -> Any:
+    """Calls a method of the file system that serves the remote one of `paths`."""
+    path = next(filter(is_remote, paths))
+    store = store_of(path)
+    try:
+        return getattr(store, method)(*map(_url, paths), **options)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(errno.ENOENT, "No such file or directory", path) from error
+    except Exception as error:  # The clients pass on the errors of their transports and of their credentials.
+        raise OSError(f"{path}: {str(error) or type(error).__name__}") from error
 
 
-class RemoteReader(io.RawIOBase):
+def _url(path: str) -> str:
+    """fsspec calls `memory://` what TensorFlow calls `ram://`."""
+    return re.sub("^ram://", "memory://", path)
+
+
+def _key(path: str) -> str:
+    """A remote path as its client lists it, without slashes at its ends."""
+    return store_of(path)._strip_protocol(_url(path)).strip("/")
+
+
+def _remote_type(path: str) -> str | None:
+    try:
+        return _call("info", path)["type"]
+    except FileNotFoundError:
+        return None
+
+
+class _RemoteReader(io.RawIOBase):
     """Fetches little after a seek, and twice as much each time that reading goes straight on.
 
-    So a header costs one small request, a large file few requests, and at most about half of what is fetched is unused.
+    So a header costs one small request, and a large file few. fsspec's own files read ahead by a fixed 5 to 50 MB.
     """
 
     def __init__(self, path: str) -> None:
-        self._path, self._store = path, store_of(path)
-        entry = self._store.stat(path)
-        if entry.is_folder:
-            raise IsADirectoryError(21, "Is a directory", path)
-        self._size, self._position = entry.size, 0
-        self._start, self._fetched = 0, b""
+        self._path = path
+        self._size, _ = stat(path)
+        self._position = 0
+        self._fetched = b""
+        self._fetched_from = 0
 
     def readable(self) -> bool:
         return True
@@ -437,12 +382,16 @@ class RemoteReader(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._size:
             return 0
-        end = self._start + len(self._fetched)
-        if not self._start <= self._position < end:
-            ahead = min(2 * len(self._fetched), _MOST_BYTES) if self._position == end else 0
-            count = min(max(len(buffer), ahead, _FIRST_BYTES), self._size - self._position)
-            self._start, self._fetched = self._position, self._store.read(self._path, self._position, count)
-        data = memoryview(self._fetched)[self._position - self._start :][: len(buffer)]
+        if not 0 <= self._position - self._fetched_from < len(self._fetched):
+            self._fetch(len(buffer))
+        data = memoryview(self._fetched)[self._position - self._fetched_from :][: len(buffer)]
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
+
+    def _fetch(self, wanted: int) -> None:
+        is_sequential = self._position == self._fetched_from + len(self._fetched)
+        ahead = min(2 * len(self._fetched), _MAX_REQUEST_BYTES) if is_sequential else 0
+        count = min(max(wanted, ahead, _FIRST_REQUEST_BYTES), self._size - self._position)
+        self._fetched = read_range(self._path, self._position, count)
+        self._fetched_from = self._position

@@ -3,6 +3,7 @@ import signal
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from rnnt.errors import Failure, UserError
 from rnnt.runs.checkpoints import Checkpoints, DamagedCheckpoint
@@ -66,7 +67,7 @@ def test_a_save_that_was_cut_off_does_not_count_and_is_cleared(tmp_path):
     assert not list(tmp_path.glob("step-4*"))
 
 
-@pytest.mark.parametrize("part", ["index", "data-00000-of-00001"])
+@pytest.mark.parametrize("part", ["index", "data-00001-of-00002"])
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:10], lambda data: bytes(len(data))])
 def test_damage_gives_the_one_before_unless_that_step_was_asked_for(tmp_path, caplog, part, damage):
     checkpoints, path = fill(tmp_path), tmp_path / f"step-5.{part}"
@@ -88,3 +89,15 @@ def test_a_full_disk_loses_nothing(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_tensorflow_reads_what_is_saved_and_a_weight_needs_no_other_groups_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("rnnt.runs.checkpoints._SHARD_BYTES", 16)
+    arrays = {f"{group}/{n}": np.full(2, n, "f") for n in range(3) for group in ("weights", "optimizer")}
+    checkpoints = Checkpoints(str(tmp_path))
+    checkpoints.save(1, arrays)
+    reader = tf.train.load_checkpoint(str(tmp_path / "step-1"))
+    assert all(np.array_equal(reader.get_tensor(name), array) for name, array in arrays.items())
+    for shard in (0, 1):
+        (tmp_path / f"step-1.data-0000{shard}-of-00004").unlink()
+    assert {name: array[0] for name, array in checkpoints.weights()[0].items()} == {"0": 0, "1": 1, "2": 2}

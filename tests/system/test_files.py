@@ -29,3 +29,13 @@ def test_a_damaged_file_raises_what_callers_catch(tmp_path, content, error):
     (tmp_path / "a").write_bytes(content)
     with pytest.raises(error):
         files.read_json(str(tmp_path / "a"))
+
+
+@pytest.mark.parametrize(
+    ("path", "message"), [("hf://a/b", "Download"), ("HTTP://127.0.0.1:1/a", "Download"), ("nothing://a", "nothing")]
+)
+def test_web_addresses_and_unknown_schemes_get_no_client(path, message, monkeypatch):
+    if message == "Download":
+        monkeypatch.setattr(files, "_store", lambda root: pytest.fail(f"asked for {root}"))
+    with pytest.raises(OSError, match=message):
+        files.read_bytes(path)

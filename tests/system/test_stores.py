@@ -1,8 +1,7 @@
-"""gs:// and s3://, through their real clients, against a stand-in that counts requests and bytes."""
+"""Remote storage. gs:// and s3:// go through their real clients, to a stand-in that counts requests and bytes."""
 
 import gzip
 import os
-import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -41,12 +40,13 @@ def root(request, bucket):
     return request.param
 
 
+@pytest.mark.parametrize("root", ["gs://b", "s3://b", "ram://story", "file://{}/remote"])
 def test_files_and_folders_behave_as_local_ones(root, bucket, tmp_path):
     def story(top):
         seen = [files.exists(f"{top}/a"), files.is_dir(f"{top}/a")]
         files.make_dirs(f"{top}/a/é #1")
         files.write(f"{top}/a/é #1/x.gz", gzip.compress(b"text"))
-        files.write(f"{top}/a/empty", "")
+        files.write(f"{top}/a/empty [1]", "")
         for line in ("one\n", "two\n"):
             files.append(f"{top}/a/log", line)
         with pytest.raises(KeyError), files.replacing(f"{top}/a/log") as file:
@@ -54,7 +54,7 @@ def test_files_and_folders_behave_as_local_ones(root, bucket, tmp_path):
             raise KeyError
         seen += [files.exists(f"{top}/a"), files.is_dir(f"{top}/a"), files.is_dir(f"{top}/a/log")]
         seen += [files.list_dir(f"{top}/a"), [path.removeprefix(top) for path in files.glob(f"{top}/a/*/*.gz")]]
-        seen += [files.read_text(f"{top}/a/{name}") for name in ("log", "empty", "é #1/x.gz")]
+        seen += [files.read_text(f"{top}/a/{name}") for name in ("log", "empty [1]", "é #1/x.gz")]
         seen += [
             files.stat(f"{top}/a/log")[0],
             files.read_range(f"{top}/a/log", 2, 3),
@@ -67,7 +67,7 @@ def test_files_and_folders_behave_as_local_ones(root, bucket, tmp_path):
                 function(f"{top}/a/log")
         return [*seen, files.list_dir(f"{top}/a")]
 
-    assert story(root) == story(str(tmp_path))
+    assert story(root.format(tmp_path)) == story(str(tmp_path))
 
 
 def test_what_another_process_writes_is_seen_and_a_folders_marker_is_not(root, bucket):
@@ -116,18 +116,18 @@ def test_a_checkpoint_goes_up_once_and_only_the_wanted_arrays_come_down(root, bu
     assert {name: array.dtype for name, array in remote.read(1).items()} == {n: a.dtype for n, a in arrays.items()}
     bucket.log.clear()
     weights, _ = remote.weights()
-    assert bucket.moved("get", ".data") == (2, sum(array.nbytes for array in weights.values()))
+    assert len(weights) == 30 and bucket.moved("get", ".data") == (2, sum(a.nbytes for a in weights.values()))
 
 
-def test_an_index_of_many_blocks_and_a_stored_runs_are_read_as_tensorflow_reads_them(bucket, tmp_path):
-    shutil.copytree(support.ROOT / "tests/fixtures/v1/run/checkpoints", tmp_path, dirs_exist_ok=True)
-    local = Checkpoints(str(tmp_path))
-    local.save(99, {f"{n}/{'long' * 500}": np.float32(n) for n in range(300)})  # A block holds 256 KiB.
-    for path in tmp_path.iterdir():
-        files.write(f"gs://b/c/{path.name}", path.read_bytes())
-    assert len(local.steps()) > 1
-    for step in local.steps():
-        support.assert_identical(Checkpoints("gs://b/c").read(step), local.read(step))
+def test_a_stored_runs_checkpoints_read_from_a_bucket_as_tensorflow_reads_them(bucket):
+    folder = support.ROOT / "tests/fixtures/v1/run/checkpoints"
+    files.upload(str(folder), "gs://b/c")
+    remote = Checkpoints("gs://b/c")
+    assert remote.steps()
+    for step in remote.steps():
+        reader = tf.train.load_checkpoint(str(folder / f"step-{step}"))
+        expected = {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+        support.assert_identical(remote.read(step), expected)
 
 
 @pytest.mark.parametrize("part", ["index", "data-00000-of-00001"])
@@ -160,9 +160,9 @@ def test_events_go_into_files_of_bounded_size_and_none_is_lost(bucket, tmp_path,
 
 
 def test_a_missing_client_is_named(bucket, monkeypatch):
-    monkeypatch.setattr(fsspec, "filesystem", mock.Mock(side_effect=ImportError))
+    monkeypatch.setattr(fsspec, "url_to_fs", mock.Mock(side_effect=ImportError))
     with pytest.raises(UserError, match="pip install s3fs"):
-        files.ObjectStore("s3")
+        files.exists("s3://unopened/a")
 
 
 @pytest.mark.slow
