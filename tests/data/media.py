@@ -30,6 +30,8 @@ def encode(samples, rate, container, codec, *, piped=False, video=0, tracks=1, t
             output.add_stream("libvpx" if container == "webm" else "mpeg4", 5, width=16, height=16) if video else 0
         )
         streams = [output.add_stream(codec, rate, layout=layout) for _ in range(tracks)]
+        if codec == "wmav2":  # It has no default.
+            streams[0].bit_rate = 64000
         for _ in range(5 * video):
             output.mux(pictures.encode(av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8))))
         for stream in streams:

@@ -2,6 +2,7 @@ import io
 import wave
 from concurrent.futures import ThreadPoolExecutor
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -24,6 +25,7 @@ CODECS = [
     ("W64", "PCM_16"),
     ("AU", "ULAW"),
     ("AIFF", "PCM_16"),
+    ("CAF", "PCM_16"),
     ("NIST", "PCM_16"),
     ("FLAC", "PCM_16"),
     ("MP3", "MPEG_LAYER_III"),
@@ -48,12 +50,14 @@ def rms(samples):
 
 
 @pytest.mark.parametrize(("container", "subtype"), CODECS)
-def test_every_codec_decodes_seeks_and_shows_truncation(tmp_path, container, subtype):
+def test_every_codec_decodes_seeks_and_shows_truncation(tmp_path, container, subtype, monkeypatch):
+    if container != "MP3":
+        monkeypatch.setattr(av, "open", None)  # One library reads a file.
     content = encode(np.stack([1.5 * chirp(4, 24000), 0.5 * chirp(4, 24000)], axis=1), 24000, container, subtype)
     path = tmp_path / "no_extension"
     path.write_bytes(content)
     samples = read_audio(str(path), 16000)
-    assert samples.dtype == np.float32
+    assert samples.dtype == np.float32 and read_header(str(path)) == (4, 2)
     assert rms(samples - chirp(4, 16000)) < 0.03
     np.testing.assert_array_equal(read_audio(content, 16000), samples)
     segment = read_utterance(Utterance("a", str(path), 0.5, "", offset=2.25), 24000)
@@ -68,6 +72,19 @@ def test_an_ogg_file_is_whole_when_its_last_page_is():
     for end in (content.rindex(b"OggS"), content.rindex(b"OggS") + 9, -1):
         with pytest.raises(UserError, match="truncated"):
             read_audio(content[:end], 16000)
+    with pytest.raises(UserError, match="truncated"):  # As a download that reserved its space leaves it.
+        read_audio(content[: content.rindex(b"OggS")] + bytes(200_000), 16000)
+
+
+def test_chunks_around_a_wavs_samples_are_no_audio(caplog):
+    content = encode(noise(16000), 16000, "WAV")
+    chunk = b"JUNK" + (20_001).to_bytes(4, "little") + b"data".ljust(20_002, b"\0")  # With a byte of padding.
+    body = content[8:36] + chunk + content[36:] + chunk
+    content = b"RIFF" + len(body).to_bytes(4, "little") + body
+    np.testing.assert_array_equal(read_audio(content, 16000), noise(16000) / 32768)
+    assert not caplog.text
+    with pytest.raises(UserError, match="truncated"):
+        read_audio(content[: -len(chunk) - 2], 16000)
 
 
 def test_a_wav_streamed_without_its_length_is_whole():

@@ -71,6 +71,26 @@ def test_a_live_recording_states_no_length(container, codec, options, caplog):
     assert read_header(content).seconds == pytest.approx(4, abs=0.1) and not caplog.text
 
 
+@pytest.mark.parametrize(
+    ("container", "codec", "is_piped"),
+    [
+        ("asf", "wmav2", False),
+        ("avi", "libmp3lame", False),
+        ("flv", "aac", False),
+        ("wav", "g722", False),
+        ("ogg", "flac", False),
+        ("caf", "pcm_s16be", True),
+        ("caf", "alac", False),
+    ],
+)
+def test_what_libsndfile_cannot_read_never_goes_to_it(container, codec, is_piped, monkeypatch):
+    content = media.encode(SOUND, RATE, container, codec, piped=is_piped)
+    monkeypatch.setattr(soundfile, "SoundFile", None)
+    samples = read_audio(content, RATE)
+    assert len(samples) / RATE == pytest.approx(4, abs=0.15)
+    assert np.abs(np.fft.rfft(samples[RATE : 2 * RATE])).argmax() in range(380, 620)  # The chirp's second second.
+
+
 @pytest.mark.parametrize("suffix", ["m4a", "webm", "mkv", "mp3"])
 def test_a_cut_off_file_is_refused(tmp_path, suffix):
     (path := tmp_path / "a").write_bytes(media.encode(SOUND, RATE, *media.FORMATS[suffix])[:-3000])
@@ -116,10 +136,11 @@ def test_a_caf_file_is_read_from_a_pipe_and_refused_if_cut_off():
         read_audio(content[:50000], RATE)
 
 
-@pytest.mark.parametrize("container", ["WAV", "FLAC"])
+@pytest.mark.parametrize("container", ["WAV", "AIFF", "AU", "FLAC"])
 def test_an_id3_tag_may_precede_any_format(tmp_path, container):
     (path := tmp_path / "a").write_bytes(b"ID3\3\0\0\0\0\x10\0" + bytes(2048) + encode(noise(RATE), RATE, container))
-    np.testing.assert_array_equal(read_audio(str(path), RATE), noise(RATE) / 32768)
+    for source in (str(path), path.read_bytes()):
+        np.testing.assert_array_equal(read_audio(source, RATE), noise(RATE) / 32768)
 
 
 def test_parts_at_other_rates_keep_their_pitch_or_are_refused():
@@ -200,12 +221,30 @@ def test_floats_on_the_scale_of_integers_are_pointed_out(caplog):
     assert caplog.text.count("divide them by 32768") == 3
 
 
-@pytest.mark.parametrize("first", [b"\xff\xff", b"\xff\xfb", b"\xff\xf1", b"G@"])
-def test_raw_samples_that_start_like_a_header_stay_raw(first):
+@pytest.mark.parametrize("first", [b"\xff\xff", b"\xff\xfb", b"\xff\xfb\x90\0", b"\xff\xf1", b"G@"])
+def test_raw_samples_that_start_like_a_header_stay_raw(first, caplog):
     content = first + noise(RATE).astype("<i2").tobytes()
     np.testing.assert_array_equal(
         np.concatenate(list(piped(content).blocks(RATE))), np.frombuffer(content, "<i2") / 32768
     )
+    assert ("taken for raw samples" in caplog.text) == (first != b"\xff\xff")
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "rate"),
+    [
+        *(("mp3", "libmp3lame", rate) for rate in (8000, 11025, 22050, 32000, 44100)),
+        *(("mp2", "mp2", rate) for rate in (24000, 44100)),
+        ("adts", "aac", 44100),
+        ("mpegts", "aac", 16000),
+    ],
+)
+def test_a_piped_format_without_a_signature_is_known_by_its_frames(container, codec, rate, caplog):
+    options = {"id3v2_version": "0"} if container == "mp3" else {}
+    content = media.encode(chirp(2, rate), rate, container, codec, piped=True, **options)
+    assert content[:1] in b"\xffG"
+    assert_holds(np.concatenate(list(piped(content).blocks(RATE))), SOUND[: 2 * RATE], within=0.15)
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("header", [b"", encode(np.zeros(9 * RATE), RATE, "WAV")[:44]], ids=["raw", "wav"])

@@ -1,8 +1,7 @@
-"""Audio from a pipe: a file in any format that is read from a path, or else raw 16-bit mono PCM."""
+"""Reads audio from a pipe. What starts with a known header is a file, and anything else is raw 16-bit mono PCM."""
 
 import contextlib
 import io
-import itertools
 import logging
 import os
 import re
@@ -15,24 +14,33 @@ import av
 import numpy as np
 import soundfile
 
-from rnnt.data.audio.decoders import Decoder, NamedFile, audio_track, open_container
-from rnnt.data.audio.read import read_blocks, resampled
-from rnnt.data.audio.samples import BlockConverter, Mixer
+from rnnt.data.audio.decoders import NamedFile, Track, open_container
+from rnnt.data.audio.read import read_blocks
+from rnnt.data.audio.samples import BlockConverter, Downmixer, check_format, resample_blocks
 from rnnt.data.problems import Warn, log_once
 from rnnt.errors import UserError
 
 _log = logging.getLogger(__name__)
-
 
 _SIGNATURE = re.compile(
     rb"RIF[FX]|RF64|riff|fLaC|OggS|ID3[\x02-\x04]|NIST|FORM|caff|\.snd|#!AMR|FLV\x01"
     rb"|\x1aE\xdf\xa3|0&\xb2u|....(ftyp|moov)",
     re.DOTALL,
 )
-# MP3, AAC and MPEG-TS have no signature, and start with bytes that may as well be a raw sample.
-_SYNC = re.compile(rb"\xff[\xe2\xe3\xf0-\xf5\xf8-\xfd]|G@")
+_HEADER_BYTES = 8
+# MPEG audio, AAC and MPEG-TS have no signature. Each frame starts with a sync word, which may as well be a raw sample.
+_MPEG_SYNC = re.compile(rb"\xff[\xe2\xe3\xf2-\xf5\xfa-\xfd]")
+_AAC_SYNC = re.compile(rb"\xff[\xf0\xf1\xf8\xf9]")
+_TS_SYNC = b"G@"
+_TS_PACKET_BYTES = 188
+_SYNC_FRAMES = 3
+_MPEG1_SAMPLE_RATES = (44100, 48000, 32000)
+_MPEG1_LAYER2_KILOBITS = (32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384)
+_MPEG1_LAYER3_KILOBITS = (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320)
+_MPEG2_KILOBITS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
+
 _PROBE_BYTES = 1 << 13
-_PROBE_PACKETS = 4
+_RAW_BLOCK_BYTES = 1 << 16
 _LIVE_BLOCK_SAMPLES = 512
 _STOPS_AT_STATED_END = ("aiff", "w64", "wav")
 _TAG_BYTES = 1 << 13  # More than that after the last sample is hardly a tag.
@@ -48,27 +56,46 @@ class Pipe(io.RawIOBase):
     """
 
     def __init__(self, stream: io.BufferedIOBase, name: str, raw_rate: int) -> None:
-        self._stream, self._name, self._raw_rate = stream, name, raw_rate
-        self._head = stream.read(8)
-        if _SYNC.match(self._head):
-            self._head += stream.read(_PROBE_BYTES)
-            self._is_raw = not _decodes(self._head)
-        else:
-            self._is_raw = not _SIGNATURE.match(self._head)
+        self._stream = stream
+        self._name = name
+        self._raw_rate = raw_rate
+        self._interrupted = False
+        self._bytes_read = 0
+        self._head = stream.read(_HEADER_BYTES)
+        self._is_raw = not _SIGNATURE.match(self._head) and not self._starts_with_frames()
         if self._is_raw:
             _log.info("No header starts %s, so it is read as raw 16-bit mono PCM at %s Hz.", name, f"{raw_rate:,}")
-        self._interrupted, self._bytes_read = False, 0
+
+    def _starts_with_frames(self) -> bool:
+        """Whether the first few frames each end where another starts, which raw samples all but never do."""
+        if not (_MPEG_SYNC.match(self._head) or _AAC_SYNC.match(self._head) or self._head.startswith(_TS_SYNC)):
+            return False
+        start = 0
+        for _ in range(_SYNC_FRAMES):
+            self._head += self._stream.read(start + _HEADER_BYTES - len(self._head))
+            size = _frame_bytes(self._head[start:])
+            if size is None or size < _HEADER_BYTES:
+                _log.warning(
+                    "%s starts like MP3, AAC or MPEG-TS, but no whole frames follow, so it is taken for raw samples. "
+                    "If it is a file, give its path.",
+                    self._name,
+                )
+                return False
+            start += size
+        return True
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         """Returns bytes as soon as they arrive. Ctrl-C, which could not pass through FFmpeg, is kept for later."""
-        data, self._head = self._head[: len(buffer)], self._head[len(buffer) :]
-        try:
-            data = data or (b"" if self._interrupted else self._stream.read1(len(buffer)))
-        except KeyboardInterrupt:
-            self._interrupted = True
+        data = self._head[: len(buffer)]
+        self._head = self._head[len(buffer) :]
+        if not data and not self._interrupted:
+            try:
+                data = self._stream.read1(len(buffer))
+            except KeyboardInterrupt:
+                self._interrupted = True
         buffer[: len(data)] = data
         self._bytes_read += len(data)
         return len(data)
@@ -79,14 +106,14 @@ class Pipe(io.RawIOBase):
         with tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, "input")
             if self._is_raw:
-                blocks = self._raw_blocks(self._raw_rate)
+                check_format("The audio", self._raw_rate, 1)
                 with soundfile.SoundFile(path, "w", self._raw_rate, 1, "FLOAT", format="W64") as sound:
-                    for block in blocks:
+                    for block in self._raw_blocks(self._raw_rate):
                         sound.write(block)
             else:
                 with open(path, "wb") as file:
                     shutil.copyfileobj(self, file)
-            self._pass_on_interrupt()
+            self._raise_if_interrupted()
             yield NamedFile(path, self._name)
 
     def blocks(self, sample_rate: int) -> Iterator[np.ndarray]:
@@ -100,29 +127,28 @@ class Pipe(io.RawIOBase):
             try:
                 yield from self._decoded_blocks(sample_rate)
             except av.FFmpegError as error:
-                self._pass_on_interrupt()
+                self._raise_if_interrupted()
                 raise UserError(f"{self._name} is damaged, or cannot be decoded from a pipe. Give a path.") from error
-        self._pass_on_interrupt()
+        self._raise_if_interrupted()
 
     def _raw_blocks(self, sample_rate: int) -> Iterator[np.ndarray]:
         converter = BlockConverter(self._raw_rate, sample_rate)
-        blocks = map(converter.convert, iter(lambda: self.read(1 << 16), b""))
-        return itertools.chain(blocks, map(BlockConverter.flush, [converter]))
+        while data := self.read(_RAW_BLOCK_BYTES):
+            yield converter.convert(data)
+        yield converter.flush()
 
     def _decoded_blocks(self, sample_rate: int) -> Iterator[np.ndarray]:
         warn = log_once()
         with open_container(cast(BinaryIO, self), probesize=str(_PROBE_BYTES)) as container:
-            track, origin = audio_track(container, self._name, warn), (container.start_time or 0) / av.time_base
-            decoder = Decoder(self._name, track.sample_rate, track.channels, origin, warn, _LIVE_BLOCK_SAMPLES)
-            blocks = map(Mixer(self._name, warn).mix_live, decoder.blocks(self._packets(container, track, warn)))
-            yield from resampled(blocks, track.sample_rate, sample_rate)
+            track = Track(container, self._name, warn, _LIVE_BLOCK_SAMPLES)
+            blocks = track.decode(self._packets(container, track, warn))
+            downmixer = Downmixer(self._name, warn, causal=True)
+            yield from resample_blocks(map(downmixer.mix, blocks), track.rate, sample_rate)
 
-    def _packets(
-        self, container: av.container.InputContainer, track: av.AudioStream, warn: Warn
-    ) -> Iterator[av.Packet]:
+    def _packets(self, container: av.container.InputContainer, track: Track, warn: Warn) -> Iterator[av.Packet]:
         """The track's packets, with a warning if the pipe goes on where its header makes FFmpeg stop."""
         end = 0
-        for packet in container.demux(track):
+        for packet in container.demux(container.streams[track.index]):
             end = max(end, (packet.pos or 0) + packet.size)
             yield packet
         if container.format.name in _STOPS_AT_STATED_END:
@@ -131,16 +157,35 @@ class Pipe(io.RawIOBase):
                 advice = "If it is several files, give each on its own."
                 warn("unread audio", f"{self._name} goes on past the end that its header states. {advice}")
 
-    def _pass_on_interrupt(self) -> None:
+    def _raise_if_interrupted(self) -> None:
         if self._interrupted:
             raise KeyboardInterrupt
 
 
-def _decodes(head: bytes) -> bool:
-    """Whether the first packets of a stream all decode, which raw samples that look like a header never do."""
-    try:
-        with open_container(io.BytesIO(head)) as container:
-            packets = itertools.islice(container.demux(audio=0), _PROBE_PACKETS)
-            return bool(container.streams.audio) and sum(len(packet.decode()) for packet in packets) > 1
-    except (av.FFmpegError, IndexError):
-        return False
+def _frame_bytes(header: bytes) -> int | None:
+    """The size of the MPEG audio, AAC or MPEG-TS frame that starts with `header`, if it is one."""
+    if len(header) < _HEADER_BYTES:
+        return None
+    if header.startswith(_TS_SYNC[:1]):
+        return _TS_PACKET_BYTES
+    if _AAC_SYNC.match(header):
+        return (int.from_bytes(header[3:6], "big") >> 5) % (1 << 13)
+    return _mpeg_frame_bytes(header) if _MPEG_SYNC.match(header) else None
+
+
+def _mpeg_frame_bytes(header: bytes) -> int | None:
+    version = header[1] >> 3 & 3  # 3 is MPEG-1, 2 is MPEG-2, and 0 is MPEG-2.5.
+    is_layer3 = header[1] >> 1 & 3 == 1
+    bit_rate_index = header[2] >> 4
+    sample_rate_index = header[2] >> 2 & 3
+    padding = header[2] >> 1 & 1
+    if bit_rate_index in (0, 15) or sample_rate_index == 3:
+        return None
+    if version == 3:
+        kilobits = _MPEG1_LAYER3_KILOBITS if is_layer3 else _MPEG1_LAYER2_KILOBITS
+        samples = 1152
+    else:
+        kilobits = _MPEG2_KILOBITS
+        samples = 576 if is_layer3 else 1152
+    sample_rate = _MPEG1_SAMPLE_RATES[sample_rate_index] // {3: 1, 2: 2, 0: 4}[version]
+    return samples // 8 * 1000 * kilobits[bit_rate_index - 1] // sample_rate + padding

@@ -1,18 +1,27 @@
-"""Audio files, segments, shard records and Python rows, as mono float32 samples. Every function is thread-safe."""
+"""Reads audio files, segments, shard records and Python rows as mono float32 samples. Every function is thread-safe.
+
+A file's header decides its decoder. libsndfile reads the formats that corpora come in, since it opens them several
+times faster and seeks to the sample. FFmpeg reads all else.
+"""
 
 import contextlib
+import io
 import math
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+import os
+import re
+import struct
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
 
+import av
 import numpy as np
-import soxr
+import soundfile
 
 from rnnt.data import problems, tfrecord
-from rnnt.data.audio.decoders import NamedFile, Sound, Source, measure, open_sound
-from rnnt.data.audio.samples import Mixer, as_frames, resample
+from rnnt.data.audio.decoders import FfmpegSound, LibsndfileSound, NamedFile, Sound, shell_word, truncated
+from rnnt.data.audio.samples import Downmixer, as_frames, check_format, resample, resample_blocks
 from rnnt.data.corpus import Utterance
-from rnnt.data.problems import BadRow, Warn, log_for_row, log_once
+from rnnt.data.problems import BadRow, Warn, ignore, log_for_row, log_once
 from rnnt.data.row_audio import Waveform
 from rnnt.system import files
 
@@ -22,8 +31,36 @@ EXTENSIONS = (
 )
 """What counts as audio in a corpus's folder, best first."""
 
-READER_VERSION = 2
+READER_VERSION = 3
 """Part of the key of whatever is cached about a file. Raise it when a file may read differently."""
+
+Source = str | bytes | NamedFile
+"""The path or the content of an audio file."""
+
+_HEAD_BYTES = 1024
+_LIBSNDFILE_SIGNATURE = re.compile(
+    rb"RIF[FX]....WAVE|RF64|riff|fLaC|NIST_1A|\.snd|FORM....AIF[FC]"
+    rb"|caff.{24}(lpcm|ulaw|alaw|alac)|OggS.{23,40}(\x01vorbis|OpusHead)",
+    re.DOTALL,
+)
+# PCM, float, A-law, mu-law, four kinds of ADPCM, GSM, MP3, and the extensible header.
+_LIBSNDFILE_WAV_CODECS = (0x01, 0x03, 0x06, 0x07, 0x02, 0x11, 0x38, 0x40, 0x31, 0x55, 0xFFFE)
+_CHUNK_LAYOUTS = {  # Where the first chunk starts, the form of a chunk's name and size, and the chunks' alignment.
+    b"RIFF": (12, struct.Struct("<4sI"), 2),
+    b"RF64": (12, struct.Struct("<4sI"), 2),
+    b"RIFX": (12, struct.Struct(">4sI"), 2),
+    b"FORM": (12, struct.Struct(">4sI"), 2),
+    b"caff": (8, struct.Struct(">4sQ"), 1),
+}
+_CHUNK_NAME = re.compile(rb"[ -~]{4}")
+_MAX_CHUNKS = 1000
+_PLACEHOLDER_BYTES = 0x7FFF0000  # A writer that cannot seek back states a size of about 2 or 4 GiB.
+_SPHERE_FRAMES = re.compile(rb"\nsample_count -i (\d+)")
+_OGG_PAGE = b"OggS\0"
+_OGG_FIRST_PAGE = _OGG_PAGE + b"\2" + bytes(8)  # The flag for a stream's start, and a time of 0.
+_OGG_FIELD_BYTES = 22  # Those of a fixed size, after `_OGG_PAGE`.
+_OGG_END_FLAG = 4
+_OGG_SEARCH_BYTES = 1 << 17  # Twice the largest page.
 
 
 class Header(NamedTuple):
@@ -49,11 +86,12 @@ def read_audio(source: str | bytes, sample_rate: int) -> np.ndarray:
         UserError: If the file is missing, empty, truncated, in an unknown format or over a limit.
     """
     warn = log_once()
-    with open_sound(_resolved(source), warn) as sound:
+    with _open(_resolved(source), warn) as sound:
         _check_size(sound, sound.frames)
-        if not (blocks := list(map(Mixer(sound.name, warn).mix, sound.blocks()))):
+        blocks = list(map(Downmixer(sound.name, warn).mix, sound.blocks()))
+        if not blocks:
             raise BadRow("empty audio", f"{sound.name} holds no samples.")
-        return resample(_joined(blocks), sound.rate, sample_rate)
+        return resample(_concatenate(blocks), sound.rate, sample_rate)
 
 
 def read_blocks(source: Source | Utterance, sample_rate: int, warn: Warn | None = None) -> Iterator[np.ndarray]:
@@ -69,20 +107,12 @@ def read_blocks(source: Source | Utterance, sample_rate: int, warn: Warn | None 
     """
     if isinstance(source, Utterance):
         with open_utterance(source, warn) as (blocks, rate):
-            yield from resampled(blocks, rate, sample_rate)
+            yield from resample_blocks(blocks, rate, sample_rate)
     else:
-        with open_sound(_resolved(source), warn := warn or log_once()) as sound:
-            yield from resampled(map(Mixer(sound.name, warn).mix, sound.blocks()), sound.rate, sample_rate)
-
-
-def resampled(blocks: Iterable[np.ndarray], from_rate: int, to_rate: int) -> Iterator[np.ndarray]:
-    """Resamples [samples] blocks as one signal."""
-    if from_rate == to_rate:
-        yield from blocks
-        return
-    resampler = soxr.ResampleStream(from_rate, to_rate, 1)
-    yield from map(resampler.resample_chunk, blocks)
-    yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+        warn = warn or log_once()
+        with _open(_resolved(source), warn) as sound:
+            blocks = map(Downmixer(sound.name, warn).mix, sound.blocks())
+            yield from resample_blocks(blocks, sound.rate, sample_rate)
 
 
 def read_utterance(utterance: Utterance, sample_rate: int) -> np.ndarray:
@@ -105,7 +135,7 @@ def read_utterance(utterance: Utterance, sample_rate: int) -> np.ndarray:
 def read_native(utterance: Utterance) -> tuple[np.ndarray, int]:
     """Returns an utterance's [samples] float32 at the rate that they are stored at, and that rate."""
     with open_utterance(utterance) as (blocks, rate):
-        return _joined(list(blocks)), rate
+        return _concatenate(list(blocks)), rate
 
 
 @contextlib.contextmanager
@@ -121,7 +151,8 @@ def open_utterance(utterance: Utterance, warn: Warn | None = None) -> Iterator[t
         content = stored_audio(utterance)
         until = math.inf if utterance.offset is None else utterance.offset + utterance.duration
         with _open(content, warn, until) as sound:
-            yield map(Mixer(sound.name, warn, utterance.channel).mix, _blocks_of(utterance, sound)), sound.rate
+            downmixer = Downmixer(sound.name, warn, utterance.channel)
+            yield map(downmixer.mix, _blocks_of(utterance, sound)), sound.rate
     except BadRow as bad:
         raise BadRow(bad.problem.kind, bad.problem.message, utterance.origin) from bad
 
@@ -131,58 +162,6 @@ def stored_audio(utterance: Utterance) -> str | bytes | Waveform:
     if utterance.row_audio:
         return utterance.row_audio.fetch()
     return utterance.audio_filepath if utterance.record is None else read_record(utterance)
-
-
-def content_seconds(content: bytes | Waveform) -> float:
-    """The length of audio that is in memory. Raises `BadRow` if it is empty or malformed."""
-    if isinstance(content, bytes):
-        return read_header(content).seconds
-    if not (frames := len(as_frames(*content))):
-        raise BadRow("empty audio", "the array holds no samples.")
-    return frames / content.sample_rate
-
-
-class _Array:
-    """A `Sound` from a Python row's samples."""
-
-    def __init__(self, waveform: Waveform) -> None:
-        self._samples, self.name, self.rate = as_frames(*waveform), "the array", waveform.sample_rate
-        self.frames, self.channels = self._samples.shape
-
-    def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
-        yield self._samples[start:stop]
-
-
-def _open(content: str | bytes | Waveform, warn: Warn, until: float) -> contextlib.AbstractContextManager[Sound]:
-    return (
-        contextlib.nullcontext(_Array(content)) if isinstance(content, Waveform) else open_sound(content, warn, until)
-    )
-
-
-def _blocks_of(utterance: Utterance, sound: Sound) -> Iterator[np.ndarray]:
-    """A segment is held against its file's length only if it comes up short, since measuring may take a pass."""
-    start, wanted, count = round((utterance.offset or 0) * sound.rate), round(utterance.duration * sound.rate), 0
-    _check_size(sound, wanted)
-    if utterance.offset is None and sound.frames:
-        check_span(utterance, sound.frames / sound.rate)
-    for block in sound.blocks(start, None if utterance.offset is None else start + wanted):
-        count += len(block)
-        yield block
-    if count < wanted and sound.frames:
-        check_span(utterance, sound.frames / sound.rate)
-    if not count:
-        span = f" from {utterance.offset:g} s on" if utterance.offset else ""
-        raise BadRow("empty audio", f"{sound.name} holds no samples{span}.")
-
-
-def _check_size(sound: Sound, frames: int) -> None:
-    if frames > problems.MAX_CLIP_SECONDS * sound.rate or frames * sound.channels > problems.MAX_CLIP_SAMPLES:
-        bounds = f"{problems.MAX_CLIP_SECONDS // 3600} hours or {problems.MAX_CLIP_SAMPLES:,} samples"
-        raise BadRow("over a limit", f"{sound.name} is longer than the limit of {bounds}. Cut it into segments.")
-
-
-def _joined(blocks: list[np.ndarray]) -> np.ndarray:
-    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
 
 def read_record(utterance: Utterance) -> bytes:
@@ -198,13 +177,44 @@ def read_record(utterance: Utterance) -> bytes:
 
 
 def read_header(source: str | bytes) -> Header:
-    """Measures a file, given its path or its bytes, without decoding it."""
-    return Header(*measure(source))
+    """Measures a file, given its path or its bytes, without decoding it. Raises `BadRow` if it has no samples."""
+    with _open(source, ignore) as sound:
+        seconds = sound.frames / sound.rate
+        if not seconds:
+            raise BadRow("empty audio", f"{sound.name} holds no samples.")
+        if isinstance(sound, FfmpegSound) and sound.format == "mp3" and not sound.skips_priming:
+            seconds = _fingerprinted_mp3_seconds(source, seconds)
+        return Header(seconds, sound.channels)
+
+
+def _fingerprinted_mp3_seconds(source: str | bytes, seconds: float) -> float:
+    """Stored runs know their corpus by its durations. For an MP3 that states none, that is libsndfile's estimate."""
+    with (
+        contextlib.suppress(soundfile.LibsndfileError),
+        _open_bytes(source) as file,
+        contextlib.closing(LibsndfileSound(file, "", ignore)) as sound,
+    ):
+        estimate = sound.frames / sound.rate
+        if abs(estimate - seconds) <= problems.DURATION_TOLERANCE:
+            return estimate
+    return seconds
+
+
+def content_seconds(content: bytes | Waveform) -> float:
+    """The length of audio that is in memory. Raises `BadRow` if it is empty or malformed."""
+    if isinstance(content, bytes):
+        return read_header(content).seconds
+    frames = len(as_frames(*content))
+    if not frames:
+        raise BadRow("empty audio", "the array holds no samples.")
+    return frames / content.sample_rate
 
 
 def check_span(utterance: Utterance, seconds: float) -> None:
     """Refuses an utterance that does not fit its file, which is `seconds` long."""
-    path, start, duration = utterance.audio_filepath or "the audio", utterance.offset, utterance.duration
+    path = utterance.audio_filepath or "the audio"
+    start = utterance.offset
+    duration = utterance.duration
     if start is None:
         if abs(duration - seconds) > problems.DURATION_TOLERANCE:
             hint = " To use only its beginning, give an offset of 0." if duration < seconds else ""
@@ -214,5 +224,240 @@ def check_span(utterance: Utterance, seconds: float) -> None:
         raise BadRow("wrong duration", f"{path} is {seconds:.2f} s long, but the row asks for {span}.")
 
 
+def _blocks_of(utterance: Utterance, sound: Sound) -> Iterator[np.ndarray]:
+    """A segment is held against its file's length only if it comes up short, since measuring may take a pass."""
+    start = round((utterance.offset or 0) * sound.rate)
+    wanted = round(utterance.duration * sound.rate)
+    stop = None if utterance.offset is None else start + wanted
+    _check_size(sound, wanted)
+    if utterance.offset is None and sound.frames:
+        check_span(utterance, sound.frames / sound.rate)
+    count = 0
+    for block in sound.blocks(start, stop):
+        count += len(block)
+        yield block
+    if count < wanted and sound.frames:
+        check_span(utterance, sound.frames / sound.rate)
+    if not count:
+        span = f" from {utterance.offset:g} s on" if utterance.offset else ""
+        raise BadRow("empty audio", f"{sound.name} holds no samples{span}.")
+
+
+def _check_size(sound: Sound, frames: int) -> None:
+    if frames > problems.MAX_CLIP_SECONDS * sound.rate or frames * sound.channels > problems.MAX_CLIP_SAMPLES:
+        bounds = f"{problems.MAX_CLIP_SECONDS // 3600} hours or {problems.MAX_CLIP_SAMPLES:,} samples"
+        raise BadRow("over a limit", f"{sound.name} is longer than the limit of {bounds}. Cut it into segments.")
+
+
+def _concatenate(blocks: list[np.ndarray]) -> np.ndarray:
+    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+
 def _resolved(source: Source) -> Source:
     return source if isinstance(source, bytes | NamedFile) else files.resolve(source)
+
+
+class _Array:
+    """A `Sound` from a Python row's samples."""
+
+    def __init__(self, waveform: Waveform) -> None:
+        self._samples = as_frames(*waveform)
+        self.name = "the array"
+        self.rate = waveform.sample_rate
+        self.frames, self.channels = self._samples.shape
+
+    def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
+        yield self._samples[start:stop]
+
+
+@contextlib.contextmanager
+def _open(source: Source | Waveform, warn: Warn, until: float = math.inf) -> Iterator[Sound]:
+    """Opens audio. Every failure to read it, within the block too, becomes a `BadRow`.
+
+    Args:
+        until: The last second that will be read. A segment is spared the passes over its whole recording.
+    """
+    if isinstance(source, Waveform):
+        yield _Array(source)
+        return
+    content: str | bytes
+    if isinstance(source, NamedFile):
+        content, name = source
+    else:
+        content = source
+        name = source if isinstance(source, str) else "the audio"
+    try:
+        with _open_bytes(content) as file, contextlib.closing(_decoder(file, content, name, warn, until)) as sound:
+            yield sound
+    except FileNotFoundError as error:
+        raise BadRow("missing audio", f"{name} does not exist.") from error
+    except OSError as error:
+        raise BadRow("unreadable audio", f"{name} cannot be read: {error.strerror or error}.") from error
+
+
+def _open_bytes(content: str | bytes) -> BinaryIO:
+    return io.BytesIO(content) if isinstance(content, bytes) else files.open_binary(content)
+
+
+def _decoder(
+    file: BinaryIO, content: str | bytes, name: str, warn: Warn, until: float
+) -> LibsndfileSound | FfmpegSound:
+    if not file.seekable():
+        raise BadRow("unreadable audio", f"{name} is a pipe. Save its audio to a file, or pass its bytes.")
+    layout = _Layout(file)
+    layout.check(name)
+    try:
+        if not layout.suits_libsndfile():
+            return FfmpegSound(file, name, warn, layout.stray_tag_bytes)
+        with contextlib.ExitStack() as unless_returned:
+            sound = LibsndfileSound(file, name, warn)
+            unless_returned.callback(sound.close)
+            check_format(name, sound.rate, sound.channels)
+            if layout.signature == b"OggS" and until * sound.rate > sound.frames:
+                with _open_bytes(content) as pages:
+                    if _is_chained_ogg(pages):  # libsndfile would stop after the first stream.
+                        return FfmpegSound(file, name, warn)
+                    if _is_truncated_ogg(pages):
+                        raise truncated(name)
+            layout.check_length(sound, warn, until)
+            unless_returned.pop_all()
+            return sound
+    except (av.FFmpegError, soundfile.LibsndfileError) as error:
+        raise _undecodable(name, layout.head) from error
+
+
+class _Layout:
+    """What a file's headers say of its format and length. libsndfile reads a truncated file without complaint."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.head = file.read(_HEAD_BYTES)
+        self.signature = self.head[:4]
+        self._size = file.seek(0, os.SEEK_END)
+        self._is_wav = self.signature in (b"RIFF", b"RIFX") and self.head[8:12] == b"WAVE"
+        self._is_libsndfile_format = _LIBSNDFILE_SIGNATURE.match(self.head) is not None
+        chunks = list(_chunks(file, self.signature, self._size)) if self._is_libsndfile_format else []
+        self._chunks = dict(reversed(chunks))  # The first of each name.
+        self._data = self._chunks.get(b"data", self._chunks.get(b"SSND", range(0)))
+        ends = [chunk.stop for _, chunk in chunks if chunk.stop <= self._size]
+        self._trailing_bytes = self._size - max([self._data.stop, *ends])  # After the samples, and in no whole chunk.
+        self.stray_tag_bytes = _stray_tag_bytes(file, self.head)
+        self._wav_codec = None
+        if self._is_wav and b"fmt " in self._chunks:
+            file.seek(self._chunks[b"fmt "].start)
+            self._wav_codec = int.from_bytes(file.read(2), "little" if self.signature == b"RIFF" else "big")
+
+    def check(self, name: str) -> None:
+        """Raises `BadRow` for a file that neither decoder would read whole."""
+        if self.signature == b"NIST" and b"shorten" in self.head:
+            advice = f"Convert it with: sph2pipe -f wav {shell_word(name)} converted.wav"
+            raise BadRow("undecodable audio", f"{name} is shorten-coded SPHERE. {advice}")
+        if self._is_wav and self.signature in self._chunks:
+            raise BadRow("undecodable audio", f"{name} goes on past its stated end. If it is several, split it.")
+        if self._stated_end() > self._size + 1:  # Writers disagree on a last byte of padding.
+            raise truncated(name)
+
+    def suits_libsndfile(self) -> bool:
+        """Not if it lacks the codec, needs a length or an index that the header lacks, or meets a second AIFF file."""
+        if self.signature == b"fLaC":
+            fields = int.from_bytes(self.head[18:26], "big")
+            bits = (fields >> 36) % 32 + 1
+            frames = fields % (1 << 36)
+            return bits in (8, 16, 24) and frames > 0
+        if self._is_wav:
+            is_unfinished = self._data.stop == self._data.start and self._trailing_bytes > 0
+            return self._wav_codec in _LIBSNDFILE_WAV_CODECS and not is_unfinished
+        if self.signature == b"caff":
+            has_late_index = self._chunks.get(b"pakt", range(0)).start > self._data.start
+            if has_late_index or self._data.stop > self._size:
+                return False
+        return self._is_libsndfile_format and b"FORM" not in self._chunks
+
+    def check_length(self, sound: Sound, warn: Warn, until: float) -> None:
+        """Refuses a SPHERE file that ends early, and warns of a WAV file that goes on past its stated end."""
+        stated = _SPHERE_FRAMES.search(self.head) if self.signature == b"NIST" else None
+        if stated and min(int(stated[1]), until * sound.rate) > sound.frames:
+            raise truncated(sound.name)
+        if self._is_wav and self._data:
+            seconds = self._trailing_bytes / len(self._data) * sound.frames / sound.rate
+            if seconds > problems.DURATION_TOLERANCE:
+                command = f"ffmpeg -ignore_length 1 -i {shell_word(sound.name)} converted.flac"
+                cause = f"goes on past the end that its header states, by what would be {seconds:.2f} s"
+                warn("unread audio", f"{sound.name} {cause}. If that is audio, get it with: {command}")
+
+    def _stated_end(self) -> int:
+        """The byte at which the header says that the samples end, or 0."""
+        if self.signature == b"RF64":
+            size = int.from_bytes(self.head[28:36], "little")
+            return self._data.start + size if size < 1 << 62 else 0
+        if self.signature == b"riff":
+            end = int.from_bytes(self.head[16:24], "little")
+        elif self.signature == b".snd":
+            end = int.from_bytes(self.head[4:8], "big") + int.from_bytes(self.head[8:12], "big")
+        else:
+            end = self._data.stop
+        return end if end < _PLACEHOLDER_BYTES else 0
+
+
+def _stray_tag_bytes(file: BinaryIO, head: bytes) -> int:
+    """The size of an ID3 tag before a WAV, AIFF or AU file, where FFmpeg does not expect one."""
+    if not head.startswith(b"ID3"):
+        return 0
+    size = 0
+    for byte in head[6:10]:
+        size = size << 7 | byte
+    end = 10 + size
+    file.seek(end)
+    return end if file.read(4) in (b"RIFF", b"FORM", b".snd") else 0
+
+
+def _chunks(file: BinaryIO, signature: bytes, end: int) -> Iterator[tuple[bytes, range]]:
+    """The name of each chunk of a WAV, AIFF or CAF file of `end` bytes, and the bytes that it claims to span."""
+    if signature not in _CHUNK_LAYOUTS:
+        return
+    position, form, alignment = _CHUNK_LAYOUTS[signature]
+    for _ in range(_MAX_CHUNKS):
+        if position + form.size > end:
+            break
+        file.seek(position)
+        name, size = form.unpack(file.read(form.size))
+        if not _CHUNK_NAME.match(name):
+            break
+        start = position + form.size
+        yield name, range(start, start + size)
+        position = start + size + size % alignment
+
+
+def _is_chained_ogg(file: BinaryIO) -> bool:
+    """Whether another stream starts after the first one's audio has."""
+    block = file.read(_OGG_SEARCH_BYTES)
+    block = block[max(block.find(_OGG_PAGE + b"\0"), 1) :]  # Multiplexed streams all start before any other page.
+    while _OGG_FIRST_PAGE not in block:
+        following = file.read(_OGG_SEARCH_BYTES)
+        if not following:
+            return False
+        block = block[-len(_OGG_FIRST_PAGE) :] + following
+    return True
+
+
+def _is_truncated_ogg(file: BinaryIO) -> bool:
+    """Whether the last page is not whole, or does not end its stream. A tag may follow it."""
+    file.seek(max(file.seek(0, os.SEEK_END) - _OGG_SEARCH_BYTES, 0))
+    _, found, page = file.read().rpartition(_OGG_PAGE)
+    if not found or len(page) < _OGG_FIELD_BYTES:
+        return True
+    flags = page[0]
+    count = page[_OGG_FIELD_BYTES - 1]  # Of the sizes that follow, which add up to that of the page's body.
+    body = _OGG_FIELD_BYTES + count
+    return len(page) < body + sum(page[_OGG_FIELD_BYTES:body]) or not flags & _OGG_END_FLAG
+
+
+def _undecodable(name: str, head: bytes) -> BadRow:
+    if not head:
+        return BadRow("empty audio", f"{name} is an empty file.")
+    if head.startswith(b"version https://git-lfs"):
+        cause = "is a Git LFS pointer. Fetch the audio with: git lfs pull"
+    elif head[4:8] == b"ftyp":
+        cause = "is an M4A or MP4 file without its index: it is truncated, or was never finished. Copy it again."
+    else:
+        cause = f"is damaged or in an unknown format. If it plays, try: ffmpeg -i {shell_word(name)} converted.flac"
+    return BadRow("undecodable audio", f"{name} {cause}")
