@@ -92,13 +92,20 @@ def test_under_noise_that_hides_the_pauses_an_utterance_ends_for_want_of_words()
     assert all(1.6 < time - end < 2.0 for time, end in zip(times, ends, strict=True))
 
 
-@hypothesis.given(cuts=strategies.lists(strategies.integers(0, 13 * RATE), max_size=20))
-def test_where_the_blocks_end_changes_no_utterance(cuts):
-    audio, recognizer = speak(SENTENCES, 1.5, 1e-3)[0], Recognizer(StreamingTones(), 3)
-    stream = recognizer.stream()
-    for block in np.split(audio, sorted(cuts)):
-        stream.feed(block)
-    assert stream.pop_utterances() == [each for _, each in listen(recognizer.stream(), audio)]
+def test_where_the_blocks_end_changes_no_utterance():
+    audio = speak(SENTENCES, 1.5, 1e-3)[0]
+    recognizer = Recognizer(StreamingTones(), 3)
+    expected = [each for _, each in listen(recognizer.stream(), audio)]
+    assert [each.text for each in expected] == SENTENCES
+
+    @hypothesis.given(cuts=strategies.lists(strategies.integers(0, 13 * RATE), max_size=20))
+    def check(cuts):
+        stream = recognizer.stream()
+        for block in np.split(audio, sorted(cuts)):
+            stream.feed(block)
+        assert stream.pop_utterances() == expected
+
+    check()
 
 
 def test_the_model_gets_short_clips_and_no_long_pause_and_nothing_grows():

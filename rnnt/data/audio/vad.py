@@ -1,35 +1,45 @@
-"""Voice activity detection (VAD) by level, in whole recordings and in streams.
+"""Voice activity detection (VAD) by signal level: `segments` for a whole recording, `StreamingVad` for a stream.
 
-A model does best on audio like its training clips. So at a pause it finishes its clip, and starts the next afresh just
-before the sound comes back.
+A model does best on audio like its training clips. So both end a segment at a pause, skip the silence, and start the
+next segment just before the speech. They measure the power of 10 ms frames, and share what counts as a pause. The
+offline VAD compares it with the whole recording's speech, and the streaming one with the speech so far.
 """
 
 import collections
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 Span = tuple[int, int]
+"""A start, and the position after the end."""
 
-STEPS_A_SECOND = 100
-# Levels, in decibels of full scale.
-DEAD = -90.0  # One step of 16-bit audio: no microphone is this quiet.
-FLAT = 6.0  # Background noise stays within this range, and speech does not.
-BELOW_SPEECH = 12.0
-_STEADY = 2.0  # The range of a noise's level, once its spectrum is made flat.
-# Lengths, in steps.
-SMOOTHING = 5
-PAUSE = 61  # Half of it stays on either side: words fade in and out, and training clips have such margins.
-_DEAD_PAUSE = 20  # Less may be a consonant's closure, in gated or synthetic speech.
-_DEAD_MARGIN = 5  # More would drag down the mean that some models subtract.
-_GAP = 21
-_SHORT_PAUSE = 100  # Between segments, so without their margins. It may well lie within a sentence.
-_STEADY_SMOOTHING = 10
+_FRAMES_PER_SECOND = 100
 
-_SPEECH_HERTZ = 150, 4000
+# Levels, in decibels.
+_DIGITAL_SILENCE_DB = -90.0  # Of full scale, and one step of 16-bit audio: no microphone is this quiet.
+_NOISE_RANGE_DB = 6.0  # Background noise stays within this range, and speech does not.
+_BELOW_SPEECH_DB = 12.0  # A pause is at least so far below the speech.
+_STATIONARY_RANGE_DB = 2.0  # The range of a noise's level, once its spectrum is whitened.
+_DROP_DB = 25.0  # In a stream, a frame so far below the recent level is quiet, whatever its range.
+_RECENT_DECAY_DB = 0.1  # For each frame of a stream, of the recent level and of the peak level.
+_PEAK_DECAY_DB = 0.002
+
+# Lengths, in frames.
+_SMOOTHING = 5
+_PAUSE = 61  # Half of it stays on either side: words fade in and out, and training clips have such margins.
+_MIN_DIGITAL_SILENCE = 20  # Less may be a consonant's closure, in gated or synthetic speech.
+_DIGITAL_SILENCE_MARGIN = 5  # More would drag down the mean that some models subtract.
+_WORD_GAP = 21
+_MAX_JOINED_PAUSE = 100  # Between segments, so without their margins. It may well lie within a sentence.
+_STATIONARY_SMOOTHING = 10
+_PRE_ROLL = 30  # What a stream's segment includes before its speech.
+_SHORT_PAUSE = 25  # Ends a stream's segment that has reached `_LONG_FRACTION` of the longest.
+
+_LONG_FRACTION = 0.25
+_SPEECH_BAND_HZ = (150, 4000)
 
 
 def segments(
@@ -44,26 +54,30 @@ def segments(
             within a segment of up to half of `max_seconds`, and no segment lasts more than two thirds of it.
 
     Returns:
-        The first and past-the-last sample of each segment, in order; and the number of the recording's samples.
+        The segments in order, in samples; and the number of the recording's samples.
     """
-    step = sample_rate // STEPS_A_SECOND
-    power, count = _powers(blocks, step)
-    longest = int(max_seconds * sample_rate / step)
-    stretches = _between_pauses(power)
+    hop = sample_rate // _FRAMES_PER_SECOND
+    power, count = _frame_powers(blocks, hop)
+    longest = int(max_seconds * sample_rate / hop)
+    speech = _speech_spans(power)
     if phrases:
-        stretches, longest = _join(stretches, longest // 2), max(2 * longest // 3, STEPS_A_SECOND)
-    spans = (span for stretch in stretches for span in _split(stretch, power, longest))
-    return [(start * step, min(stop * step, count)) for start, stop in spans], count
+        speech = _join(speech, longest // 2)
+        longest = max(2 * longest // 3, _FRAMES_PER_SECOND)
+    spans: list[Span] = []
+    for span in speech:
+        spans += _split(span, power, longest)
+    return _in_samples(spans, hop, count), count
 
 
 def between_dead_air(samples: np.ndarray, sample_rate: int) -> list[Span]:
-    """The first and past-the-last samples of what digital silence leaves: 0.2 s of it at either end, or 1 s within.
+    """The spans of samples that remain without digital silence: 0.2 s of it at either end, or 1 s within.
 
     Such silence distorts the statistics by which a model normalises an utterance, until it finds no words at all.
     """
-    step = sample_rate // STEPS_A_SECOND
-    power, count = _powers([samples], step)
-    return [(start * step, min(stop * step, count)) for start, stop in _join(_runs(~_dead_air(power)), len(power))]
+    hop = sample_rate // _FRAMES_PER_SECOND
+    power, count = _frame_powers([samples], hop)
+    spans = _runs(~_digital_silence(power))
+    return _in_samples(_join(spans, len(power)), hop, count)
 
 
 def trim_dead_air(samples: np.ndarray, sample_rate: int) -> np.ndarray:
@@ -73,117 +87,37 @@ def trim_dead_air(samples: np.ndarray, sample_rate: int) -> np.ndarray:
 
 
 def is_steady(samples: np.ndarray, sample_rate: int) -> bool:
-    """Whether a clip sounds the same throughout, as hiss, rumble, hum and tones do, and speech does not.
+    """Whether a clip is stationary, as hiss, rumble, hum and tones are, and speech is not.
 
     Each frequency of speech is measured against its own mean, so that words still show under a louder noise.
     """
-    step = sample_rate // STEPS_A_SECOND
-    width = 4 * step
-    if len(samples) < width + 2 * _STEADY_SMOOTHING * step:  # Too short to tell.
+    hop = sample_rate // _FRAMES_PER_SECOND
+    width = 4 * hop
+    if len(samples) < width + 2 * _STATIONARY_SMOOTHING * hop:  # Too short to tell.
         return False
-    power = np.abs(np.fft.rfft(sliding_window_view(samples, width)[::step] * np.hanning(width))) ** 2
-    power += 1e-6 * power.mean(0).max() + 1e-20  # What leaks from a tone into other frequencies is not steady.
+    windows = sliding_window_view(samples, width)[::hop] * np.hanning(width)
+    power = np.abs(np.fft.rfft(windows)) ** 2
+    power += 1e-6 * power.mean(0).max() + 1e-20  # What leaks from a tone into other frequencies is not stationary.
     hertz = np.fft.rfftfreq(width, 1 / sample_rate)
-    power = power[:, (hertz >= _SPEECH_HERTZ[0]) & (hertz <= _SPEECH_HERTZ[1])]
-    level = sliding_window_view((power / power.mean(0)).mean(1), _STEADY_SMOOTHING).mean(1)
-    return bool(np.ptp(_decibels(level)) < _STEADY)
-
-
-def _powers(blocks: Iterable[np.ndarray], step: int) -> tuple[np.ndarray, int]:
-    """The variance of each `step` samples, which an offset does not raise, and the number of all samples."""
-    powers, rest, count = [], np.zeros(0, np.float32), 0
-    for block in blocks:
-        count += len(block)
-        samples = np.concatenate([rest, block])
-        whole, rest = np.split(samples, [len(samples) // step * step])
-        powers.append(whole.reshape(-1, step).var(axis=1))
-    return np.concatenate([*powers, [rest.var()] if len(rest) else []]), count
-
-
-def _between_pauses(power: np.ndarray) -> list[Span]:
-    """A pause is dead air, or a stretch that is both flat and well below the recording's speech."""
-    level = _decibels(_moving(np.mean, power, SMOOTHING))
-    highest, lowest = _moving(np.max, level, PAUSE), _moving(np.min, level, PAUSE)
-    paused = (highest - lowest < FLAT) & (highest < np.percentile(level, 99) - BELOW_SPEECH)
-    with_margins = _moving(np.max, paused, PAUSE + SMOOTHING + 1)
-    dead = np.append(_dead_air(power), False)  # The extra step serves both ends.
-    # Where two kinds of pause meet, their margins are left with no speech between them.
-    spans = [(start, stop) for start, stop in _runs(~paused & ~dead[:-1]) if not with_margins[start:stop].all()]
-    return [
-        (start - _DEAD_MARGIN * int(dead[start - 1]), stop + _DEAD_MARGIN * int(dead[stop])) for start, stop in spans
-    ]
-
-
-def _dead_air(power: np.ndarray) -> np.ndarray:
-    dead = np.zeros(len(power), bool)
-    for start, stop in _runs(_decibels(power) < DEAD):
-        dead[start:stop] = stop - start >= _DEAD_PAUSE
-    return dead
-
-
-def _join(spans: list[Span], longest: int) -> list[Span]:
-    """Joins neighbours across short pauses while the result fits."""
-    joined = spans[:1]
-    for start, stop in spans[1:]:
-        first, last = joined[-1]
-        if stop - first <= longest and start - last <= _SHORT_PAUSE:
-            joined[-1] = first, stop
-        else:
-            joined.append((start, stop))
-    return joined
-
-
-def _split(span: Span, power: np.ndarray, longest: int) -> Iterator[Span]:
-    """Cuts at the quietest step of the quietest gap that leaves neither side very short, until every part fits."""
-    first, level = span[0], _decibels(power[slice(*span)])
-    gaps, edge, pending = _moving(np.mean, level, _GAP), longest // 5, [(0, len(level))]
-    while pending:
-        start, stop = pending.pop()
-        if stop - start <= longest:
-            yield first + start, first + stop
-        else:
-            gap = start + edge + int(np.argmin(gaps[start + edge : stop - edge])) - _GAP // 2
-            cut = gap + int(np.argmin(level[gap : gap + _GAP]))
-            pending += [(cut, stop), (start, cut)]
-
-
-def _runs(marks: np.ndarray) -> list[Span]:
-    return [
-        (start, stop) for start, stop in np.flatnonzero(np.diff(marks, prepend=0, append=0)).reshape(-1, 2).tolist()
-    ]
-
-
-def _moving(reduce: Callable[..., np.ndarray], values: np.ndarray, width: int) -> np.ndarray:
-    """Over an odd `width` of steps around each."""
-    return reduce(sliding_window_view(np.pad(values, width // 2, mode="edge"), width), axis=1)
-
-
-def _decibels(power: np.ndarray) -> np.ndarray:
-    return 10 * np.log10(power + 1e-10)
-
-
-# Levels, in decibels.
-_FAR_BELOW = 25.0  # So far under the sound just before it, a step is quiet, flat or not.
-_RECENT_FALL, _PEAK_FALL = 0.1, 0.002  # By which a loud step's level is forgotten in each step after it.
-# Lengths, in steps.
-_SHORT_STREAM_PAUSE = 25
-_LEAD = 30
-_SHARE = 0.25
+    power = power[:, (hertz >= _SPEECH_BAND_HZ[0]) & (hertz <= _SPEECH_BAND_HZ[1])]
+    whitened = (power / power.mean(0)).mean(1)
+    smoothed = sliding_window_view(whitened, _STATIONARY_SMOOTHING).mean(1)
+    return bool(np.ptp(_decibels(smoothed)) < _STATIONARY_RANGE_DB)
 
 
 class Sound(NamedTuple):
-    """Samples for the model, from that place in the stream on. After a `Cut` they start a new clip."""
+    """Samples for the model, from position `start` of the stream on. After a `Cut` they start a new segment."""
 
     start: int
     samples: np.ndarray
 
 
 class Cut(NamedTuple):
-    """The model's clip ends here."""
+    """The segment ends here, so the encoder and the search are reset."""
 
 
 class Pause(NamedTuple):
-    """At this place in the stream, a pause has lasted long enough to end an utterance."""
+    """An endpoint: at this position of the stream, a pause has lasted long enough to end an utterance."""
 
     position: int
 
@@ -195,8 +129,8 @@ class StreamingVad:
     """Turns blocks of audio into events, which do not depend on where the blocks end.
 
     Args:
-        pause_seconds: A pause that lasts so long ends an utterance, and a clip.
-        segment_seconds: The longest clip that suits the model. A shorter pause ends one that is well on its way there.
+        pause_seconds: A pause that lasts so long ends an utterance, and a segment.
+        segment_seconds: The longest segment that suits the model. Past a quarter of it, a shorter pause ends one.
         uncut_seconds: Nothing is cut before the stream has lasted so long, so that it gives what one clip gives.
         skips_dead_start: Whether digital silence at the start is left out all the same.
     """
@@ -209,28 +143,27 @@ class StreamingVad:
         uncut_seconds: float,
         skips_dead_start: bool = False,
     ) -> None:
-        self._step = sample_rate // STEPS_A_SECOND
-        self._pause, self._grown, self._uncut = (
-            round(seconds * sample_rate / self._step, 6)
-            for seconds in (pause_seconds, _SHARE * segment_seconds, uncut_seconds)
-        )
-        self._levels, self._rest = _Levels(), np.zeros(0, np.float32)
-        self._held: collections.deque[np.ndarray] = collections.deque()  # The last steps, which may yet be passed on.
-        self._count = self._quiet = 0
-        self._opened_at: int | None = None if skips_dead_start else 0
+        self._hop = sample_rate // _FRAMES_PER_SECOND
+        self._pause_frames = round(pause_seconds * sample_rate / self._hop, 6)
+        self._long_frames = round(_LONG_FRACTION * segment_seconds * sample_rate / self._hop, 6)
+        self._uncut_frames = round(uncut_seconds * sample_rate / self._hop, 6)
+        self._levels = _LevelTracker()
+        self._remainder = np.zeros(0, np.float32)
+        self._held: collections.deque[np.ndarray] = collections.deque()  # The last frames, which may yet be passed on.
+        self._frames = 0
+        self._quiet_frames = 0
+        self._segment_start: int | None = None if skips_dead_start else 0  # None between segments.
 
     def push(self, samples: np.ndarray) -> Iterator[Event]:
         """Takes the next [S] samples."""
-        samples = np.concatenate([self._rest, samples])
-        whole = len(samples) // self._step * self._step
-        steps, self._rest = samples[:whole].reshape(-1, self._step), samples[whole:].copy()
+        frames, powers, self._remainder = _frame(self._remainder, samples, self._hop)
         passed: list[np.ndarray] = []
         end = 0
-        for step, power in zip(steps, steps.var(1).tolist(), strict=True):
-            released, events = self._take(step, power)
+        for frame, power in zip(frames, powers.tolist(), strict=True):
+            released, events = self._step(frame, power)
             if released:
                 passed += released
-                end = self._count * self._step
+                end = self._frames * self._hop
             if events:
                 yield from _sound(passed, end)
                 yield from events
@@ -239,60 +172,174 @@ class StreamingVad:
 
     def finish(self) -> Iterator[Event]:
         """Ends the audio."""
-        if self._opened_at is not None:
-            yield from _sound([] if self._held else [self._rest], self._count * self._step + len(self._rest))
-            yield Cut()
+        if self._segment_start is None:
+            return
+        if not self._held:
+            yield Sound(self._frames * self._hop, self._remainder)
+        yield Cut()
 
-    def _take(self, step: np.ndarray, power: float) -> tuple[list[np.ndarray], list[Event]]:
-        """Returns the steps that go to the model now, and what happens after them."""
-        is_dead, quiet_for = self._levels.add(power)
-        self._count += 1
-        was_short, self._quiet = self._quiet < self._pause, max(self._quiet + 1, quiet_for) if quiet_for else 0
-        events: list[Event] = [Pause(self._count * self._step)] if was_short and self._quiet >= self._pause else []
-        self._held.append(step)
-        if self._opened_at is None:
-            if is_dead:
+    def _step(self, frame: np.ndarray, power: float) -> tuple[list[np.ndarray], list[Event]]:
+        """Returns the frames that go to the model now, and what happens after them."""
+        is_digital_silence = _decibels(power) < _DIGITAL_SILENCE_DB
+        self._frames += 1
+        self._held.append(frame)
+        events = self._count_quiet(self._levels.add(power, is_digital_silence))
+        if self._segment_start is None:
+            if is_digital_silence:
                 self._held.clear()
-            elif len(self._held) > _LEAD:
+            elif len(self._held) > _PRE_ROLL:
                 self._held.popleft()
-            if self._quiet:
+            if self._quiet_frames:
                 return [], events
-            self._opened_at = self._count - len(self._held)
-        may_cut = self._count > self._uncut
-        released = [] if is_dead and may_cut else [self._held.popleft() for _ in range(len(self._held))]
-        enough = min(self._pause, _SHORT_STREAM_PAUSE) if self._count - self._opened_at >= self._grown else self._pause
-        if may_cut and self._quiet >= enough:
+            self._segment_start = self._frames - len(self._held)
+        may_cut = self._frames > self._uncut_frames
+        released = []
+        if not (is_digital_silence and may_cut):
+            released = list(self._held)
             self._held.clear()
-            self._opened_at, events = None, [Cut(), *events]
+        is_long = self._frames - self._segment_start >= self._long_frames
+        enough = min(self._pause_frames, _SHORT_PAUSE) if is_long else self._pause_frames
+        if may_cut and self._quiet_frames >= enough:
+            self._held.clear()
+            self._segment_start = None
+            events.insert(0, Cut())
         return released, events
 
+    def _count_quiet(self, known_quiet: int) -> list[Event]:
+        """Lengthens or ends the current pause. Returns the endpoint, if the pause has just become long enough."""
+        before = self._quiet_frames
+        self._quiet_frames = max(before + 1, known_quiet) if known_quiet else 0
+        if before < self._pause_frames <= self._quiet_frames:
+            return [Pause(self._frames * self._hop)]
+        return []
 
-class _Levels:
-    """Tells quiet steps from the rest, by the steps before them alone."""
+
+class _LevelTracker:
+    """Tells quiet frames from the rest, by the frames before them alone."""
 
     def __init__(self) -> None:
-        self._powers: collections.deque[float] = collections.deque(maxlen=SMOOTHING)
-        self._levels: collections.deque[float] = collections.deque(maxlen=PAUSE)
-        self._recent = self._peak = -math.inf
+        self._powers: collections.deque[float] = collections.deque(maxlen=_SMOOTHING)
+        self._levels: collections.deque[float] = collections.deque(maxlen=_PAUSE)
+        self._recent = -math.inf
+        self._peak = -math.inf
 
-    def add(self, power: float) -> tuple[bool, int]:
-        """Returns whether the next step is digital silence, and how many steps up to it are now known to be quiet."""
+    def add(self, power: float, is_digital_silence: bool) -> int:
+        """Takes the next frame, and returns how many frames up to it are now known to be quiet."""
         self._powers.append(power)
-        self._levels.append(level := _scalar_decibels(sum(self._powers) / len(self._powers)))
-        self._recent = max(level, self._recent - _RECENT_FALL)
-        is_dead, highest = _scalar_decibels(power) < DEAD, max(self._levels)
-        is_flat = len(self._levels) == PAUSE and highest - min(self._levels) < FLAT
-        if is_flat and highest < self._peak - BELOW_SPEECH:
-            return is_dead, PAUSE
-        self._peak = max(level, self._peak - _PEAK_FALL)  # A pause of any length leaves it as it is.
-        return is_dead, int(is_dead or level < self._recent - _FAR_BELOW)
+        level = float(_decibels(sum(self._powers) / len(self._powers)))
+        self._levels.append(level)
+        self._recent = max(level, self._recent - _RECENT_DECAY_DB)
+        if len(self._levels) == _PAUSE and _is_pause(max(self._levels), min(self._levels), self._peak):
+            return _PAUSE
+        self._peak = max(level, self._peak - _PEAK_DECAY_DB)  # A pause of any length leaves it as it is.
+        return int(is_digital_silence or level < self._recent - _DROP_DB)
 
 
-def _sound(steps: list[np.ndarray], end: int) -> Iterator[Sound]:
-    if steps:
-        samples = np.concatenate(steps)
+def _sound(frames: list[np.ndarray], end: int) -> Iterator[Sound]:
+    if frames:
+        samples = np.concatenate(frames)
         yield Sound(end - len(samples), samples)
 
 
-def _scalar_decibels(power: float) -> float:
-    return 10 * math.log10(power + 1e-10)
+def _frame(remainder: np.ndarray, block: np.ndarray, hop: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns [frames, hop] whole frames, their [frames] powers, and the samples that remain for the next call."""
+    samples = np.concatenate([remainder, block])
+    end = len(samples) // hop * hop
+    frames = samples[:end].reshape(-1, hop)
+    return frames, frames.var(axis=1), samples[end:].copy()  # The variance, since a DC offset does not raise it.
+
+
+def _decibels(power: Any) -> Any:
+    return 10 * np.log10(power + 1e-10)
+
+
+def _is_pause(highest: Any, lowest: Any, speech: Any) -> Any:
+    """Whether levels between `lowest` and `highest` are background noise: flat, and well below the speech's level."""
+    return (highest - lowest < _NOISE_RANGE_DB) & (highest < speech - _BELOW_SPEECH_DB)
+
+
+def _frame_powers(blocks: Iterable[np.ndarray], hop: int) -> tuple[np.ndarray, int]:
+    """The power of each frame of a recording, of which the last may be shorter, and the number of its samples."""
+    parts = []
+    remainder = np.zeros(0, np.float32)
+    count = 0
+    for block in blocks:
+        _, powers, remainder = _frame(remainder, block, hop)
+        parts.append(powers)
+        count += len(block)
+    last = [remainder.var()] if len(remainder) else []
+    return np.concatenate([*parts, last]), count
+
+
+def _digital_silence(power: np.ndarray) -> np.ndarray:
+    """[frames] booleans."""
+    silent = np.zeros(len(power), bool)
+    for start, stop in _runs(_decibels(power) < _DIGITAL_SILENCE_DB):
+        silent[start:stop] = stop - start >= _MIN_DIGITAL_SILENCE
+    return silent
+
+
+def _speech_spans(power: np.ndarray) -> list[Span]:
+    """The frames between pauses and digital silence, with their margins."""
+    level = _decibels(_moving(np.mean, power, _SMOOTHING))
+    highest = _moving(np.max, level, _PAUSE)
+    lowest = _moving(np.min, level, _PAUSE)
+    paused = _is_pause(highest, lowest, np.percentile(level, 99))
+    paused_or_margin = _moving(np.max, paused, _PAUSE + _SMOOTHING + 1)
+    silent = _digital_silence(power)
+    spans = []
+    for start, stop in _runs(~paused & ~silent):
+        if paused_or_margin[start:stop].all():  # Where two kinds of pause meet, their margins hold no speech.
+            continue
+        if start > 0 and silent[start - 1]:
+            start -= _DIGITAL_SILENCE_MARGIN
+        if stop < len(silent) and silent[stop]:
+            stop += _DIGITAL_SILENCE_MARGIN
+        spans.append((start, stop))
+    return spans
+
+
+def _join(spans: list[Span], longest: int) -> list[Span]:
+    """Joins neighbours across short pauses while the result fits."""
+    joined = spans[:1]
+    for start, stop in spans[1:]:
+        previous_start, previous_stop = joined[-1]
+        if stop - previous_start <= longest and start - previous_stop <= _MAX_JOINED_PAUSE:
+            joined[-1] = (previous_start, stop)
+        else:
+            joined.append((start, stop))
+    return joined
+
+
+def _split(span: Span, power: np.ndarray, longest: int) -> Iterator[Span]:
+    """Cuts at the quietest frame of the quietest gap that leaves neither side very short, until every part fits."""
+    offset, end = span
+    level = _decibels(power[offset:end])
+    gap_level = _moving(np.mean, level, _WORD_GAP)
+    shortest = longest // 5
+    pending = [(0, len(level))]
+    while pending:
+        start, stop = pending.pop()
+        if stop - start <= longest:
+            yield offset + start, offset + stop
+            continue
+        middle = start + shortest + int(np.argmin(gap_level[start + shortest : stop - shortest]))
+        gap = middle - _WORD_GAP // 2
+        cut = gap + int(np.argmin(level[gap : gap + _WORD_GAP]))
+        pending += [(cut, stop), (start, cut)]
+
+
+def _in_samples(spans: list[Span], hop: int, count: int) -> list[Span]:
+    return [(start * hop, min(stop * hop, count)) for start, stop in spans]
+
+
+def _runs(marks: np.ndarray) -> list[Span]:
+    """The spans in which `marks` is true."""
+    edges = np.flatnonzero(np.diff(marks, prepend=0, append=0)).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+def _moving(reduce: Callable[..., np.ndarray], values: np.ndarray, width: int) -> np.ndarray:
+    """Reduces an odd `width` of frames around each."""
+    padded = np.pad(values, width // 2, mode="edge")
+    return reduce(sliding_window_view(padded, width), axis=1)
