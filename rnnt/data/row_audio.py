@@ -14,7 +14,7 @@ import numpy as np
 from rnnt.data.problems import BadRow
 
 _RATE_NAMES = ("sample_rate", "sampling_rate")
-_INDEXING = threading.RLock()  # Audio is loaded on many threads, and a user's dataset need not be thread-safe.
+_DATASET_LOCK = threading.RLock()  # Audio is loaded on many threads, and a dataset need not be thread-safe.
 
 
 class Dataset(Protocol):
@@ -64,7 +64,7 @@ class RowAudio:
 
 def fetch_row(dataset: Dataset, index: int) -> Mapping[str, Any]:
     """Returns `dataset[index]`. Raises `BadRow` if that fails or is not a mapping."""
-    with _INDEXING, _dataset_errors():
+    with _DATASET_LOCK, _dataset_errors():
         row = dataset[index]
     if not isinstance(row, Mapping):
         example = '{"audio": ..., "text": ...}'
@@ -86,7 +86,8 @@ def audio_cell(row: Mapping[str, Any], column: str) -> str | bytes | Waveform:
     Raises:
         BadRow: If the cell is none of these, or an array has no sample rate.
     """
-    cell, rate = row.get(column), _rate_in(row)
+    cell = row.get(column)
+    rate = _rate_in(row)
     if isinstance(cell, Mapping):
         rate = _rate_in(cell, rate)
         cell = next((cell[key] for key in ("array", "bytes", "path") if cell.get(key) is not None), None)
@@ -98,8 +99,9 @@ def audio_cell(row: Mapping[str, Any], column: str) -> str | bytes | Waveform:
         return _waveform(cell, rate)
     if cell is not None and hasattr(cell, "__getitem__"):
         with _dataset_errors():
-            cell, rate = cell["array"], cell["sampling_rate"]
-        return _waveform(cell, rate)
+            array = cell["array"]
+            rate = cell["sampling_rate"]
+        return _waveform(array, rate)
     raise BadRow(
         "missing audio" if cell is None else "malformed row",
         f'the audio is {cell!r:.60}. Give a path, the bytes of a file, or an array with "sample_rate" as "audio".',

@@ -22,6 +22,7 @@ from rnnt.system import files
 _log = logging.getLogger(__name__)
 
 STANDARD_OUTPUT = "-"
+_HEAD_BYTES = 1 << 16
 
 
 class Outputs:
@@ -34,7 +35,7 @@ class Outputs:
     Args:
         command: Its name, such as "evaluate". One command's output is not another's to replace.
         overwrite: The flag `--overwrite`, which allows replacing any file.
-        inputs: The paths that the command reads, and None for a flag that was not given. They are gone through only
+        inputs: The paths that the command reads, and None for a flag that was not given. They are iterated only
             if an output exists.
         json_keys: The keys by which a line of this command's JSON is known where there is no receipt.
     """
@@ -42,9 +43,11 @@ class Outputs:
     def __init__(
         self, command: str, overwrite: bool = False, inputs: Iterable[str | None] = (), json_keys: Collection[str] = ()
     ) -> None:
-        self._command, self._overwrite, self._json_keys = command, overwrite, set(json_keys)
+        self._command = command
+        self._overwrite = overwrite
+        self._json_keys = set(json_keys)
         self._inputs = functools.cache(lambda: {_identity(files.resolve(path)) for path in set(inputs) if path})
-        self._receipts = functools.cache(self._read_receipts)
+        self._receipts = functools.cache(_read_receipts)
         self._keeps_receipts = True
 
     def check(self, path: str, may_be_same: Callable[[bytes], bool] = lambda start: False) -> bool:
@@ -78,7 +81,7 @@ class Outputs:
         if not files.size(path) or self._wrote(path):
             return True
         with files.open_binary(path) as file:
-            if not may_be_same(file.read(1 << 16)):
+            if not may_be_same(file.read(_HEAD_BYTES)):
                 raise self._not_ours(path)
         return False
 
@@ -114,31 +117,27 @@ class Outputs:
         return _refusal(path, f"is not known to be an unchanged output of `rnnt {self._command}`")
 
     def _wrote(self, path: str) -> bool:
-        ledger, name = self._place(path)
-        if known := self._receipts(ledger).get(name):
+        ledger, key = self._receipt_location(path)
+        if known := self._receipts(ledger).get(key):
             return _hash_file(path) == known
         return bool(self._json_keys) and _has_json_keys(path, self._json_keys)
 
-    def _place(self, path: str) -> tuple[str, str]:
+    def _receipt_location(self, path: str) -> tuple[str, str]:
         """The file that holds the receipts of a path's folder, and the path's key in it."""
         folder, name = os.path.split(files.real_path(path))
         return files.cache_path("outputs", _hash_name(folder)), _hash_name(f"{self._command} {name}")
 
-    @staticmethod
-    def _read_receipts(ledger: str) -> dict[str, str]:
-        with contextlib.suppress(OSError), open(ledger, errors="replace") as lines:
-            return dict(line.strip().partition(" ")[::2] for line in lines)
-        return {}
-
     def _add_receipt(self, path: str) -> None:
         """Appends one line, so that commands can write to one folder at the same time."""
-        (ledger, name), digest = self._place(path), _hash_file(path)
+        ledger, key = self._receipt_location(path)
+        digest = _hash_file(path)
         receipts = self._receipts(ledger)
-        is_new, receipts[name] = receipts.get(name) != digest, digest
+        is_new = receipts.get(key) != digest
+        receipts[key] = digest
         try:
             if is_new and self._keeps_receipts:
                 files.make_dirs(os.path.dirname(ledger))
-                files.append(ledger, f"{name} {digest}\n")
+                files.append(ledger, f"{key} {digest}\n")
         except OSError as error:
             self._keeps_receipts = False
             _log.warning(
@@ -173,7 +172,9 @@ def check_folder(path: str, *, is_ours: bool, overwrite: bool) -> None:
     """
     if is_stream(path) or (files.exists(path) and not files.is_dir(path)):
         raise UserError(f"{path} is no folder, and this output is several files. Give a folder as --output.")
-    names = [name for name in files.list_dir(path) if not name.startswith(".")] if files.exists(path) else []
+    if not files.exists(path):
+        return
+    names = [name for name in files.list_dir(path) if not name.startswith(".")]
     if names and not is_ours and not overwrite:
         raise UserError(
             f"{path} holds other files, such as {names[0]}. Give a new or empty folder as --output, "
@@ -204,6 +205,16 @@ def writing_through(path: str) -> Iterator[BinaryIO]:
             if os.path.isfile(target):
                 shutil.copymode(target, replacement.name)
             yield replacement
+
+
+def _read_receipts(ledger: str) -> dict[str, str]:
+    """The latest digest under each key."""
+    receipts = {}
+    with contextlib.suppress(OSError), open(ledger, errors="replace") as lines:
+        for line in lines:
+            key, _, digest = line.strip().partition(" ")
+            receipts[key] = digest
+    return receipts
 
 
 def _refusal(path: str, reason: str) -> UserError:

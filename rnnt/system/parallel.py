@@ -1,4 +1,4 @@
-"""Work on many files at once, on the CPUs that this process was given, with a progress bar."""
+"""Thread pools sized to the CPUs that this process was given, and a progress bar for their work."""
 
 import collections
 import contextlib
@@ -12,13 +12,18 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
 _CGROUPS = Path("/sys/fs/cgroup")
-_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))  # Of versions 2 and 1.
+_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))  # cgroup v2, then v1.
 
 
 def schedulable_cpus() -> int:
     """The CPUs in the affinity mask, which `taskset` and Slurm's binding set. macOS has no such mask."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def usable_cpus() -> int:
@@ -27,7 +32,8 @@ def usable_cpus() -> int:
 
 
 def _limits() -> Iterator[int]:
-    if (per_task := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
+    per_task = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    if per_task.isdecimal():
         yield int(per_task)
     for names in _QUOTA_FILES:
         with contextlib.suppress(OSError):
@@ -36,16 +42,14 @@ def _limits() -> Iterator[int]:
                 yield math.ceil(int(quota) / int(period))
 
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-THREADS = min(32, 2 * usable_cpus())  # Decoding and waiting for storage both release the interpreter's lock.
+THREADS = min(32, 2 * usable_cpus())  # Decoding and waiting for storage both release the GIL.
 
 
 def blocks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     """Yields lists of `size` items, of which the last may be shorter."""
     iterator = iter(items)
-    return iter(lambda: list(itertools.islice(iterator, size)), [])
+    while block := list(itertools.islice(iterator, size)):
+        yield block
 
 
 def thread_map(

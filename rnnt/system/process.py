@@ -1,4 +1,7 @@
-"""Defaults for the process, set before TensorFlow is imported, and what its CPU is fast at."""
+"""Sets up the process before TensorFlow is imported: its threads, its allocator and its start-up log.
+
+It also tells whether the CPU has fast bfloat16 kernels, which depends on those settings.
+"""
 
 import atexit
 import contextlib
@@ -23,10 +26,17 @@ from rnnt.system.parallel import schedulable_cpus, usable_cpus
 DEFAULTS = {
     "TF_CPP_MIN_LOG_LEVEL": "3",  # Its errors still arrive, as exceptions.
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
-    # With glibc's eight heaps a core, tensors of ever new sizes leave holes in each, and resident memory creeps up.
+    # With glibc's eight arenas a core, tensors of ever new sizes leave holes in each, and resident memory creeps up.
     "MALLOC_ARENA_MAX": str(max(usable_cpus() // 2, 1)),
 }
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # From malloc.h.
+
+# The parameters of mallopt, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
+
+_NOTICES = re.compile(rb"^(WARNING: All log messages before absl|I\d{4} \S+ +\d+ \S+:\d+\]).*\n", re.MULTILINE)
+_CPU_INFO = Path("/proc/cpuinfo")
 
 
 def use_only_the_cpu() -> None:
@@ -43,6 +53,7 @@ def check_platform() -> None:
 
 
 def set_defaults() -> None:
+    """Sets the environment variables that the user has not set. Call it before TensorFlow is imported."""
     check_platform()
     if usable_cpus() < schedulable_cpus():  # TensorFlow follows the affinity mask, but no other limit.
         os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(usable_cpus()))
@@ -53,7 +64,7 @@ def set_defaults() -> None:
     for name, value in DEFAULTS.items():
         os.environ.setdefault(name, value)
     if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0":
-        install()
+        _quieten_import()
 
 
 def keep_freed_memory() -> None:
@@ -76,27 +87,26 @@ def collecting_garbage_rarely() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-_NOTICES = re.compile(rb"^(WARNING: All log messages before absl|I\d{4} \S+ +\d+ \S+:\d+\]).*\n", re.MULTILINE)
-
-
-def install() -> None:
+def _quieten_import() -> None:
     """Has the import of TensorFlow, whenever it comes, drop its notices. Anything else that it prints is passed on."""
-    if "tensorflow" not in sys.modules and not any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Finder())
+    if "tensorflow" not in sys.modules and not any(isinstance(finder, _QuietFinder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _QuietFinder())
 
 
-class _Finder(importlib.abc.MetaPathFinder):
+class _QuietFinder(importlib.abc.MetaPathFinder):
+    """TensorFlow logs its first notices from C++, before it reads TF_CPP_MIN_LOG_LEVEL."""
+
     def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
         if name != "tensorflow":
             return None
         sys.meta_path.remove(self)
         spec = importlib.util.find_spec(name)
         if spec and spec.origin:
-            spec.loader = _Loader(name, spec.origin)
+            spec.loader = _QuietLoader(name, spec.origin)
         return spec
 
 
-class _Loader(importlib.machinery.SourceFileLoader):
+class _QuietLoader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         with _without_notices():
             super().exec_module(module)
@@ -112,9 +122,6 @@ def _without_notices() -> Iterator[None]:
             os.dup2(original.fileno(), 2)
             caught.seek(0)
             original.write(_NOTICES.sub(b"", caught.read()))
-
-
-_CPU_INFO = Path("/proc/cpuinfo")
 
 
 def why_slow() -> str | None:
