@@ -266,10 +266,11 @@ class FfmpegSound(Track):
         self._skip_bytes = skip_bytes
         self._size = file.seek(0, os.SEEK_END)
         self._open()
-        with contextlib.ExitStack() as on_error:
-            on_error.callback(self.close)
+        try:
             super().__init__(self._container, name, warn)
-            on_error.pop_all()
+        except BadRow:
+            self.close()
+            raise
         stream: Any = self._container.streams[self.index]
         self.format = self._container.format.name.partition(",")[0]
         self.skips_priming = bool(stream.start_time)

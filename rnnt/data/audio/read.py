@@ -309,19 +309,22 @@ def _decoder(
     try:
         if not layout.suits_libsndfile():
             return FfmpegSound(file, name, warn, layout.stray_tag_bytes)
-        with contextlib.ExitStack() as unless_returned:
-            sound = LibsndfileSound(file, name, warn)
-            unless_returned.callback(sound.close)
+        sound = LibsndfileSound(file, name, warn)
+        try:
             check_format(name, sound.rate, sound.channels)
-            if layout.signature == b"OggS" and until * sound.rate > sound.frames:
-                with _open_bytes(content) as pages:
-                    if _is_chained_ogg(pages):  # libsndfile would stop after the first stream.
-                        return FfmpegSound(file, name, warn)
-                    if _is_truncated_ogg(pages):
-                        raise truncated(name)
             layout.check_length(sound, warn, until)
-            unless_returned.pop_all()
+            if layout.signature != b"OggS" or until * sound.rate <= sound.frames:
+                return sound
+            with _open_bytes(content) as pages:
+                if _is_chained_ogg(pages):  # libsndfile would stop after the first stream.
+                    sound.close()
+                    return FfmpegSound(file, name, warn)
+                if _is_truncated_ogg(pages):
+                    raise truncated(name)
             return sound
+        except BaseException:
+            sound.close()
+            raise
     except (av.FFmpegError, soundfile.LibsndfileError) as error:
         raise _undecodable(name, layout.head) from error
 
@@ -330,9 +333,10 @@ class _Layout:
     """What a file's headers say of its format and length. libsndfile reads a truncated file without complaint."""
 
     def __init__(self, file: BinaryIO) -> None:
+        self._size = file.seek(0, os.SEEK_END)
+        file.seek(0)
         self.head = file.read(_HEAD_BYTES)
         self.signature = self.head[:4]
-        self._size = file.seek(0, os.SEEK_END)
         self._is_wav = self.signature in (b"RIFF", b"RIFX") and self.head[8:12] == b"WAVE"
         self._is_libsndfile_format = _LIBSNDFILE_SIGNATURE.match(self.head) is not None
         chunks = list(_chunks(file, self.signature, self._size)) if self._is_libsndfile_format else []
