@@ -1,1 +1,1 @@
-"""Gin configs: parsing, search paths, saving and the registry; and the flags that commands share."""
+"""Gin configs: parsing, search paths, validation and the registry of components."""

@@ -48,16 +48,18 @@ class GinState:
                 yield
         finally:
             with _changing_the_stack():  # Blocks in different threads need not end in the order of a stack.
-                del _stack[max(index for index, state in enumerate(_stack) if state is self)]
+                innermost = max(index for index, state in enumerate(_stack) if state is self)
+                del _stack[innermost]
 
 
 _stack = [GinState()]
-"""Gin holds the last. The first is the program's own."""
+"""The installed states. Gin uses the last; the first is the host program's own."""
 _lock = threading.Lock()
 
 
 @contextlib.contextmanager
 def _changing_the_stack() -> Iterator[None]:
+    """Saves gin's globals into the top state, and after the block loads those of the new top state."""
     with _lock:
         current = _stack[-1]._globals
         current.update({name: getattr(gin.config, name) for name in current})
@@ -96,7 +98,8 @@ class Config:
         that is bound to one of those raises `UserError`.
         """
         config = copy.copy(self)
-        config._inference_only, config._state = True, GinState()
+        config._inference_only = True
+        config._state = GinState()
         return config
 
     def inheriting(self, source: "Config", roots: Iterable[str]) -> "Config":
@@ -126,7 +129,8 @@ class Config:
     def _with(self, imports: dict[str, syntax.Import], bindings: dict[str, syntax.Binding]) -> "Config":
         config = copy.copy(self)
         config._statements = self._statements._replace(imports=imports, bindings=bindings)
-        config._bindings, config._state = bindings, GinState()
+        config._bindings = bindings
+        config._state = GinState()
         return config
 
     @contextlib.contextmanager
@@ -155,7 +159,8 @@ class Config:
                     load_all(self._statements)
                 yield
         except UserError as error:
-            if (plain := _without_gins_notes(error)) is error:
+            plain = _without_gins_notes(error)
+            if plain is error:
                 raise
             raise plain from plain.__cause__
         except TypeError as error:
@@ -166,7 +171,7 @@ class Config:
     def check_values(self, allow_none: bool = False) -> None:
         """Checks each value that would reach one of this package's components against the setting's annotation.
 
-        What a run folder stores gets only a warning, so that a run which an earlier release let pass still opens.
+        What a run folder stores gets only a warning, so that runs made under looser checks still open.
 
         Args:
             allow_none: Lets None pass everywhere, for a config whose blanks are yet to be filled in.
@@ -205,16 +210,14 @@ class Config:
 
     def text(self) -> str:
         """Returns the config as one gin file without includes, with the overrides applied."""
-        keys = sorted(self._bindings, key=lambda key: ("." in key, key))
-        return (
-            "\n".join([*self._statements.imports, *(f"{key} = {self._bindings[key].value!r}" for key in keys)]) + "\n"
-        )
+        macros_first = sorted(self._bindings, key=lambda key: ("." in key, key))
+        bindings = [f"{key} = {self._bindings[key].value!r}" for key in macros_first]
+        return "\n".join([*self._statements.imports, *bindings]) + "\n"
 
     def values(self) -> dict[str, Any]:
         """Returns each binding's value as written, by key, except for those that only pass a macro on."""
-        return {
-            key: value for key, (value, *_) in sorted(self._bindings.items()) if not isinstance(value, syntax.Macro)
-        }
+        values = {key: self._bindings[key].value for key in sorted(self._bindings)}
+        return {key: value for key, value in values.items() if not isinstance(value, syntax.Macro)}
 
     def value(self, key: str) -> Any:
         """Looks up one value, without building anything.
@@ -257,133 +260,6 @@ class Config:
         return effective_settings(self._bindings, roots, ignoring)
 
 
-def _without_gins_notes(error: BaseException) -> BaseException:
-    """Gin raises a constructor's error anew for each component that was being built, with a line on that added."""
-    while "In call to configurable" in str(error) and isinstance(error.__context__, UserError):
-        error = error.__context__
-    return error
-
-
-def import_modules(config: Statements) -> dict[str, Exception]:
-    """Imports a config's modules, which registers their components.
-
-    Returns:
-        The error of each import statement that failed, by the statement's text.
-    """
-    gin.enter_interactive_mode()  # For good: a notebook's cell may register its class again.
-    failures = {}
-    with GinState().installed():  # Gin registers nothing while the program's own config is locked.
-        for statement, (module, _) in config.imports.items():
-            try:
-                importlib.import_module(module)
-            except Exception as error:  # Importing runs the user's code, which may raise anything.
-                failures[statement] = error
-    registry.prefer_users_components()
-    return failures
-
-
-def load_all(config: Statements) -> None:
-    """Binds the whole config in gin's current state.
-
-    Raises:
-        UserError: If a module is missing, or a binding fails `checks.check_binding`.
-    """
-    for statement, error in import_modules(config).items():
-        if not isinstance(error, ImportError):
-            raise error
-        raise UserError(_describe_import(config, statement, error)) from error
-    gin.parse_config([*config.imports])  # For the operative config to list them.
-    for key in config.bindings:
-        _bind(key, config.bindings)
-
-
-def load_for(root: str, config: Statements) -> None:
-    """Binds a config of which only one component will be built. Whatever that does not need may be missing.
-
-    Args:
-        root: The name of that component.
-        config: The config. Its overrides count as needed.
-
-    Raises:
-        UserError: If a needed binding fails `checks.check_binding`. The message names the imports that failed.
-    """
-    failures = import_modules(config)
-    notes = [_describe_import(config, statement, error) for statement, error in failures.items()]
-    for note in notes:
-        _log.debug("Going on without an import: %s", note)
-    gin.parse_config([statement for statement in config.imports if statement not in failures])
-    needed = reachable([*_bound_keys(root, config.bindings), *config.overridden], config.bindings)
-    for key in config.bindings:
-        try:
-            _bind(key, config.bindings)
-        except UserError as error:
-            unavailable = _Unavailable("\n".join([str(error), *notes]))
-            if key in needed:
-                raise UserError(unavailable.message) from error
-            name, _, setting = key.rpartition(".")
-            if not name or (registry.is_registered(name) and setting in registry.defaults(name)):
-                gin.bind_parameter(key if name else f"%{key}", unavailable)
-
-
-class _Unavailable:
-    """Stands for a value that names a missing component, so that its setting never falls back on a default."""
-
-    def __init__(self, message: str) -> None:
-        self.message = message
-
-    def __deepcopy__(self, memo: Any) -> NoReturn:  # Gin copies each value that it passes to a component.
-        raise UserError(self.message)
-
-
-def _bind(key: str, bindings: syntax.Bindings) -> None:
-    validation.check_binding(key, bindings)
-    gin.parse_config(f"{key} = {bindings[key].value!r}")
-
-
-def _describe_import(config: Statements, statement: str, error: Exception) -> str:
-    origin, cause = config.imports[statement].origin, str(error).partition("\n")[0]
-    if isinstance(error, ImportError):
-        return f"{origin}: {cause}. Install the module, or put it on PYTHONPATH."
-    return f"{origin}: `{statement}` raised {type(error).__name__}: {cause}"
-
-
-def _bound_keys(component: str, keys: Collection[str]) -> list[str]:
-    """Those of `keys` that set `scope/Name` or `Name`."""
-    return [key for key in keys if key.rpartition(".")[0] in (component, syntax.without_scope(component))]
-
-
-def reachable(keys: Iterable[str], bindings: syntax.Bindings) -> set[str]:
-    """`keys`, and the keys of the macros and components that their values name, and so on."""
-    found, pending = set(), list(keys)
-    while pending:
-        if (key := pending.pop()) in bindings and key not in found:
-            found.add(key)
-            pending += syntax.macros_in(bindings[key].value)
-            for component in syntax.components_in(bindings[key].value):
-                pending += _bound_keys(component, bindings)
-    return found
-
-
-def effective_settings(bindings: syntax.Bindings, roots: Iterable[str], ignoring: Sequence[str]) -> dict[str, Any]:
-    """Returns the value of each setting that `roots` lead to, by key. `Config.settings` describes the arguments."""
-    found: dict[str, Any] = {}
-    of_defaults: dict[str, Any] = {}
-    pending = list(roots)
-    while pending:
-        if (key := pending.pop()) in found:
-            continue
-        binding = bindings.get(key) or bindings.get(syntax.without_scope(key))
-        value = syntax.expand(binding.value if binding else _default(key), bindings, ignoring)
-        found[key] = value
-        for name in syntax.components_in(value):
-            keys = _keys_of(name, bindings)
-            if binding:
-                pending += keys
-            else:  # Python builds a default, so gin's bindings do not reach it.
-                of_defaults |= effective_settings({}, keys, ())
-    return of_defaults | found
-
-
 class Difference(NamedTuple):
     """A setting that two configs give different values."""
 
@@ -402,6 +278,137 @@ def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Dif
     """
     found = [Difference(key, before[key], after[key]) for key in sorted(before.keys() & after.keys())]
     return [each for each in found if each.before is not each.after and each.before != each.after]
+
+
+def import_modules(config: Statements) -> dict[str, Exception]:
+    """Imports a config's modules, which registers their components.
+
+    Returns:
+        The error of each import statement that failed, by the statement's text.
+    """
+    gin.enter_interactive_mode()  # Never left, since a notebook's cell may register its class again.
+    failures = {}
+    with GinState().installed():  # Gin registers nothing while the program's own config is locked.
+        for statement, (module, _) in config.imports.items():
+            try:
+                importlib.import_module(module)
+            except Exception as error:  # Importing runs the user's code, which may raise anything.
+                failures[statement] = error
+    registry.prefer_users_components()
+    return failures
+
+
+def load_all(config: Statements) -> None:
+    """Binds the whole config in gin's current state.
+
+    Raises:
+        UserError: If a module is missing, or a binding fails `validation.check_binding`.
+    """
+    for statement, error in import_modules(config).items():
+        if not isinstance(error, ImportError):
+            raise error
+        raise UserError(_describe_import(config, statement, error)) from error
+    gin.parse_config([*config.imports])  # For the operative config to list them.
+    for key in config.bindings:
+        _bind(key, config.bindings)
+
+
+def load_for(root: str, config: Statements) -> None:
+    """Binds a config of which only one component will be built. Whatever that does not need may be missing.
+
+    Args:
+        root: The name of that component.
+        config: The config. Its overrides count as needed.
+
+    Raises:
+        UserError: If a needed binding fails `validation.check_binding`. The message names the imports that failed.
+    """
+    failures = import_modules(config)
+    notes = [_describe_import(config, statement, error) for statement, error in failures.items()]
+    for note in notes:
+        _log.debug("Continuing without an import: %s", note)
+    gin.parse_config([statement for statement in config.imports if statement not in failures])
+    needed = reachable([*_bound_keys(root, config.bindings), *config.overridden], config.bindings)
+    for key in config.bindings:
+        try:
+            _bind(key, config.bindings)
+        except UserError as error:
+            unavailable = _Unavailable("\n".join([str(error), *notes]))
+            if key in needed:
+                raise UserError(unavailable.message) from error
+            name, _, setting = key.rpartition(".")
+            if not name or (registry.is_registered(name) and setting in registry.defaults(name)):
+                gin.bind_parameter(key if name else f"%{key}", unavailable)
+
+
+def reachable(keys: Iterable[str], bindings: syntax.Bindings) -> set[str]:
+    """`keys`, and the keys of the macros and components that their values name, and so on."""
+    found = set()
+    pending = list(keys)
+    while pending:
+        key = pending.pop()
+        if key in bindings and key not in found:
+            found.add(key)
+            pending += syntax.macros_in(bindings[key].value)
+            for component in syntax.components_in(bindings[key].value):
+                pending += _bound_keys(component, bindings)
+    return found
+
+
+def effective_settings(bindings: syntax.Bindings, roots: Iterable[str], ignoring: Sequence[str]) -> dict[str, Any]:
+    """Returns the value of each setting that `roots` lead to, by key. `Config.settings` describes the arguments."""
+    found: dict[str, Any] = {}
+    of_defaults: dict[str, Any] = {}
+    pending = list(roots)
+    while pending:
+        key = pending.pop()
+        if key in found:
+            continue
+        binding = bindings.get(key) or bindings.get(syntax.without_scope(key))
+        value = syntax.expand(binding.value if binding else _default(key), bindings, ignoring)
+        found[key] = value
+        for name in syntax.components_in(value):
+            keys = _keys_of(name, bindings)
+            if binding:
+                pending += keys
+            else:  # Python builds a default, so gin's bindings do not reach it.
+                of_defaults |= effective_settings({}, keys, ())
+    return of_defaults | found
+
+
+def _without_gins_notes(error: BaseException) -> BaseException:
+    """Unwraps a constructor's error, which gin re-raises with an added line for each enclosing component."""
+    while "In call to configurable" in str(error) and isinstance(error.__context__, UserError):
+        error = error.__context__
+    return error
+
+
+class _Unavailable:
+    """Stands for a value that names a missing component, so that its setting never falls back on a default."""
+
+    def __init__(self, message: str) -> None:
+        self.message = message
+
+    def __deepcopy__(self, memo: Any) -> NoReturn:  # Gin copies each value that it passes to a component.
+        raise UserError(self.message)
+
+
+def _bind(key: str, bindings: syntax.Bindings) -> None:
+    validation.check_binding(key, bindings)
+    gin.parse_config(f"{key} = {bindings[key].value!r}")
+
+
+def _describe_import(config: Statements, statement: str, error: Exception) -> str:
+    origin = config.imports[statement].origin
+    cause = str(error).partition("\n")[0]
+    if isinstance(error, ImportError):
+        return f"{origin}: {cause}. Install the module, or put it on PYTHONPATH."
+    return f"{origin}: `{statement}` raised {type(error).__name__}: {cause}"
+
+
+def _bound_keys(component: str, keys: Collection[str]) -> list[str]:
+    """Those of `keys` that set `scope/Name` or `Name`."""
+    return [key for key in keys if key.rpartition(".")[0] in (component, syntax.without_scope(component))]
 
 
 def _keys_of(name: str, bindings: syntax.Bindings) -> list[str]:

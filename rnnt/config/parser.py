@@ -13,9 +13,10 @@ from rnnt.errors import UserError, did_you_mean
 from rnnt.system import files
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_SHIPPED = next(  # In a wheel, or beside the package in a checkout.
-    folder for parent in (_PACKAGE, os.path.dirname(_PACKAGE)) if os.path.isdir(folder := f"{parent}/configs")
-)
+# The shipped configs are inside the package in a wheel, and beside it in a checkout.
+_SHIPPED = next(filter(os.path.isdir, [f"{_PACKAGE}/configs", f"{os.path.dirname(_PACKAGE)}/configs"]))
+
+_KEY = re.compile(r"[A-Za-z_][\w./]*")
 
 
 def find_config(name: str, folders: Sequence[str], origin: str) -> str:
@@ -54,9 +55,6 @@ def shipped_summary(name: str) -> str:
     return files.read_text(os.path.join(_SHIPPED, name)).splitlines()[0].removeprefix("# ")
 
 
-_KEY = re.compile(r"[A-Za-z_][\w./]*")
-
-
 class GinText(NamedTuple):
     """Gin statements that the package itself has written, which `Config` takes in the place of a file.
 
@@ -69,7 +67,7 @@ class GinText(NamedTuple):
 
 
 class Statements(NamedTuple):
-    """All that a config says.
+    """The parsed statements of a config, with its includes and overrides resolved.
 
     Attributes:
         imports: By the text of the import statement.
@@ -115,7 +113,7 @@ def _read_file(path: str, search_path: Sequence[str], including: tuple[str, ...]
         text = files.read_text(path)
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    return _read_text(GinText(path, text), _kind(path), search_path, including)
+    return _read_text(GinText(path, text), _binding_kind(path), search_path, including)
 
 
 def _read_text(
@@ -131,7 +129,7 @@ def _read_text(
             yield statement, origin, kind
 
 
-def _kind(path: str) -> str:
+def _binding_kind(path: str) -> str:
     folder, name = os.path.split(path)
     if name == "config.gin" and files.exists(os.path.join(folder, "run.json")):
         return "stored"

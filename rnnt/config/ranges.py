@@ -33,7 +33,7 @@ class Range:
 Natural = Annotated[int, Range(at_least=0)]
 Count = Annotated[int, Range(at_least=1)]
 Size = Annotated[int, Range(at_least=1, at_most=100_000)]
-"""A width, or a number of layers or parts."""
+"""A width, or a number of layers, heads or micro-batches."""
 VocabularySize = Annotated[int, Range(at_least=1, at_most=10**8)]
 NonNegative = Annotated[float, Range(at_least=0)]
 Positive = Annotated[float, Range(above=0)]

@@ -10,6 +10,8 @@ import gin
 from rnnt.config.syntax import without_scope
 from rnnt.errors import UserError, did_you_mean
 
+Component = TypeVar("Component")
+
 
 def registered_names() -> list[str]:
     """Returns the name of every class and function that has been registered with gin, without its module."""
@@ -18,7 +20,7 @@ def registered_names() -> list[str]:
 
 
 def prefer_users_components() -> None:
-    """Unregisters each of our components whose name a user's has too, so that a new one of ours breaks no config."""
+    """Unregisters each built-in component that has the name of a user's, so that a new built-in breaks no config."""
     entries = dict(gin.config._REGISTRY.items())
     ours = {selector for selector, entry in entries.items() if (entry.module or "").startswith("rnnt.")}
     taken = {entry.name for selector, entry in entries.items() if selector not in ours}
@@ -54,8 +56,8 @@ def signature(name: str) -> dict[str, inspect.Parameter]:
     Raises:
         UserError: If there is no such component.
     """
-    made = component(without_scope(name))
-    parameters = inspect.signature(made.__init__ if inspect.isclass(made) else made).parameters
+    target = component(without_scope(name))
+    parameters = inspect.signature(target.__init__ if inspect.isclass(target) else target).parameters
     return {
         key: parameter
         for key, parameter in parameters.items()
@@ -70,8 +72,10 @@ def defaults(name: str) -> dict[str, Any]:
 
 def default_factory(name: str, setting: str) -> Callable[[], Any] | None:
     """Returns what makes a setting's default, if the component is a dataclass and the field has a factory."""
-    made = component(without_scope(name))
-    for field in dataclasses.fields(made) if dataclasses.is_dataclass(made) else ():
+    target = component(without_scope(name))
+    if not dataclasses.is_dataclass(target):
+        return None
+    for field in dataclasses.fields(target):
         if field.name == setting and field.default_factory is not dataclasses.MISSING:
             return field.default_factory
     return None
@@ -84,9 +88,6 @@ def build(registered: type | str) -> Any:
         registered: A registered class, or its name.
     """
     return gin.get_configurable(registered)()
-
-
-Component = TypeVar("Component")
 
 
 def build_with(make: Callable[..., Component], *, always: dict[str, Any] | None = None, **offered: Any) -> Component:

@@ -19,7 +19,7 @@ class Reference:
     call: bool = False
 
     def __repr__(self) -> str:
-        return f"@{self.name}{'()' * self.call}"
+        return f"@{self.name}()" if self.call else f"@{self.name}"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -76,9 +76,13 @@ def parse(text: str, source: str) -> list[Any]:
     """
     statements: list[Any] = []
 
-    def refusal(cause: str, line: int | None) -> UserError:
-        known = f", line {line}" if line else f", after line {statements[-1].location.line_num}" if statements else ""
-        place = source + known * ("\n" in text)
+    def syntax_error(cause: str, line: int | None) -> UserError:
+        is_multiline = "\n" in text
+        place = source
+        if is_multiline and line:
+            place += f", line {line}"
+        elif is_multiline and statements:
+            place += f", after line {statements[-1].location.line_num}"
         return UserError(f"{place}: {cause.rstrip('.')}. Write a Python literal, @Component or %MACRO.")
 
     try:
@@ -87,11 +91,11 @@ def parse(text: str, source: str) -> list[Any]:
                 raise SyntaxError("The number is too large", (None, statement.location.line_num, None, None))
             statements.append(statement)
     except SyntaxError as error:
-        raise refusal(error.msg.splitlines()[0], error.lineno) from error
+        raise syntax_error(error.msg.splitlines()[0], error.lineno) from error
     except tokenize.TokenError as error:
-        raise refusal(error.args[0], error.args[1][0]) from error
-    except (TypeError, ValueError, RecursionError) as error:  # A list as a dict's key, or brackets without end.
-        raise refusal(f"The value cannot be read ({error})", None) from error
+        raise syntax_error(error.args[0], error.args[1][0]) from error
+    except (TypeError, ValueError, RecursionError) as error:  # A list as a dict's key, or brackets nested too deeply.
+        raise syntax_error(f"The value cannot be read ({error})", None) from error
     return statements
 
 
@@ -151,8 +155,10 @@ def is_literal(value: Any) -> bool:
 
 
 def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
             yield from _leaves(item)
     else:
         yield value

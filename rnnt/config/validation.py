@@ -1,4 +1,4 @@
-"""Checks of a config's names and values against the registered components. Each error names the line and the fix.
+"""Checks of a config's names and values, and of constructor arguments, against the components' annotations.
 
 A value is as `syntax.expand` gives it: literals, lists, dicts and references, none of them built yet.
 """
@@ -26,6 +26,14 @@ Class = TypeVar("Class", bound=type)
 _stored_values: set[tuple[str, str]] = set()
 """Each setting with the text of a value that its annotation forbids, but that an opened run was trained with."""
 
+_SCALAR_DESCRIPTIONS = {
+    bool: "True or False",
+    int: "a whole number",
+    float: "a number",
+    str: "text in quotes",
+    type(None): "None",
+}
+
 
 def checked(cls: Class) -> Class:
     """Makes a class check its constructor's numbers, texts, lists and dicts against their annotations.
@@ -49,19 +57,6 @@ def checked(cls: Class) -> Class:
     return cls
 
 
-def _checked_argument(key: str, value: Any, annotation: Any) -> Any:
-    if isinstance(value, np.generic):
-        value = value.item()
-    if not syntax.is_literal(value) or isinstance(annotation, str):
-        return value
-    plain = syntax.expand(value, {})
-    if not fits(plain, annotation) and (key, repr(plain)) not in _stored_values:
-        raise UserError(f"{key} is {value!r:.200}, but it takes {describe(annotation)}.{advice(annotation)}")
-    if isinstance(value, float) and takes_whole_numbers(annotation):
-        return plain
-    return value
-
-
 def check_binding(key: str, bindings: syntax.Bindings) -> None:
     """Checks one binding of a config, whose modules must have been imported.
 
@@ -75,8 +70,10 @@ def check_binding(key: str, bindings: syntax.Bindings) -> None:
     """
     value, origin, _ = bindings[key]
     name, _, setting = key.rpartition(".")
-    for component in map(syntax.without_scope, filter(None, [name, *syntax.components_in(value)])):
-        if component not in (known := registry.registered_names()):
+    known = registry.registered_names()
+    for scoped_name in [name, *syntax.components_in(value)]:
+        component = syntax.without_scope(scoped_name)
+        if scoped_name and component not in known:
             raise UserError(
                 f"{origin}: there is no component {component}.{did_you_mean(component, known)} "
                 "One of your own needs @gin.register, and an import in the config."
@@ -110,17 +107,22 @@ def check_not_a_word(origin: str, key: str, value: Any, usual: Any) -> None:
 
 
 def check_macros_read(bindings: syntax.Bindings, written: Sequence[tuple[str, syntax.Binding]]) -> None:
-    """Refuses a macro that a user's file sets in vain if its name is near to one that counts, and else warns of it.
+    """Warns of each unread macro in a user's file, or raises if it looks like a misspelling of one that is read.
 
     Args:
         bindings: The whole config.
         written: Every binding with its key, also those that a later one replaced.
     """
-    read = {macro for _, binding in written for macro in syntax.macros_in(binding.value)}
-    of_settings = {macro for key, binding in written if "." in key for macro in syntax.macros_in(binding.value)}
+    read: set[str] = set()
+    read_by_settings: set[str] = set()
+    for key, binding in written:
+        macros = syntax.macros_in(binding.value)
+        read.update(macros)
+        if "." in key:
+            read_by_settings.update(macros)
     for key, binding in bindings.items():
         if "." not in key and key not in read and binding.kind == "own":
-            if hint := did_you_mean(key, sorted(of_settings)):
+            if hint := did_you_mean(key, sorted(read_by_settings)):
                 raise UserError(f"{binding.origin}: nothing reads the macro {key}.{hint} Correct it or leave it out.")
             _log.warning("%s: nothing reads the macro %s, so it has no effect.", binding.origin, key)
 
@@ -174,14 +176,61 @@ def check_values(keys: Iterable[str], bindings: syntax.Bindings, allow_none: boo
             _log.warning("%s The run keeps its value.", message)
 
 
+def fits(value: Any, annotation: Any) -> bool:
+    """Returns False only if the value is certainly wrong. What a user's class or function gives is not judged."""
+    if isinstance(value, syntax.Macro):  # Nothing sets it, which has a message of its own.
+        return True
+    if isinstance(value, syntax.Reference):
+        return any(_reference_fits(value, each) for each in _alternatives(annotation))
+    return any(_literal_fits(value, each) for each in _alternatives(annotation))
+
+
+def takes_whole_numbers(annotation: Any) -> bool:
+    """Returns whether the only numbers that fit are ints."""
+    kinds = [_origin_and_arguments(each)[0] for each in _alternatives(annotation)]
+    return int in kinds and float not in kinds
+
+
+def describe(annotation: Any) -> str:
+    """Returns what fits an annotation, such as "a whole number of at least 1, or None"."""
+    return ", or ".join(map(_describe, _alternatives(annotation)))
+
+
+def advice(annotation: Any) -> str:
+    """Returns the advice of an annotation's `Range`, with a space before it; or nothing."""
+    ranges = [_range(each) for each in _alternatives(annotation)]
+    return "".join(f" {each.advice}" for each in ranges if each.advice)
+
+
+def is_ours(made: Any) -> bool:
+    """Returns whether this package defines a class or a function."""
+    return (getattr(made, "__module__", None) or "").startswith("rnnt.")
+
+
+def _checked_argument(key: str, value: Any, annotation: Any) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if not syntax.is_literal(value) or isinstance(annotation, str):
+        return value
+    plain = syntax.expand(value, {})
+    if not fits(plain, annotation) and (key, repr(plain)) not in _stored_values:
+        raise UserError(f"{key} is {value!r:.200}, but it takes {describe(annotation)}.{advice(annotation)}")
+    if isinstance(value, float) and takes_whole_numbers(annotation):
+        return plain
+    return value
+
+
 def _annotated(keys: Iterable[str]) -> Iterator[tuple[str, Any]]:
-    """A user's own annotations are not enforced, since nothing has held them to be exact."""
+    """Yields each key of a built-in component with its annotation. A user's annotations may be inexact."""
     for key in sorted(keys):
         name, _, setting = key.rpartition(".")
-        if name and registry.is_registered(name) and setting in (parameters := registry.signature(name)):
-            made = registry.component(syntax.without_scope(name))
-            if is_ours(made.__init__ if inspect.isclass(made) else made):
-                yield key, parameters[setting].annotation
+        if not name or not registry.is_registered(name):
+            continue
+        parameters = registry.signature(name)
+        component = registry.component(syntax.without_scope(name))
+        constructor = component.__init__ if inspect.isclass(component) else component
+        if setting in parameters and is_ours(constructor):
+            yield key, parameters[setting].annotation
 
 
 def _source(key: str, bindings: syntax.Bindings) -> str:
@@ -195,39 +244,6 @@ def _is_stored(key: str, bindings: syntax.Bindings) -> bool:
     return bindings[key].kind == "stored" and all(_is_stored(name, bindings) for name in macros)
 
 
-_PLAIN = {bool: "True or False", int: "a whole number", float: "a number", str: "text in quotes", type(None): "None"}
-
-
-def fits(value: Any, annotation: Any) -> bool:
-    """Returns False only if the value is certainly wrong. What a user's class or function gives is not judged."""
-    if isinstance(value, syntax.Macro):  # Nothing sets it, which has a message of its own.
-        return True
-    if isinstance(value, syntax.Reference):
-        return any(_reference_fits(value, each) for each in _alternatives(annotation))
-    return any(_literal_fits(value, each) for each in _alternatives(annotation))
-
-
-def takes_whole_numbers(annotation: Any) -> bool:
-    """Returns whether the only numbers that fit are ints."""
-    kinds = [_parts(each)[0] for each in _alternatives(annotation)]
-    return int in kinds and float not in kinds
-
-
-def describe(annotation: Any) -> str:
-    """Returns what fits an annotation, such as "a whole number of at least 1, or None"."""
-    return ", or ".join(map(_describe, _alternatives(annotation)))
-
-
-def advice(annotation: Any) -> str:
-    """Returns the advice of an annotation's `Range`, with a space before it; or nothing."""
-    return "".join(f" {text}" for each in _alternatives(annotation) if (text := _range(each).advice))
-
-
-def is_ours(made: Any) -> bool:
-    """Returns whether this package defines a class or a function."""
-    return (getattr(made, "__module__", None) or "").startswith("rnnt.")
-
-
 def _alternatives(annotation: Any) -> tuple[Any, ...]:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     return typing.get_args(annotation) if is_union else (annotation,)
@@ -237,15 +253,15 @@ def _range(annotation: Any) -> Range:
     return typing.get_args(annotation)[1] if typing.get_origin(annotation) is Annotated else Range()
 
 
-def _parts(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
+def _origin_and_arguments(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
     """`Sequence[str]` as `Sequence` and `(str,)`."""
     if typing.get_origin(annotation) is Annotated:
-        return _parts(typing.get_args(annotation)[0])
+        return _origin_and_arguments(typing.get_args(annotation)[0])
     return typing.get_origin(annotation) or annotation, typing.get_args(annotation)
 
 
 def _literal_fits(value: Any, annotation: Any) -> bool:
-    kind, arguments = _parts(annotation)
+    kind, arguments = _origin_and_arguments(annotation)
     if kind is bool:
         return value in (True, False)
     if kind in (int, float):
@@ -260,15 +276,16 @@ def _literal_fits(value: Any, annotation: Any) -> bool:
         return isinstance(value, list) and len(value) == len(arguments) and all(map(fits, value, arguments))
     if kind is Mapping:
         return isinstance(value, dict) and all(all(map(fits, item, arguments)) for item in value.items())
-    return isinstance(value, kind) if kind in _PLAIN else kind in (Any, inspect.Parameter.empty)
+    return isinstance(value, kind) if kind in _SCALAR_DESCRIPTIONS else kind in (Any, inspect.Parameter.empty)
 
 
 def _reference_fits(reference: syntax.Reference, annotation: Any) -> bool:
-    name, kind = syntax.without_module(reference.name), _parts(annotation)[0]
+    name = syntax.without_module(reference.name)
+    kind, _ = _origin_and_arguments(annotation)
     if kind in (Any, inspect.Parameter.empty) or not registry.is_registered(name):
         return True
     made = registry.component(syntax.without_scope(name))
-    is_data = kind in (*_PLAIN, Literal, Sequence, tuple, Mapping)
+    is_data = kind in (*_SCALAR_DESCRIPTIONS, Literal, Sequence, tuple, Mapping)
     if not inspect.isclass(made):
         return reference.call or not is_data
     if built := _built_class(annotation):
@@ -284,14 +301,14 @@ def _reference_fits(reference: syntax.Reference, annotation: Any) -> bool:
 
 def _built_class(annotation: Any) -> type | None:
     """`Encoder` for `Callable[..., Encoder]`: the setting takes a class, which its owner builds."""
-    kind, arguments = _parts(annotation)
+    kind, arguments = _origin_and_arguments(annotation)
     return arguments[-1] if kind is Callable and arguments and is_ours(arguments[-1]) else None
 
 
 def _describe(annotation: Any) -> str:
-    kind, arguments = _parts(annotation)
-    if kind in _PLAIN:
-        return f"{_PLAIN[kind]}{_range(annotation)}"
+    kind, arguments = _origin_and_arguments(annotation)
+    if kind in _SCALAR_DESCRIPTIONS:
+        return f"{_SCALAR_DESCRIPTIONS[kind]}{_range(annotation)}"
     if kind is Literal:
         return f"one of {', '.join(map(repr, arguments))}"
     if kind is Sequence:
@@ -308,6 +325,10 @@ def _describe(annotation: Any) -> str:
 
 
 def _examples(base: type, call: str) -> str:
-    made = {name: registry.component(name) for name in sorted(set(registry.registered_names()))}
-    names = [name for name, each in made.items() if inspect.isclass(each) and base in each.__mro__]
-    return f" ({', '.join(f'@{name}{call}' for name in names)})" if 0 < len(names) <= 6 else f", as @Name{call}"
+    """The end of a message: the registered subclasses of `base` if they are few, or else the general form."""
+    components = {name: registry.component(name) for name in sorted(set(registry.registered_names()))}
+    names = [name for name, each in components.items() if inspect.isclass(each) and base in each.__mro__]
+    if not 0 < len(names) <= 6:
+        return f", as @Name{call}"
+    listed = ", ".join(f"@{name}{call}" for name in names)
+    return f" ({listed})"
