@@ -131,7 +131,7 @@ def build_parts(
             clip_seconds = _clip_seconds(data.corpus, recipe, warm_start, folder)
             backend = ReplicatedBackend(model_recipe, model, SearchOptions(), clip_seconds, hosts)
             evaluator = Evaluator(backend, hosts, skip_bad)
-        config.refuse_unused()  # Before the trial's minute is spent.
+        config.refuse_unused()  # Fails early, before the timing trial.
 
         budget = 60 * (written.value("Recipe.train_minutes") or 0)
         training_seconds = budget - (time.monotonic() - began) if budget else math.inf
@@ -178,8 +178,20 @@ def build_parts(
     )
 
 
+def count_parameters(layer: keras.layers.Layer) -> int:
+    """Returns how many numbers a layer's weights hold, trained or frozen, apart from statistics."""
+    return sum(math.prod(each.shape) for each in layer.weights if each.trainable or is_frozen_parameter(each))
+
+
+def describe_parameters(layer: keras.layers.Layer) -> str:
+    """Returns `count_parameters` as text, with how many of them are frozen."""
+    frozen = sum(math.prod(weight.shape) for weight in layer.weights if is_frozen_parameter(weight))
+    total = count_parameters(layer)
+    return f"{total:,} ({frozen:,} frozen)" if frozen else f"{total:,}"
+
+
 def _as_stored(config: Config, given: Mapping[str, Any]) -> Config:
-    """A stored config names no corpus that data from Python replaced, and has the updates that its minutes became."""
+    """The config to store: without corpora that Python data replaced, and without TRAIN_MINUTES, now TRAIN_STEPS."""
     unset = [name.upper() if name.upper() in config.values() else f"Recipe.{name}" for name in given]
     if config.value("Recipe.train_minutes"):
         unset.append("TRAIN_MINUTES")
@@ -207,8 +219,8 @@ def _split_corpora(
     sets = {name: _load_as("EVAL_DATA", load, source) for name, source in named_sets(recipe.eval_data).items()}
     if sets or not recipe.held_out:
         return corpus, sets, None
-    if resumed and files.exists(listing := resumed.file("held_out.jsonl")):
-        held = _load_as("The held-out set", load, listing)
+    if resumed and files.exists(resumed.file("held_out.jsonl")):
+        held = _load_as("The held-out set", load, resumed.file("held_out.jsonl"))
         ids = set(held.ids())
         is_trained_on = np.array([each not in ids for each in corpus.ids()])
         return corpus.select(is_trained_on), {"eval": held}, None
@@ -256,7 +268,7 @@ def _prepare_weights(
     warm_start: WarmStart | None,
     resumed: RunFolder | None,
 ) -> Inheritance:
-    """Loads, freezes and adapts, and measures the features' statistics unless they are loaded."""
+    """Loads and freezes weights, adds LoRA adapters, and measures the features' statistics unless loaded."""
     model = objective.model
     if resumed:
         inheritance = prepare_to_resume(recipe.fine_tuning, objective, resumed)
@@ -274,8 +286,10 @@ def _prepare_weights(
 
 
 def _enable_gradient_checkpointing(encoder: Module) -> None:
-    lists = [value for name, value in vars(encoder).items() if isinstance(value, list) and not name.startswith("_")]
-    blocks = [layer for layers in lists for layer in layers if isinstance(layer, Module)]
+    blocks = []
+    for name, value in vars(encoder).items():
+        if isinstance(value, list) and not name.startswith("_"):
+            blocks += [layer for layer in value if isinstance(layer, Module)]
     if not blocks:
         raise UserError(
             f"Recipe.recompute needs an encoder that holds its blocks in a list, and a "
@@ -324,17 +338,6 @@ def _log_duration(recipe: Recipe, pace: time_budget.Pace) -> None:
     _log.info("Training will take about %s. TRAIN_MINUTES sets another length.", tqdm.format_interval(seconds))
 
 
-def count_parameters(layer: keras.layers.Layer) -> int:
-    """Returns how many numbers a layer's weights hold, trained or frozen, apart from statistics."""
-    return sum(math.prod(each.shape) for each in layer.weights if each.trainable or is_frozen_parameter(each))
-
-
-def describe_parameters(layer: keras.layers.Layer) -> str:
-    """Returns that number as text, with how many of them are frozen."""
-    frozen = sum(math.prod(weight.shape) for weight in layer.weights if is_frozen_parameter(weight))
-    return f"{count_parameters(layer):,}" + f" ({frozen:,} frozen)" * bool(frozen)
-
-
 def _join_devices(devices: str, config: Config) -> Hosts:
     if is_evaluator():
         raise UserError(
@@ -348,16 +351,18 @@ def _join_devices(devices: str, config: Config) -> Hosts:
             "--gin.ModelRecipe.static_shapes='@StaticShapes()'."
         )
     watchdog = Watchdog(config.value("Recipe.stall_seconds"), config.value("Recipe.startup_seconds"))
-    alone = watchdog.watching("starting the devices", slow=True)
-    with watchdog.watching_without_python("waiting for every peer to join") if spans_hosts(devices) else alone:
+    if spans_hosts(devices):
+        time_limit = watchdog.watching_without_python("waiting for every peer to join")
+    else:
+        time_limit = watchdog.watching("starting the devices", slow=True)
+    with time_limit:
         strategy = make_strategy(devices, config.value("Recipe.all_reduce"))
     return Hosts(strategy, watchdog)
 
 
 def _build_objective(recipe: Recipe, model: Transducer, data: TrainingData) -> Module:
-    objective = build_with(
-        recipe.objective, always={"model": model}, **({"classes": data.classes} if data.classes else {})
-    )
+    offered: dict[str, Any] = {"classes": data.classes} if data.classes else {}
+    objective = build_with(recipe.objective, always={"model": model}, **offered)
     if has_unbuilt_layers(objective):
         batch = data.loader.batches(Draws.plain(np.zeros(1, int)))[0]
         objective(tf.nest.map_structure(tf.constant, batch), Context())
@@ -377,8 +382,10 @@ def _extend_vocabulary(recipe: ModelRecipe, corpus: Corpus) -> None:
 
 def _report_on_text(corpus: Corpus, sets: Mapping[str, Corpus], recipe: ModelRecipe, extendable: bool) -> None:
     """Logs how transcripts are rewritten, what the tokenizer cannot write, and what is not held out."""
-    if recipe.sentence_style and (rewriting := recipe.style.describe(map(recipe.normalizer, corpus.texts()))):
-        _log.info("%s", rewriting)
+    if recipe.sentence_style:
+        rewriting = recipe.style.describe(map(recipe.normalizer, corpus.texts()))
+        if rewriting:
+            _log.info("%s", rewriting)
     extending = "To add them, start in a new --model_dir with --gin.FineTuning.extend_vocabulary=True."
     fix = f"{extending} Or change the text." if extendable else None
     for note in audit_training_data(corpus, sets, recipe.training_text, recipe.tokenizer, fix):

@@ -23,12 +23,15 @@ class CheckpointManager:
     """Saves when it is asked to; the `Checkpointing` hook says when. Only the chief writes.
 
     Attributes:
-        checkpoints: The run's.
+        checkpoints: The run folder's checkpoints.
         saved_step: The step of the last checkpoint that was saved or loaded, or None.
     """
 
     def __init__(self, run: RunDefinition, stepper: Stepper, hosts: Hosts, recipe: Recipe) -> None:
-        self._run, self._stepper, self._hosts, self._recipe = run, stepper, hosts, recipe
+        self._run = run
+        self._stepper = stepper
+        self._hosts = hosts
+        self._recipe = recipe
         self.checkpoints = run.folder.checkpoints
         self.saved_step: int | None = None
         self._known_steps: list[int] = []
@@ -39,7 +42,7 @@ class CheckpointManager:
         """Saves the present state. A checkpoint that already holds it stays as it is, with its scores.
 
         Args:
-            wait: If false, a large checkpoint may be written while training goes on, from a copy of the state.
+            wait: If false, a large checkpoint may be written while training continues, from a copy of the state.
         """
         step = self._stepper.trainer.step
         if self._hosts.is_chief:
@@ -47,7 +50,8 @@ class CheckpointManager:
             with self.writing(), self._hosts.watchdog.watching("writing a checkpoint"):
                 state = self._stepper.state() | {TOKENIZER_DIGEST: tokenizer_digest(self._run.tokenizer)}
                 if step != self.saved_step or not self._is_stored(step, state):
-                    self._writer.start(lambda: self._write(step, state), sum(each.nbytes for each in state.values()))
+                    size = sum(array.nbytes for array in state.values())
+                    self._writer.start(lambda: self._write(step, state), size)
                 if wait:
                     self._writer.wait()
         self.saved_step = step
@@ -72,7 +76,9 @@ class CheckpointManager:
 
     def resume(self) -> None:
         """Loads the newest sound checkpoint, unless the folder is as it was last seen. Every host must call it."""
-        hosts, path, trainer = self._hosts, self._run.folder.path, self._stepper.trainer
+        hosts = self._hosts
+        path = self._run.folder.path
+        trainer = self._stepper.trainer
         steps, known = hosts.exchange([self.checkpoints.steps(), self._known_steps])[0]
         if steps and steps != known:
             changes = self._run.changes()
@@ -126,7 +132,8 @@ class CheckpointManager:
                 self.wait()
 
     def _prepare_folder(self, changing: bool) -> None:
-        folder, step = self._run.folder, self._stepper.trainer.step
+        folder = self._run.folder
+        step = self._stepper.trainer.step
         if changing or not self._known_steps:
             self._run.write(step)
         scored = step if self.checkpoints.is_scored(step) else step - 1

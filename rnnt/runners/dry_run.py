@@ -23,21 +23,36 @@ _log = logging.getLogger(__name__)
 
 _TIMED_UPDATES = 3
 
+_GRADIENT_COPIES = 3  # A micro-batch's gradients, their packed copy, and their sum over micro-batches.
+
+
+class Footprint(NamedTuple):
+    """The bytes that do not depend on the batch."""
+
+    weights: int
+    training: int
+    """Of gradients, the optimizer's slots and the EMA."""
+
+    def __str__(self) -> str:
+        return f"{_size(self.weights)} of weights and {_size(self.training)} of gradients and optimizer state"
+
 
 def dry_run(parts: Parts) -> str:
     """Runs the costliest update of the first epoch, then times a few ordinary ones. Returns a report."""
-    model, data, steps = parts.model, parts.stepper.data, parts.recipe.train_steps
+    model = parts.model
+    data = parts.stepper.data
+    steps = parts.recipe.train_steps
     updates = data.epoch(0)
     seconds = [data.loader.seconds(draws) for draws in updates]
     padded = np.array([len(each) * each.max() for each in seconds])
     audio = sum(each.sum() for each in seconds)
     # Attention grows with the longest clip, and the lattice with the longest transcript.
     longest = np.array([each.max() for each in seconds])
-    wordiest = np.array([data.corpus.text_lengths[draws.indices].max() for draws in updates])
-    costliest = dict.fromkeys(int(np.argmax(cost)) for cost in (padded * longest, padded * wordiest))
+    most_characters = np.array([data.corpus.text_lengths[draws.indices].max() for draws in updates])
+    costliest = dict.fromkeys(int(np.argmax(cost)) for cost in (padded * longest, padded * most_characters))
 
     layers = {"encoder": model.encoder, "predictor": model.predictor, "joiner": model.joiner, "model": model}
-    counts = {name: describe_parameters(part) for name, part in layers.items()}
+    counts = {name: describe_parameters(layer) for name, layer in layers.items()}
     counts["in the losses"] = f"{count_parameters(parts.objective) - count_parameters(model):,}"
     lines = [
         "Parameters: " + ", ".join(f"{name} {count}" for name, count in counts.items()),
@@ -46,66 +61,64 @@ def dry_run(parts: Parts) -> str:
     ]
     _log.info("Trying the costliest batch, beside %s.", footprint(parts))
     with parts.config.active():
-        lines += [f"Costliest batch: {_try(parts.stepper, updates[i])[0]}: it fits" for i in costliest]
+        for index in costliest:
+            shape, _ = _timed_update(parts.stepper, updates[index])
+            lines.append(f"Costliest batch: {shape}: it fits")
         ordinary = updates[:_TIMED_UPDATES]
         if data.loader.shapes:
             for draws in ordinary:
-                _try(parts.stepper, draws)  # Compiles its shape.
-        shapes, times = zip(*(_try(parts.stepper, draws) for draws in ordinary), strict=True)
-    each = float(np.mean(times))
+                _timed_update(parts.stepper, draws)  # Compiles its shape.
+        shapes, times = zip(*(_timed_update(parts.stepper, draws) for draws in ordinary), strict=True)
+    mean = float(np.mean(times))
     lines += describe_memory(parts)
     lines.append(f"First batches: {'; '.join(shapes)}")
-    lines.append(f"Time: {each:.2f} s an update, about {tqdm.format_interval(each * steps)} without evaluations")
+    lines.append(f"Time: {mean:.2f} s an update, about {tqdm.format_interval(mean * steps)} without evaluations")
     return "\n".join(lines)
 
 
-def _try(stepper: Stepper, draws: Draws) -> tuple[str, float]:
-    batches, sample_rate = stepper.data.load(draws), stepper.data.loader.sample_rate
-    began = time.monotonic()
-    stepper.update(batches)
-    return describe_batch(batches[0], sample_rate), time.monotonic() - began
-
-
-_GRADIENT_COPIES = 3  # A micro-batch's gradients, the same laid end to end, and their sum over micro-batches.
-
-
-class Footprint(NamedTuple):
-    """The bytes that do not depend on the batch."""
-
-    weights: int
-    training: int
-    """Of gradients, the optimizer's slots and the moving average"""
-
-    def __str__(self) -> str:
-        return f"{_size(self.weights)} of weights and {_size(self.training)} of gradients and optimizer state"
-
-
 def footprint(parts: Parts, everything: bool = False) -> Footprint:
-    """Counts the run's memory, or with `everything` what it would be with no adapters and no frozen parameter."""
-    recipe, weights, trained = parts.recipe, 0, 0
+    """Counts the run's memory, or with `everything` what it would be with no LoRA and no frozen parameter."""
+    recipe = parts.recipe
+    weights = 0
+    trained = 0
     for name, weight in named_weights(parts.objective).items():
         if everything and is_adapter(name):
             continue
         count = math.prod(weight.shape)
         weights += count * (4 if everything else tf.as_dtype(weight.dtype).size)
-        trained += count * (weight.trainable or (everything and is_frozen_parameter(weight)))
+        if weight.trainable or (everything and is_frozen_parameter(weight)):
+            trained += count
     slots = getattr(recipe.optimizer, "default", recipe.optimizer).slots
-    return Footprint(weights, 4 * trained * (_GRADIENT_COPIES + len(slots) + bool(recipe.average_decay)))
+    copies = _GRADIENT_COPIES + len(slots)
+    if recipe.average_decay:
+        copies += 1
+    return Footprint(weights, 4 * trained * copies)
 
 
 def describe_memory(parts: Parts) -> list[str]:
-    """Reports the count beside the peak so far. Call it after the costliest update."""
-    own, full = footprint(parts), footprint(parts, everything=True)
+    """Reports the `footprint` beside the peak memory so far. Call it after the costliest update."""
+    own = footprint(parts)
+    full = footprint(parts, everything=True)
     devices = [tf.DeviceSpec.from_string(name) for name in parts.hosts.strategy.extended.worker_devices]
     if devices[0].device_type == "GPU":
-        peak, place = tf.config.experimental.get_memory_info(f"GPU:{devices[0].device_index}")["peak"], "on one GPU"
+        peak = tf.config.experimental.get_memory_info(f"GPU:{devices[0].device_index}")["peak"]
+        place = "on one GPU"
     else:
         unit = 1 if sys.platform == "darwin" else 1024
-        peak, place = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit, "of this process"
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        place = "of this process"
     lines = [f"Memory: {own} on each replica; the peak {place}, with activations, was {_size(peak)}"]
     if full.training > own.training:
         lines.append(f"Training every weight: {full}, so a peak of about {_size(peak + sum(full) - sum(own))}")
     return lines
+
+
+def _timed_update(stepper: Stepper, draws: Draws) -> tuple[str, float]:
+    batches = stepper.data.load(draws)
+    sample_rate = stepper.data.loader.sample_rate
+    began = time.monotonic()
+    stepper.update(batches)
+    return describe_batch(batches[0], sample_rate), time.monotonic() - began
 
 
 def _size(count: float) -> str:

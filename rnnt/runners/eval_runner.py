@@ -19,7 +19,7 @@ _WARM_UP_SAMPLES = 4000
 
 
 class EvalRunner:
-    """Scores and decodes batches. Replicas never talk to each other here, so hosts may take unequal parts of a corpus.
+    """Scores and decodes batches. Replicas never talk to each other here, so hosts may take unequal shards of a corpus.
 
     Args:
         model: Built within the strategy's scope.

@@ -160,7 +160,8 @@ def wait_for_run(model_dir: str) -> None:
     """Returns once a run has a checkpoint, since a watcher may be started before its trainer."""
     if ExportFolder(model_dir).exists():
         raise UserError(f"{model_dir} is an export, so it gets no new checkpoints. Leave out --watch.")
-    if model_dir.startswith("hf://") or not isinstance(folder := open_model(model_dir), RunFolder):
+    folder = None if model_dir.startswith("hf://") else open_model(model_dir)
+    if not isinstance(folder, RunFolder):
         raise UserError(f"{model_dir} is a pretrained model, so it gets no new checkpoints. Leave out --watch.")
     if not folder.checkpoints.steps():
         _log.info("Waiting for a first checkpoint in %s.", model_dir)

@@ -94,15 +94,15 @@ class ReplicatedBackend(ModelBackend):
                 yield rows, None
             return
         limits = [shape.seconds + SLACK_SECONDS for shape in self._shapes[:-1]]
-        homes = np.searchsorted(limits, seconds)
+        shape_numbers = np.searchsorted(limits, seconds)
         for number, shape in enumerate(self._shapes):
-            rows = np.flatnonzero(homes == number)
+            rows = np.flatnonzero(shape_numbers == number)
             count = shape.rows * self._hosts.local_replicas
             for start in range(0, len(rows), count):
                 yield rows[start : start + count], shape
 
     def _batch(self, clips: Sequence[Clip], shape: Shape | None) -> Batch:
-        """It has at least one row, which may be filler: TensorFlow's kernels crash on none."""
+        """Pads clips into a batch of at least one row, which may be filler: TensorFlow's kernels crash on none."""
         audio = [clip.samples for clip in clips]
         labels = [self.recipe.encode(clip.reference) if clip.reference else [] for clip in clips]
         if shape:
@@ -221,8 +221,10 @@ class Evaluator:
         found = list(self._transcribe(corpus, rows))
         self.real_time_factor = (self._clock() - began) / max(float(corpus.durations[rows].sum()), 1e-9)
 
-        from_all_hosts = sorted(_Found(*each) for part in self._hosts.exchange(found) for each in part)
-        return [_scored(corpus[each.row], each, normalize) for each in from_all_hosts]
+        from_all_hosts: list[_Found] = []
+        for from_host in self._hosts.exchange(found):
+            from_all_hosts += [_Found(*each) for each in from_host]
+        return [_scored(corpus[each.row], each, normalize) for each in sorted(from_all_hosts)]
 
     def _transcribe(self, corpus: Corpus, rows: list[int]) -> Iterator[_Found]:
         skip_log = SkipLog()
@@ -245,7 +247,7 @@ class Evaluator:
             self.backend.choose_shapes(corpus, self.whole_seconds, self._transcriber.segment_seconds)
 
     def _clock(self) -> float:
-        """It stands still while losses are computed."""
+        """A clock that leaves out the time spent on losses and tracing."""
         overhead = self.backend.overhead_seconds if isinstance(self.backend, ReplicatedBackend) else 0.0
         return time.perf_counter() - overhead
 

@@ -22,6 +22,8 @@ _log = logging.getLogger(__name__)
 _STDERR = 2
 _TICK = 0.5
 
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
 
 @dataclasses.dataclass
 class _Watch:
@@ -39,7 +41,8 @@ class Watchdog:
     """
 
     def __init__(self, seconds: float | None = None, allowance: float = 0.0) -> None:
-        self._seconds, self._allowance = seconds, allowance
+        self._seconds = seconds
+        self._allowance = allowance
         self._watch: _Watch | None = None
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
@@ -51,7 +54,7 @@ class Watchdog:
             yield
             return
         outer = self._watch
-        self._start(activity, self._seconds + slow * self._allowance)
+        self._start(activity, self._seconds + self._allowance if slow else self._seconds)
         try:
             yield
         finally:
@@ -78,14 +81,15 @@ class Watchdog:
         with self._lock:
             self._watch = _Watch(activity, seconds)
             if self._thread is None:
-                self._thread = threading.Thread(target=self._patrol, name="rnnt-watchdog", daemon=True)
+                self._thread = threading.Thread(target=self._monitor, name="rnnt-watchdog", daemon=True)
                 self._thread.start()
 
-    def _patrol(self) -> None:
+    def _monitor(self) -> None:
         while True:
             time.sleep(_TICK)
             with self._lock:
-                if (watch := self._watch) is None:
+                watch = self._watch
+                if watch is None:
                     self._thread = None
                     return
             watch.elapsed += _TICK  # Not by the clock, which also runs while the process is suspended.
@@ -93,24 +97,11 @@ class Watchdog:
                 _abort(watch)
 
 
-def _abort(watch: _Watch) -> None:
-    faulthandler.dump_traceback(_STDERR, all_threads=True)
-    message = (
-        f"\nNo progress for {watch.seconds:g} s while {watch.activity}; every thread's stack is above.\n"
-        "Run again to go on. If this was no hang, raise Recipe.stall_seconds or Recipe.startup_seconds.\n"
-    )
-    os.write(_STDERR, message.encode())
-    os._exit(STALLED_EXIT_CODE)  # No exception can reach a thread that is stuck inside TensorFlow or a read.
-
-
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-
-
 @contextlib.contextmanager
 def stop_signals() -> Iterator[list[str]]:
     """Yields a list that collects the names of stop signals. A second Ctrl-C raises `KeyboardInterrupt`.
 
-    TensorFlow's `PreemptionCheckpointHandler` is no choice here: it asks a cloud metadata server where it runs.
+    TensorFlow's `PreemptionCheckpointHandler` is unsuitable: it asks a cloud metadata server where it runs.
     """
     received: list[str] = []
 
@@ -135,6 +126,33 @@ def uninterrupted() -> Iterator[None]:
             signal.raise_signal(number)
 
 
+def describe_batch(batch: Batch, sample_rate: int) -> str:
+    """Returns a batch's padded shape, such as "8 utterances x 4.0 s x 32 labels"."""
+    rows, samples = batch.audio.values.shape
+    noun = "utterances" if rows > 1 else "utterance"
+    return f"{rows} {noun} x {samples / sample_rate:.1f} s x {batch.labels.values.shape[1]} labels"
+
+
+@contextlib.contextmanager
+def naming_the_batch(batches: Sequence[Batch], sample_rate: int, fix: str) -> Iterator[None]:
+    """Turns a lack of memory into `OutOfMemory`, with the shape of the largest batch and the advice `fix`."""
+    try:
+        yield
+    except (tf.errors.ResourceExhaustedError, MemoryError) as error:
+        largest = max(batches, key=lambda batch: batch.audio.values.size)
+        raise OutOfMemory(f"Out of memory on a batch of {describe_batch(largest, sample_rate)}. {fix}") from error
+
+
+def _abort(watch: _Watch) -> None:
+    faulthandler.dump_traceback(_STDERR, all_threads=True)
+    message = (
+        f"\nNo progress for {watch.seconds:g} s while {watch.activity}; every thread's stack is above.\n"
+        "Run again to resume. If this was no hang, raise Recipe.stall_seconds or Recipe.startup_seconds.\n"
+    )
+    os.write(_STDERR, message.encode())
+    os._exit(STALLED_EXIT_CODE)  # No exception can reach a thread that is stuck inside TensorFlow or a read.
+
+
 @contextlib.contextmanager
 def _handling(numbers: Iterable[int], handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     """Only the main thread gets signals, so on any other there is nothing to handle."""
@@ -145,17 +163,3 @@ def _handling(numbers: Iterable[int], handler: Callable[[int, FrameType | None],
     finally:
         for number, previous in before.items():
             signal.signal(number, signal.SIG_DFL if previous is None else previous)
-
-
-def describe_batch(batch: Batch, sample_rate: int) -> str:
-    rows, samples = batch.audio.values.shape
-    return f"{rows} utterance{'s' * (rows > 1)} x {samples / sample_rate:.1f} s x {batch.labels.values.shape[1]} labels"
-
-
-@contextlib.contextmanager
-def naming_the_batch(batches: Sequence[Batch], sample_rate: int, fix: str) -> Iterator[None]:
-    try:
-        yield
-    except (tf.errors.ResourceExhaustedError, MemoryError) as error:
-        largest = max(batches, key=lambda batch: batch.audio.values.size)
-        raise OutOfMemory(f"Out of memory on a batch of {describe_batch(largest, sample_rate)}. {fix}") from error

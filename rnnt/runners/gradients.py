@@ -12,9 +12,11 @@ import tensorflow as tf
 
 from rnnt.ops.devices import replica_sum
 
+_BUCKET_NUMBERS = 1 << 22  # 16 MiB: enough that an all-reduce's time is not its latency.
+
 
 class Packing:
-    """Lays named variables end to end, in the order given.
+    """The layout of named variables in one flat vector, in the order given.
 
     Attributes:
         variables: By name.
@@ -47,7 +49,7 @@ class Packing:
             raise ValueError(f"Expected one tensor for each trainable weight, but {min(wrong)} is missing or unknown.")
 
     def divided(self, numbers: int) -> list["Packing"]:
-        """Returns consecutive parts, each of which ends with the variable that brings it to `numbers`."""
+        """Splits into consecutive packings. Each ends with the variable that brings its size to `numbers` or more."""
         parts: list[dict[str, keras.Variable]] = []
         start = 0
         for name, span in self.spans.items():
@@ -55,7 +57,7 @@ class Packing:
                 parts.append({})
                 start = span.start
             parts[-1][name] = self.variables[name]
-        return [*map(Packing, parts)]
+        return [Packing(variables) for variables in parts]
 
     def read(self) -> tf.Tensor:
         """Returns the variables' values as a vector."""
@@ -78,7 +80,9 @@ class Packed(Mapping[str, tf.Tensor]):
     """A vector, times a factor, that reads as a tensor for each variable. Only those that are read get cut out."""
 
     def __init__(self, packing: Packing, vector: tf.Tensor, factor: tf.Tensor | None = None) -> None:
-        self.packing, self.vector, self.factor = packing, vector, factor
+        self.packing = packing
+        self.vector = vector
+        self.factor = factor
 
     def __getitem__(self, name: str) -> tf.Tensor:
         part = tf.reshape(self.vector[self.packing.spans[name]], self.packing.variables[name].shape)
@@ -101,11 +105,8 @@ def assign_locally(variable: tf.Variable, value: tf.Tensor) -> None:
     tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
 
 
-_BUCKET_NUMBERS = 1 << 22  # 16 MiB: enough that an all-reduce's time is not its latency.
-
-
 class Buckets:
-    """Cuts a packing into runs of whole variables.
+    """All-reduces a packed gradient in buckets of whole variables.
 
     Args:
         packing: Of the gradient.
@@ -113,7 +114,8 @@ class Buckets:
     """
 
     def __init__(self, packing: Packing, forward_order: Iterable[str]) -> None:
-        self._packing, self._parts = packing, packing.divided(_BUCKET_NUMBERS)
+        self._packing = packing
+        self._parts = packing.divided(_BUCKET_NUMBERS)
         places = {name: place for place, name in enumerate(forward_order)}
         # NCCL runs all-reduces in the order of tracing, so none may stand before one that is ready sooner.
         self._order = sorted(self._parts, key=lambda part: -min(places[name] for name in part.variables))
@@ -156,4 +158,5 @@ class LossScale:
         if not finite:
             self.value = max(self.value / 2, self.minimum)
         elif self.finite_run >= self.growth_interval:
-            self.value, self.finite_run = self.value * 2, 0
+            self.value = self.value * 2
+            self.finite_run = 0

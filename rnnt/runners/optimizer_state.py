@@ -1,4 +1,4 @@
-"""An optimizer bound to a model's weights: its slots, the moving average, and the step that changes them."""
+"""An optimizer bound to a model's weights: its slots, the EMA, and the step that changes them."""
 
 import collections
 import itertools
@@ -14,7 +14,7 @@ from rnnt.runners.gradients import Packed, Packing, assign_locally, zero_variabl
 
 Arrays = dict[str, np.ndarray]
 
-_GROUP_NUMBERS = 1 << 25  # Updating a group takes a few copies of it, so a large model goes a part at a time.
+_GROUP_NUMBERS = 1 << 25  # Updating a group takes a few copies of it, so a large model has several groups.
 
 
 class OptimizerState:
@@ -32,31 +32,42 @@ class OptimizerState:
     def __init__(
         self, optimizer: Optimizer, variables: Mapping[str, keras.Variable], average_decay: float | None
     ) -> None:
-        weights = {name: Weight(_short(name, variables), tuple(each.shape)) for name, each in variables.items()}
+        weights = {name: Weight(_short_name(name, variables), tuple(each.shape)) for name, each in variables.items()}
         chosen = optimizer.rules(list(weights.values()))
         if wrong := chosen.keys() ^ {weight.name for weight in weights.values()}:
             raise UserError(f"{type(optimizer).__name__}.rules must give each weight a rule: check {min(wrong)}.")
         rules = {name: chosen[weight.name] for name, weight in weights.items()}
-        shares: dict[int, dict[str, Rule]] = collections.defaultdict(dict)
-        for name in sorted(rules, key=lambda name: (len(weights[name].shape) < 2, *rules[name][1:], _in_order(name))):
-            shares[id(rules[name].optimizer)][name] = rules[name]
 
-        self._optimizers = [next(iter(share.values())).optimizer for share in shares.values()]
+        def position(name: str) -> tuple:
+            """Matrices come first, and weights with equal rules lie together."""
+            return len(weights[name].shape) < 2, *rules[name][1:], _natural_order(name)
+
+        by_optimizer: dict[int, dict[str, Rule]] = collections.defaultdict(dict)
+        for name in sorted(rules, key=position):
+            by_optimizer[id(rules[name].optimizer)][name] = rules[name]
+
         self._weights = list(weights.values())
-        self._representatives = [weights[next(iter(share))].name for share in shares.values()]
+        self._optimizers: list[Optimizer] = []
+        self._representatives: list[str] = []  # One weight of each optimizer, by which `reschedule` finds it again.
         self._groups: list[tuple[int, _Group]] = []
-        for number, (each, share) in enumerate(zip(self._optimizers, shares.values(), strict=True)):
-            if type(each).weight_direction is Optimizer.weight_direction:
-                self._groups += [
-                    (number, _Group(each, {name: share[name] for name in part.variables}, variables, average_decay))
-                    for part in Packing({name: variables[name] for name in share}).divided(_GROUP_NUMBERS)
-                ]
+        ordered: dict[str, keras.Variable] = {}
+        for number, own_rules in enumerate(by_optimizer.values()):
+            first = next(iter(own_rules))
+            own_optimizer = own_rules[first].optimizer
+            own_variables = {name: variables[name] for name in own_rules}
+            self._optimizers.append(own_optimizer)
+            self._representatives.append(weights[first].name)
+            ordered |= own_variables
+            is_elementwise = type(own_optimizer).weight_direction is Optimizer.weight_direction
+            if is_elementwise:
+                for packing in Packing(own_variables).divided(_GROUP_NUMBERS):
+                    group_rules = {name: own_rules[name] for name in packing.variables}
+                    self._groups.append((number, _Group(own_optimizer, group_rules, variables, average_decay)))
             else:
-                self._groups += [
-                    (number, _OneWeight(weights[name], each, {name: rule}, variables, average_decay))
-                    for name, rule in share.items()
-                ]
-        self.packing = Packing({name: variables[name] for share in shares.values() for name in share})
+                for name, rule in own_rules.items():
+                    group = _OneWeight(weights[name], own_optimizer, {name: rule}, variables, average_decay)
+                    self._groups.append((number, group))
+        self.packing = Packing(ordered)
 
     def learning_rates(self, step: int) -> np.ndarray:
         """Returns the learning rate of each optimizer that the rules name, for `apply`."""
@@ -70,9 +81,11 @@ class OptimizerState:
     def apply(self, gradients: Mapping[str, tf.Tensor], count: tf.Tensor, learning_rates: tf.Tensor) -> None:
         """In replica context, updates this replica's weights, slots and average."""
         if isinstance(gradients, Packed) and gradients.factor is not None:
-            vector, factor = gradients.vector, gradients.factor  # Multiplied inside the fused kernel.
+            vector = gradients.vector
+            factor = gradients.factor  # Multiplied inside the fused kernel.
         else:
-            vector, factor = self.packing.pack(gradients), tf.constant(1.0)
+            vector = self.packing.pack(gradients)
+            factor = tf.constant(1.0)
         start = 0
         earlier: list[tf.Tensor] = []
         for number, group in self._groups:
@@ -83,16 +96,23 @@ class OptimizerState:
             earlier = [updated] if self.packing.size > _GROUP_NUMBERS else []
 
     def averages(self) -> Arrays:
-        """Returns each weight's moving average by name; nothing if none is kept."""
-        return {name: array for _, group in self._groups for name, array in group.averages().items()}
+        """Returns each weight's EMA by name; nothing if none is kept."""
+        averages: Arrays = {}
+        for _, group in self._groups:
+            averages |= group.averages()
+        return averages
 
     def state(self, with_averages: bool = True) -> Arrays:
         """Returns `optimizer/SLOT/WEIGHT` and `average/WEIGHT` for each weight."""
-        slots = {name: array for _, group in self._groups for name, array in group.slot_arrays().items()}
-        return slots | {f"average/{name}": array for name, array in (self.averages() if with_averages else {}).items()}
+        state: Arrays = {}
+        for _, group in self._groups:
+            state |= group.slot_arrays()
+        if with_averages:
+            state |= {f"average/{name}": array for name, array in self.averages().items()}
+        return state
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
-        """Takes back a `state`. A slot that it lacks starts at zero, and an average from the present weight."""
+        """Loads a `state`. A slot that it lacks starts at zero, and an average from the present weight."""
         for _, group in self._groups:
             group.restore_slots(state)
             if group.average is not None:
@@ -111,25 +131,28 @@ class _Group:
         variables: Mapping[str, keras.Variable],
         average_decay: float | None,
     ) -> None:
-        self.optimizer, self.rules, self._average_decay = optimizer, rules, average_decay
+        self.optimizer = optimizer
+        self.rules = rules
+        self._average_decay = average_decay
         self.packing = Packing({name: variables[name] for name in rules})
         self.slots = {name: zero_variable(shape) for name, shape in zip(optimizer.slots, self._shapes(), strict=True)}
         self.average = zero_variable([self.packing.size]) if average_decay else None
 
     def apply(self, gradient: tf.Tensor, factor: tf.Tensor, rate: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
         descend = tf.function(self._descend, jit_compile=True, autograph=False)  # One shape: compiled once.
-        self.packing.write(updated := descend(self.packing.read(), gradient, factor, rate, count))
+        updated = descend(self.packing.read(), gradient, factor, rate, count)
+        self.packing.write(updated)
         return updated
 
     def averages(self) -> Arrays:
         return {} if self.average is None else self.packing.to_arrays(self.average.numpy())
 
     def slot_arrays(self) -> Arrays:
-        return {
-            f"optimizer/{slot}/{name}": array
-            for slot, variable in self.slots.items()
-            for name, array in self.packing.to_arrays(variable.numpy()).items()
-        }
+        arrays = {}
+        for slot, variable in self.slots.items():
+            for name, array in self.packing.to_arrays(variable.numpy()).items():
+                arrays[f"optimizer/{slot}/{name}"] = array
+        return arrays
 
     def restore_slots(self, state: Mapping[str, np.ndarray]) -> None:
         for slot, variable in self.slots.items():
@@ -154,15 +177,15 @@ class _Group:
         for slot, value in zip(self.slots.values(), after, strict=True):
             assign_locally(slot, tf.ensure_shape(value, slot.shape))
         if any(rule.weight_decay for rule in self.rules.values()):
-            direction += self._for_each_number("weight_decay") * weights
-        weights -= rate * self._for_each_number("rate_factor") * direction
+            direction += self._per_element("weight_decay") * weights
+        weights -= rate * self._per_element("rate_factor") * direction
         if self.average is not None:
             # Early on the average forgets faster, so that the initial weights leave no trace in it.
             decay = tf.minimum(self._average_decay, (count - 1) / (count + 9))
             assign_locally(self.average, weights + decay * (self.average.read_value() - weights))
         return weights
 
-    def _for_each_number(self, field: str) -> tf.Tensor:
+    def _per_element(self, field: str) -> tf.Tensor:
         """A field of the rules along the vector, as a function of the index: a table would be as large as the model."""
         runs = itertools.groupby(self.rules, key=lambda name: float(getattr(self.rules[name], field)))
         (_, first), *later = [(self.packing.spans[next(names)].start, value) for value, names in runs]
@@ -188,7 +211,8 @@ class _OneWeight(_Group):
 
     def apply(self, gradient: tf.Tensor, factor: tf.Tensor, rate: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
         # Not under XLA, which would compile once for each of hundreds of weights.
-        self.packing.write(updated := self._descend(self.packing.read(), gradient, factor, rate, count))
+        updated = self._descend(self.packing.read(), gradient, factor, rate, count)
+        self.packing.write(updated)
         return updated
 
     def slot_arrays(self) -> Arrays:
@@ -208,12 +232,12 @@ class _OneWeight(_Group):
         return tf.reshape(tf.ensure_shape(direction, shape), [-1]), slots
 
 
-def _in_order(name: str) -> list[str]:
+def _natural_order(name: str) -> list[str]:
     """Sorts `blocks/2` before `blocks/10`, so that weights whose gradients are ready together lie together."""
     return [part.zfill(9) if part.isdigit() else part for part in name.split("/")]
 
 
-def _short(name: str, taken: Mapping[str, object]) -> str:
-    """A weight's name as `FineTuning` spells parts, without the objective's `model/`."""
+def _short_name(name: str, taken: Mapping[str, object]) -> str:
+    """A weight's name as `FineTuning` spells submodules, without the objective's `model/`."""
     short = name.removeprefix("model/")
     return name if short in taken else short

@@ -39,19 +39,20 @@ def with_source_model(config: Config, folder: RunFolder) -> Config:
     """
     if not config.value("FineTuning.inherit_model"):
         return config
-    if not (name := config.value("FineTuning.source")):
+    name = config.value("FineTuning.source")
+    if not name:
         raise UserError("Name the model to fine-tune: --gin.INIT_FROM=hf://OWNER/NAME, or a run folder.")
     begun = bool(folder.checkpoints.steps())
     source = (folder if begun else open_model(str(name))).training_config()
-    learns = source.value("ModelRecipe.tokenizer") != Reference("HuggingFaceTokenizer", call=True)
+    can_be_trained = source.value("ModelRecipe.tokenizer") != Reference("HuggingFaceTokenizer", call=True)
     roots = list(_INHERITED)
-    if learns or not config.value("FineTuning.new_vocabulary"):
+    if can_be_trained or not config.value("FineTuning.new_vocabulary"):
         roots.append("ModelRecipe.tokenizer")
     return config.inheriting(source, roots)
 
 
 def describe_machine(hosts: Hosts) -> sizing.Machine:
-    """Every host must call it, and gets the same answer."""
+    """Counts the replicas and CPU cores of all hosts. Every host must call it, and gets the same answer."""
     cores = sum(hosts.exchange(usable_cpus()))
     return sizing.Machine(hosts.strategy.num_replicas_in_sync, _device_type(hosts.strategy) != "CPU", cores)
 
@@ -64,10 +65,10 @@ def with_one_length(config: Config) -> Config:
     """
     lengths = "TRAIN_MINUTES", "TRAIN_STEPS"
     if config.value("Recipe.train_minutes") and config.value("Recipe.train_steps"):
-        losers = [macro for macro in lengths if not config.is_overridden(macro)]
-        if len(losers) != 1:
+        not_overridden = [macro for macro in lengths if not config.is_overridden(macro)]
+        if len(not_overridden) != 1:
             raise UserError("TRAIN_MINUTES and TRAIN_STEPS both set the length of training. Set one of them to None.")
-        config = config.with_values({losers[0]: None}, "The other length")
+        config = config.with_values({not_overridden[0]: None}, "The other length")
     if config.value("Recipe.train_minutes") and _in_graph(config, "TRAIN_STEPS"):
         raise UserError(
             "The model or the objective reads TRAIN_STEPS, so it cannot be timed before that is known. "
@@ -84,7 +85,8 @@ def with_sizes(config: Config, corpus: Corpus, hosts: Hosts, resumed: RunFolder 
     choices = sizing.choose(config, corpus, machine)
     if resumed:
         stored = resumed.training_config()
-        kept = {macro: value for macro in choices.values if (value := stored.value(macro)) is not None}
+        stored_values = {macro: stored.value(macro) for macro in choices.values}
+        kept = {macro: value for macro, value in stored_values.items() if value is not None}
         if "TRAIN_STEPS" in kept:
             _log.info(
                 "The run keeps the %d updates that it chose. To change that, set TRAIN_STEPS.", kept["TRAIN_STEPS"]
@@ -92,18 +94,13 @@ def with_sizes(config: Config, corpus: Corpus, hosts: Hosts, resumed: RunFolder 
         return config.with_values(choices.values | kept, "The run's stored choice")
     sized = config.with_values(choices.values, "The corpus's size")
     later = _timed_macros(config, sized) if config.value("Recipe.train_minutes") else []
-    if shown := [macro for macro in choices.values if sized.uses(macro) and macro not in later]:
+    shown = [macro for macro in choices.values if sized.uses(macro) and macro not in later]
+    if shown:
         _log.info(
             "Chosen for %.2f hours of speech on %s. Pass a flag to change its choice:\n%s",
             corpus.durations.sum() / 3600, machine, choices.describe(shown),
         )  # fmt: skip
     return sized
-
-
-def _timed_macros(config: Config, sized: Config) -> list[str]:
-    """The open macros that are chosen only once the pace is measured. A loss's warm-up is in the graph by then."""
-    timed = [macro for macro in ("WARMUP_STEPS", "TRAIN_STEPS", "EVAL_EVERY") if not _in_graph(sized, macro)]
-    return [macro for macro in sizing.open_macros(config) if macro in timed]
 
 
 def length_for(config: Config, sized: Config, pace: Pace, seconds: float, corpus: Corpus) -> dict[str, int]:
@@ -113,20 +110,13 @@ def length_for(config: Config, sized: Config, pace: Pace, seconds: float, corpus
     evaluations = min(sizing.count_evaluations(config, hours), pace.affordable_evaluations(seconds))
     if eval_every:
         evaluations = 1  # The last one. The others count towards the updates.
-    steps = pace.steps_within(seconds, eval_every, evaluations + config.value("Recipe.evaluate_source"))
+    source_evaluations = int(config.value("Recipe.evaluate_source"))
+    steps = pace.steps_within(seconds, eval_every, evaluations + source_evaluations)
     choices = sizing.Choices(config)
     sizing.choose_length(choices, steps, f"at {pace.update:.3g} s each", evaluations)
     macros = _timed_macros(config, sized)
     _log.info("Chosen for the %s that are left:\n%s", tqdm.format_interval(max(seconds, 0)), choices.describe(macros))
     return {macro: choices.values[macro] for macro in macros}
-
-
-def _in_graph(config: Config, macro: str) -> bool:
-    return config.uses(macro, ["Recipe.objective", "Recipe.train_runner", "ModelRecipe.model"])
-
-
-def _device_type(strategy: tf.distribute.Strategy) -> str:
-    return tf.DeviceSpec.from_string(strategy.extended.worker_devices[0]).device_type
 
 
 def choose_precision(config: Config, strategy: tf.distribute.Strategy) -> Literal["float32", "mixed_bfloat16"]:
@@ -139,3 +129,17 @@ def choose_precision(config: Config, strategy: tf.distribute.Strategy) -> Litera
         "and used in float32. --gin.PRECISION=float32 trains in that too."
     )
     return "mixed_bfloat16"
+
+
+def _timed_macros(config: Config, sized: Config) -> list[str]:
+    """The open macros that are chosen only once the pace is measured. A loss's warm-up is in the graph by then."""
+    timed = [macro for macro in ("WARMUP_STEPS", "TRAIN_STEPS", "EVAL_EVERY") if not _in_graph(sized, macro)]
+    return [macro for macro in sizing.open_macros(config) if macro in timed]
+
+
+def _in_graph(config: Config, macro: str) -> bool:
+    return config.uses(macro, ["Recipe.objective", "Recipe.train_runner", "ModelRecipe.model"])
+
+
+def _device_type(strategy: tf.distribute.Strategy) -> str:
+    return tf.DeviceSpec.from_string(strategy.extended.worker_devices[0]).device_type

@@ -136,7 +136,7 @@ class Runner:
             hooks: Called after those of `Recipe.hooks`.
             train_data: In the place of TRAIN_DATA: whatever `load_corpus` takes, such as a sequence of mappings.
             eval_data: In the place of EVAL_DATA: the same, or a dict of such sets by name.
-            allow_changes: Resumes the folder's run though its rate, batch, data or frozen parts have changed.
+            allow_changes: Resumes despite a changed learning rate, batch, data or frozen submodules.
             builtin_hooks: In the place of `Recipe.builtin_hooks`, which by default are `default_hooks()`.
 
         Raises:
@@ -194,24 +194,6 @@ class Runner:
         if cause:
             raise Interrupted(f"{cause} stopped training at step {self.step}, which is saved. Run again to resume.")
 
-    def _loop(self, signals: list[str]) -> str | None:
-        """Returns the name of the signal that cut training short, if one did."""
-        cause = None
-        self._call_hooks("on_start")
-        with self.stepper.updates(self.until, stop=signals) as updates:
-            while not (stopped := self._agree_to_stop()) and not cause and self.step < self.until:
-                update = next(updates)
-                if update.stop and self.step < self.until:
-                    cause = signals.pop(0) if signals else "A signal to another worker"
-                self._checkpoints.poll()
-                self._call_hooks("on_update", update)
-        is_complete = stopped or self.step >= self.recipe.train_steps
-        if is_complete and self.step > 0 and not cause:
-            self._call_hooks("on_finish")
-        self._call_hooks("on_end")
-        self._agree_to_stop()
-        return cause
-
     def stop(self) -> None:
         """Asks `train` to save and return before the next update. A call on any one host stops all, at one step."""
         self._stop_requested = True
@@ -222,7 +204,7 @@ class Runner:
         On a host other than the chief it asks the chief to save before the next update.
 
         Args:
-            wait: If false, a large checkpoint is written while training goes on. Every host must then make the call.
+            wait: If false, a large checkpoint is written in the background. Every host must then make the call.
 
         Raises:
             UserError: Outside `train`, if another trainer is at work in the folder or has saved to it meanwhile.
@@ -313,6 +295,27 @@ class Runner:
         """Returns the whole next update as one batch, to pass through `objective` by hand. The run does not move on."""
         return self.stepper.next_batch()
 
+    def _loop(self, signals: list[str]) -> str | None:
+        """Returns the name of the signal that cut training short, if one did."""
+        cause = None
+        self._call_hooks("on_start")
+        with self.stepper.updates(self.until, stop=signals) as updates:
+            while True:
+                stopped = self._agree_to_stop()
+                if stopped or cause or self.step >= self.until:
+                    break
+                update = next(updates)
+                if update.stop and self.step < self.until:
+                    cause = signals.pop(0) if signals else "A signal to another worker"
+                self._checkpoints.poll()
+                self._call_hooks("on_update", update)
+        is_complete = stopped or self.step >= self.recipe.train_steps
+        if is_complete and self.step > 0 and not cause:
+            self._call_hooks("on_finish")
+        self._call_hooks("on_end")
+        self._agree_to_stop()
+        return cause
+
     def _corpora(self, data: Any) -> Mapping[str, Corpus]:
         sets = self.eval_sets
         if data is not None:
@@ -327,7 +330,8 @@ class Runner:
 
     def _call_hooks(self, method: str, *arguments: Any) -> None:
         """An added hook starts before it can be told of an evaluation, and ends before the last checkpoint."""
-        hooks = self._added + self._builtin if method in ("on_start", "on_end") else self._builtin + self._added
+        added_first = method in ("on_start", "on_end")
+        hooks = self._added + self._builtin if added_first else self._builtin + self._added
         for hook in hooks:
             getattr(hook, method)(self, *arguments)
 

@@ -29,6 +29,10 @@ _MAX_BATCH_SECONDS = 900
 _MIN_FINE_TUNING_BATCH_SECONDS = 24
 _UPDATES_PER_BATCH_SECOND = 240  # So 11,500 updates of 48 s, or 216,000 of 900 s.
 _TEXT_SAMPLE_SECONDS = 36_000.0
+_LARGE_HOURS = 30  # From here on, regularization is that of the published LibriSpeech recipes.
+_DEFAULT_EPOCHS = 40
+_MIN_DEFAULT_HOURS = 40  # Of training, over all epochs.
+_WORD_PIECE_HOURS = 1_000  # Likewise.
 
 
 class Machine(NamedTuple):
@@ -39,8 +43,9 @@ class Machine(NamedTuple):
     cores: int
 
     def __str__(self) -> str:
-        count, unit = (self.replicas, "accelerator") if self.accelerated else (self.cores, "CPU core")
-        return f"{count} {unit}{'s' * (count > 1)}"
+        if self.accelerated:
+            return _counted(self.replicas, "accelerator")
+        return _counted(self.cores, "CPU core")
 
 
 class ModelSize(NamedTuple):
@@ -70,10 +75,30 @@ _SIZES = (
     ModelSize(100, 4_000, width=256, blocks=16, heads=4, channels=256, bins=80, learning_rate=4e-3),
     ModelSize(900, 30_000, width=512, blocks=17, heads=8, channels=256, bins=80, learning_rate=2.5e-3),
 )
-_LARGE_HOURS = 30  # From here on, regularization is that of the published LibriSpeech recipes.
-_DEFAULT_EPOCHS = 40
-_MIN_DEFAULT_HOURS = 40  # Of training, over all epochs.
-_WORD_PIECE_HOURS = 1_000  # Likewise.
+
+
+class TextStatistics(NamedTuple):
+    """Of a corpus's transcripts, in lower case.
+
+    Attributes:
+        alphabet: The number of different characters.
+        characters: In the transcript that an average second of audio belongs to.
+        is_spaced: Whether most transcripts are in a script that has spaces between words.
+    """
+
+    alphabet: int
+    characters: float
+    is_spaced: bool
+
+    @classmethod
+    def of(cls, corpus: Corpus) -> "TextStatistics":
+        alphabet: set[str] = set()
+        for text in corpus.texts():
+            alphabet.update(text.lower())
+        sample = list(corpus.sample(_TEXT_SAMPLE_SECONDS).texts())
+        is_spaced = 2 * sum(map(has_unspaced, sample)) < len(sample)
+        characters = float(np.average(corpus.text_lengths, weights=corpus.durations))
+        return cls(len(alphabet), characters, is_spaced)
 
 
 class Choices:
@@ -129,11 +154,11 @@ def choose_length(choices: Choices, steps: int, reason: str, evaluations: int) -
     else:
         warmup = max(1, min(steps // 20, 500))
     choices.choose("WARMUP_STEPS", warmup)
-    choices.choose("EVAL_EVERY", math.ceil(steps / evaluations), f"{evaluations} evaluation{'s' * (evaluations > 1)}")
+    choices.choose("EVAL_EVERY", math.ceil(steps / evaluations), _counted(evaluations, "evaluation"))
 
 
 def count_evaluations(config: Config, hours: float) -> int:
-    """How many a run on so many hours makes, if it has the time."""
+    """Returns the number of evaluations for a corpus of `hours`, if time allows."""
     return max(5 if config.value("Recipe.from_scratch") else 2, min(round(hours), 20))
 
 
@@ -158,9 +183,9 @@ def _from_scratch(choices: Choices, corpus: Corpus, machine: Machine) -> None:
     trained_hours = _trained_hours(config, hours, size, machine)
 
     batch = choices.choose("BATCH_SECONDS", max(least_batch, _batch_seconds(trained_hours)), "audio in one update")
-    micro_batch = (100 if not machine.accelerated else 300) * min(1.0, 256 / size.width)
-    parts = math.ceil(batch / machine.replicas / micro_batch)
-    choices.choose("ACCUMULATION_STEPS", parts, "more take less memory")
+    micro_batch_seconds = (300 if machine.accelerated else 100) * min(1.0, 256 / size.width)
+    micro_batches = math.ceil(batch / machine.replicas / micro_batch_seconds)
+    choices.choose("ACCUMULATION_STEPS", micro_batches, "more take less memory")
     if steps := config.value("TRAIN_STEPS"):
         trained_hours = steps * _FILLED * batch / 3600
     else:
@@ -221,35 +246,12 @@ def _choose_model(choices: Choices, size: ModelSize) -> ModelSize:
     return size._replace(width=width, blocks=blocks, bins=bins)
 
 
-class TextStatistics(NamedTuple):
-    """Of a corpus's transcripts, in lower case.
-
-    Attributes:
-        alphabet: The number of different characters.
-        characters: In the transcript that an average second of audio belongs to.
-        is_spaced: Whether most transcripts are in a script that has spaces between words.
-    """
-
-    alphabet: int
-    characters: float
-    is_spaced: bool
-
-    @classmethod
-    def of(cls, corpus: Corpus) -> "TextStatistics":
-        alphabet: set[str] = set()
-        for text in corpus.texts():
-            alphabet.update(text.lower())
-        sample = list(corpus.sample(_TEXT_SAMPLE_SECONDS).texts())
-        is_spaced = 2 * sum(map(has_unspaced, sample)) < len(sample)
-        characters = float(np.average(corpus.text_lengths, weights=corpus.durations))
-        return cls(len(alphabet), characters, is_spaced)
-
-
 def _choose_tokens(choices: Choices, text: TextStatistics, trained_hours: float) -> None:
     config = choices.config
     word_pieces = Reference("SentencePieceTokenizer", call=True)
     characters = Reference("CharacterTokenizer", call=True)
-    if (given_pieces := config.value("VOCAB_SIZE")) is not None:
+    given_pieces = config.value("VOCAB_SIZE")
+    if given_pieces is not None:
         config.with_values({"TOKENIZER": word_pieces}, "VOCAB_SIZE").check_values(allow_none=True)
         choices.choose("TOKENIZER", word_pieces, "since VOCAB_SIZE is set")
     elif trained_hours >= _WORD_PIECE_HOURS and text.alphabet < 250:
@@ -278,6 +280,10 @@ def _choose_regularization(choices: Choices, text: TextStatistics, bins: int, ho
     choices.choose("FREQUENCY_MASK_BINS", round(strength * bins * (0.34 if is_large else 0.2)), reason)
     choices.choose("FREQUENCY_WARP", 0.08 if exposure >= 15 and not is_large else 0.0, reason)
     choices.choose("DROPOUT", 0.1 if exposure >= (10 if is_large else 40) else 0.0, reason)
-    share = 0.75 if exposure >= 60 else 0.5
+    fraction = 0.75 if exposure >= 60 else 0.5
     splices = text.is_spaced and hours <= 2 and exposure >= 15
-    choices.choose("SPLICED_SHARE", share if splices else 0.0, "of the clips are the corpus's words in new orders")
+    choices.choose("SPLICED_SHARE", fraction if splices else 0.0, "of the clips are the corpus's words in new orders")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"

@@ -26,6 +26,18 @@ _WITHIN_HOST = {
 }
 _BETWEEN_HOSTS = ("auto", "nccl", "ring")
 
+_TRAINERS = ("chief", "worker")
+_TF_CONFIG_FIX = 'TF_CONFIG must read {"cluster": {"worker": [ADDRESSES]}, "task": {"type": "worker", "index": I}}.'
+# A TPU then compiles for each shape that it is given, rather than padding to a bound of its own.
+_RUN_OPTIONS = tf.distribute.RunOptions(experimental_enable_dynamic_batch_size=False)
+_PACKET = 2**15
+_PEER_ERRORS = (
+    tf.errors.UnavailableError,
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+)
+
 
 def make_strategy(devices: str = "auto", all_reduce: str = "auto") -> tf.distribute.Strategy:
     """Makes the distribution strategy for some devices. If TF_CONFIG is set, it joins that cluster.
@@ -61,11 +73,141 @@ def make_strategy(devices: str = "auto", all_reduce: str = "auto") -> tf.distrib
 
 
 def describe(strategy: tf.distribute.Strategy) -> str:
+    """Returns a strategy's replicas as text, such as "2 replicas (GPU:0, GPU:1)"."""
     specs = map(tf.DeviceSpec.from_string, strategy.extended.worker_devices)
     names = [f"{spec.device_type}:{spec.device_index or 0}" for spec in specs]
     count = strategy.num_replicas_in_sync
-    hosts = f" on each of {count // len(names)} hosts" * (count > len(names))
-    return f"{count} replica{'s' * (count > 1)} ({', '.join(names)}{hosts})"
+    hosts = f" on each of {count // len(names)} hosts" if count > len(names) else ""
+    noun = "replicas" if count > 1 else "replica"
+    return f"{count} {noun} ({', '.join(names)}{hosts})"
+
+
+def is_evaluator() -> bool:
+    """Whether TF_CONFIG makes this process the evaluator, which scores checkpoints and takes no part in training."""
+    with _explaining_cluster_errors(_TF_CONFIG_FIX):
+        return bool(os.environ.get("TF_CONFIG")) and _resolvers.TFConfigClusterResolver().task_type == "evaluator"
+
+
+def spans_hosts(devices: str) -> bool:
+    """Whether this process must join others, given its `--devices`."""
+    return devices == "slurm" or (bool(os.environ.get("TF_CONFIG")) and not is_evaluator())
+
+
+def cluster_of(devices: str, gpus: int) -> tf.distribute.cluster_resolver.ClusterResolver:
+    """Returns the hosts that train, each with `gpus` GPUs, and which of them this is.
+
+    Raises:
+        UserError: If the variables are missing or malformed, or give this process a role that training has no use for.
+    """
+    with _explaining_cluster_errors("Start the command with srun." if devices == "slurm" else _TF_CONFIG_FIX):
+        jobs, role, index = _from_slurm() if devices == "slurm" else _from_tf_config()
+        tf.train.ClusterSpec(jobs).task_address(role, index)
+    if others := sorted(jobs.keys() - {*_TRAINERS, "evaluator"}):
+        raise UserError(
+            f"TF_CONFIG has tasks of type {others[0]!r}. Training is synchronous: use only chief, worker and evaluator."
+        )
+    spec = tf.train.ClusterSpec({name: tasks for name, tasks in jobs.items() if name in _TRAINERS})
+    return _resolvers.SimpleClusterResolver(
+        spec, task_type=role, task_id=index, num_accelerators={"GPU": gpus}, rpc_layer="grpc"
+    )
+
+
+def local_replica_count(strategy: tf.distribute.Strategy) -> int:
+    """How many replicas this process feeds."""
+    return len(strategy.extended.worker_devices) if strategy.num_replicas_in_sync > 1 else 1
+
+
+def run_on_replicas(
+    strategy: tf.distribute.Strategy, function: Callable, *shared: Any, each: Sequence | None = None
+) -> tuple:
+    """Calls `function` in replica context, with an element of `each` first if given. Returns each local result."""
+    if each is not None:
+        spread = strategy.experimental_distribute_values_from_function(
+            lambda context: each[context.replica_id_in_sync_group % len(each)]
+        )
+        shared = (spread, *shared)
+    function = tf.autograph.experimental.do_not_convert(function)
+    return strategy.experimental_local_results(strategy.run(function, shared, options=_RUN_OPTIONS))
+
+
+class Hosts:
+    """This process's place in the run.
+
+    Attributes:
+        count: Processes in the run.
+        index: This one's number. Number 0 is the chief, which alone writes files.
+        local_replicas: Replicas that each process feeds.
+    """
+
+    def __init__(self, strategy: tf.distribute.Strategy, watchdog: Watchdog) -> None:
+        self.strategy = strategy
+        self.watchdog = watchdog
+        self.local_replicas = local_replica_count(strategy)
+        self.count = strategy.num_replicas_in_sync // self.local_replicas
+        ids = strategy.experimental_distribute_values_from_function(lambda context: context.replica_id_in_sync_group)
+        self.index = int(strategy.experimental_local_results(ids)[0]) // self.local_replicas
+        self._sums: dict[tuple[int, ...], Callable] = {}
+
+    @property
+    def is_chief(self) -> bool:
+        return self.index == 0
+
+    def exchange(self, message: Any) -> list[Any]:
+        """Every host's `message`, which must fit JSON. It returns once all have called it."""
+        if self.count == 1:
+            return [message]
+        unsent = json.dumps(message).encode() + b"\n"
+        received = [b""] * self.count
+        while not all(b"\n" in text for text in received):
+            packets = self._gather(unsent[:_PACKET])
+            received = [text + packet for text, packet in zip(received, packets, strict=True)]
+            unsent = unsent[_PACKET:]
+        return [json.loads(text) for text in received]
+
+    def any(self, flags: Sequence[bool]) -> list[bool]:
+        """Returns for each flag whether any host has it set, once all have called it. It is cheaper than `exchange`."""
+        if self.count == 1:
+            return list(flags)
+        votes = self._sum(np.array(flags, np.float32))
+        return (votes > 0).tolist()
+
+    @contextlib.contextmanager
+    def together(self, slow: bool = False) -> Iterator[None]:
+        """Puts work that needs every host under the watchdog, and turns a broken connection into `PeerLost`.
+
+        Args:
+            slow: Whether the work may include tracing or compiling, and so gets the watchdog's allowance.
+        """
+        activity = "computing, or waiting for a peer" if self.count > 1 else "computing"
+        try:
+            with self.watchdog.watching(activity, slow):
+                yield
+        except _PEER_ERRORS as error:
+            if self.count == 1:
+                raise
+            raise PeerLost(
+                f"Lost contact with another worker ({type(error).__name__}). Its log says why it ended. "
+                "Start all workers again: they resume from the last checkpoint."
+            ) from error
+
+    def _gather(self, packet: bytes) -> list[bytes]:
+        """Every host's packet, through the one collective that all backends have: a float32 sum of a fixed shape."""
+        table = np.zeros((self.count, _PACKET), np.float32)
+        table[self.index] = np.frombuffer(packet.ljust(_PACKET), np.uint8)
+        return [row.astype(np.uint8).tobytes() for row in self._sum(table) // self.local_replicas]
+
+    def _sum(self, table: np.ndarray) -> np.ndarray:
+        """Over all replicas. A collective needs a fixed shape, so each shape has its own graph."""
+        if table.shape not in self._sums:
+            self._sums[table.shape] = compile_step(self._sum_step, tf.TensorSpec(table.shape))
+        with self.together(slow=True):
+            return self._sums[table.shape](table).numpy()
+
+    def _sum_step(self, table: tf.Tensor) -> tf.Tensor:
+        def on_replica(table: tf.Tensor) -> tf.Tensor:
+            return tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(table))  # Now it has a device.
+
+        return run_on_replicas(self.strategy, on_replica, table)[0]
 
 
 @functools.cache
@@ -149,40 +291,6 @@ def _tpu(name: str) -> tf.distribute.Strategy:
     return tf.distribute.TPUStrategy(resolver)
 
 
-_TRAINERS = ("chief", "worker")
-_TF_CONFIG_FIX = 'TF_CONFIG must read {"cluster": {"worker": [ADDRESSES]}, "task": {"type": "worker", "index": I}}.'
-
-
-def is_evaluator() -> bool:
-    """Whether TF_CONFIG makes this process the evaluator, which scores checkpoints and takes no part in training."""
-    with _explained(_TF_CONFIG_FIX):
-        return bool(os.environ.get("TF_CONFIG")) and _resolvers.TFConfigClusterResolver().task_type == "evaluator"
-
-
-def spans_hosts(devices: str) -> bool:
-    """Whether this process must join others, given its `--devices`."""
-    return devices == "slurm" or (bool(os.environ.get("TF_CONFIG")) and not is_evaluator())
-
-
-def cluster_of(devices: str, gpus: int) -> tf.distribute.cluster_resolver.ClusterResolver:
-    """Returns the hosts that train, each with `gpus` GPUs, and which of them this is.
-
-    Raises:
-        UserError: If the variables are missing or malformed, or give this process a role that training has no use for.
-    """
-    with _explained("Start the command with srun." if devices == "slurm" else _TF_CONFIG_FIX):
-        jobs, role, index = _from_slurm() if devices == "slurm" else _from_tf_config()
-        tf.train.ClusterSpec(jobs).task_address(role, index)
-    if others := sorted(jobs.keys() - {*_TRAINERS, "evaluator"}):
-        raise UserError(
-            f"TF_CONFIG has tasks of type {others[0]!r}. Training is synchronous: use only chief, worker and evaluator."
-        )
-    spec = tf.train.ClusterSpec({name: tasks for name, tasks in jobs.items() if name in _TRAINERS})
-    return _resolvers.SimpleClusterResolver(
-        spec, task_type=role, task_id=index, num_accelerators={"GPU": gpus}, rpc_layer="grpc"
-    )
-
-
 def _from_tf_config() -> tuple[dict[str, list[str]], str, int]:
     found = _resolvers.TFConfigClusterResolver()
     return found.cluster_spec().as_dict(), found.task_type, found.task_id
@@ -192,7 +300,8 @@ def _from_slurm() -> tuple[dict[str, list[str]], str, int]:
     port = 20000 + int(os.environ["SLURM_JOB_ID"]) % 600 * 16
     # Slurm itself hands out the GPUs; the counts here only keep the resolver from calling nvidia-smi.
     found = _resolvers.SlurmClusterResolver(port_base=port, gpus_per_node=64, gpus_per_task=1, auto_set_gpu=False)
-    jobs, index = found.cluster_spec().as_dict(), found.task_id
+    jobs = found.cluster_spec().as_dict()
+    index = found.task_id
     if node := os.environ.get("SLURMD_NODENAME"):
         # The resolver sorts hosts as text, node10 before node9, so Slurm's rank may point at another host's address.
         index = jobs["worker"].index(f"{node}:{port + int(os.environ['SLURM_LOCALID'])}")
@@ -200,114 +309,8 @@ def _from_slurm() -> tuple[dict[str, list[str]], str, int]:
 
 
 @contextlib.contextmanager
-def _explained(fix: str) -> Iterator[None]:
+def _explaining_cluster_errors(fix: str) -> Iterator[None]:
     try:
         yield
     except (KeyError, RuntimeError, TypeError, ValueError, AttributeError) as error:
         raise UserError(f"Cannot tell which hosts take part ({error}). {fix}") from error
-
-
-# A TPU then compiles for each shape that it is given, rather than padding to a bound of its own.
-_OPTIONS = tf.distribute.RunOptions(experimental_enable_dynamic_batch_size=False)
-
-
-def local_replica_count(strategy: tf.distribute.Strategy) -> int:
-    """How many replicas this process feeds."""
-    return len(strategy.extended.worker_devices) if strategy.num_replicas_in_sync > 1 else 1
-
-
-def run_on_replicas(
-    strategy: tf.distribute.Strategy, function: Callable, *shared: Any, each: Sequence | None = None
-) -> tuple:
-    """Calls `function` in replica context, with an element of `each` first if given. Returns each local result."""
-    if each is not None:
-        spread = strategy.experimental_distribute_values_from_function(
-            lambda context: each[context.replica_id_in_sync_group % len(each)]
-        )
-        shared = (spread, *shared)
-    function = tf.autograph.experimental.do_not_convert(function)
-    return strategy.experimental_local_results(strategy.run(function, shared, options=_OPTIONS))
-
-
-_PACKET = 2**15
-_PEER_ERRORS = (
-    tf.errors.UnavailableError,
-    tf.errors.AbortedError,
-    tf.errors.CancelledError,
-    tf.errors.DeadlineExceededError,
-)
-
-
-class Hosts:
-    """This process's place in the run.
-
-    Attributes:
-        count: Processes in the run.
-        index: This one's number. Number 0 is the chief, which alone writes files.
-        local_replicas: Replicas that each process feeds.
-    """
-
-    def __init__(self, strategy: tf.distribute.Strategy, watchdog: Watchdog) -> None:
-        self.strategy = strategy
-        self.watchdog = watchdog
-        self.local_replicas = local_replica_count(strategy)
-        self.count = strategy.num_replicas_in_sync // self.local_replicas
-        ids = strategy.experimental_distribute_values_from_function(lambda context: context.replica_id_in_sync_group)
-        self.index = int(strategy.experimental_local_results(ids)[0]) // self.local_replicas
-        self._sums: dict[tuple[int, ...], Callable] = {}
-
-    @property
-    def is_chief(self) -> bool:
-        return self.index == 0
-
-    def exchange(self, message: Any) -> list[Any]:
-        """Every host's `message`, which must fit JSON. It returns once all have called it."""
-        if self.count == 1:
-            return [message]
-        unsent, received = json.dumps(message).encode() + b"\n", [b""] * self.count
-        while not all(b"\n" in text for text in received):
-            received = [text + more for text, more in zip(received, self._gather(unsent[:_PACKET]), strict=True)]
-            unsent = unsent[_PACKET:]
-        return [json.loads(text) for text in received]
-
-    def any(self, flags: Sequence[bool]) -> list[bool]:
-        """Returns for each flag whether any host has it set, once all have called it. It is cheaper than `exchange`."""
-        return list(flags) if self.count == 1 else (self._sum(np.array(flags, np.float32)) > 0).tolist()
-
-    @contextlib.contextmanager
-    def together(self, slow: bool = False) -> Iterator[None]:
-        """Puts work that needs every host under the watchdog, and turns a broken connection into `PeerLost`.
-
-        Args:
-            slow: Whether the work may include tracing or compiling, and so gets the watchdog's allowance.
-        """
-        activity = "computing, or waiting for a peer" if self.count > 1 else "computing"
-        try:
-            with self.watchdog.watching(activity, slow):
-                yield
-        except _PEER_ERRORS as error:
-            if self.count == 1:
-                raise
-            raise PeerLost(
-                f"Lost contact with another worker ({type(error).__name__}). Its log says why it ended. "
-                "Start all workers again: they go on from the last checkpoint."
-            ) from error
-
-    def _gather(self, packet: bytes) -> list[bytes]:
-        """Every host's packet, through the one collective that all backends have: a float32 sum of a fixed shape."""
-        table = np.zeros((self.count, _PACKET), np.float32)
-        table[self.index] = np.frombuffer(packet.ljust(_PACKET), np.uint8)
-        return [row.astype(np.uint8).tobytes() for row in self._sum(table) // self.local_replicas]
-
-    def _sum(self, table: np.ndarray) -> np.ndarray:
-        """Over all replicas. A collective needs a fixed shape, so each shape has its own graph."""
-        if table.shape not in self._sums:
-            self._sums[table.shape] = compile_step(self._sum_step, tf.TensorSpec(table.shape))
-        with self.together(slow=True):
-            return self._sums[table.shape](table).numpy()
-
-    def _sum_step(self, table: tf.Tensor) -> tf.Tensor:
-        def on_replica(table: tf.Tensor) -> tf.Tensor:
-            return tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(table))  # Now it has a device.
-
-        return run_on_replicas(self.strategy, on_replica, table)[0]

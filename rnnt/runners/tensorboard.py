@@ -19,7 +19,8 @@ from rnnt.scoring.wer import Scored
 from rnnt.system import files
 from rnnt.system.files import as_os_error
 
-_PICTURE_SIZE = 240, 720
+_PICTURE_HEIGHT = 240
+_PICTURE_WIDTH = 720
 _REMOTE_FILE_BYTES = 1 << 17  # An object cannot grow, so each write sends its whole file again.
 _NOT_CURVES = ("step", "utterances", "words", "traces")
 
@@ -33,7 +34,7 @@ class TensorBoardWriter:
         self._staged: tempfile.TemporaryDirectory[str] | None = None
 
     def scalars(self, row: Mapping[str, Any]) -> None:
-        """The numbers of a row of metrics.jsonl."""
+        """Writes the numbers of a row of metrics.jsonl."""
         group = row["split"] if row.get("set", "eval") == "eval" else f"{row['split']}/{row['set']}"
         with self._writing(row["step"]):
             for name, value in row.items():
@@ -41,24 +42,28 @@ class TensorBoardWriter:
                     tf.summary.scalar(f"{group}/{name}", value)
 
     def config(self, step: int, text: str, values: Mapping[str, Any]) -> None:
-        """The config to read, and its values as hyperparameters, by which runs can be compared."""
+        """Writes the config as text, and its values as hyperparameters, by which runs can be compared."""
         with self._writing(step):
             tf.summary.text("config", textwrap.indent(text, "    "))
             plain = {key: x if isinstance(x, str | int | float) else repr(x) for key, x in values.items()}
             hparams.hparams(plain, trial_id=self._folder)
 
     def transcripts(self, step: int, name: str, results: Sequence[Scored]) -> None:
+        """Writes a table of references and hypotheses for the evaluation set `name`."""
         rows = [("utterance", "reference", "transcript"), ("---",) * 3]
-        rows += [(_literal(r.id), _literal(r.reference), _literal(r.hypothesis)) for r in results]
+        rows += [
+            (_escape_markdown(r.id), _escape_markdown(r.reference), _escape_markdown(r.hypothesis)) for r in results
+        ]
         with self._writing(step):
             tf.summary.text(f"transcripts/{name}", "\n".join(f"| {' | '.join(row)} |" for row in rows))
 
     def alignment(self, step: int, lattice: Lattice, with_audio: bool) -> None:
-        """The features over the lattice, in which time runs to the right and the tokens upwards."""
-        name, tokens = lattice.utterance.id, _literal(" ".join(lattice.tokens))
+        """Draws the features above the lattice, in which time runs to the right and the tokens upwards."""
+        name = lattice.utterance.id
+        tokens = _escape_markdown(" ".join(lattice.tokens))
         low, high = np.percentile(lattice.features, [1, 99])
-        features = _enlarged((lattice.features - low) / max(high - low, 1e-6), _PICTURE_SIZE[0] // 2)
-        picture = np.concatenate([features, _enlarged(1 - lattice.occupancy, _PICTURE_SIZE[0])])
+        features = _enlarged((lattice.features - low) / max(high - low, 1e-6), _PICTURE_HEIGHT // 2)
+        picture = np.concatenate([features, _enlarged(1 - lattice.occupancy, _PICTURE_HEIGHT)])
         with self._writing(step):
             tf.summary.image(f"alignment/{name}", np.clip(picture, 0, 1)[None, :, :, None], description=tokens)
             if with_audio:
@@ -84,18 +89,6 @@ class TensorBoardWriter:
                     self._events = self._staged = None
 
 
-def _enlarged(values: np.ndarray, height: int) -> np.ndarray:
-    """[time, rows] as pixels, the first row at the bottom."""
-    sizes = np.maximum(values.shape[1], height), _PICTURE_SIZE[1]
-    rows, times = (np.arange(size) * count // size for size, count in zip(sizes, values.shape[::-1], strict=True))
-    return values.T[rows[::-1]][:, times]
-
-
-def _literal(text: str) -> str:
-    """Text that Markdown shows as it is."""
-    return re.sub(r"[^\w\s]|_", lambda match: f"&#{ord(match[0])};", text)
-
-
 class MetricsLog:
     """Writes each row to a folder's metrics.jsonl, and its numbers to TensorBoard."""
 
@@ -115,3 +108,17 @@ def describe_scores(scores: Mapping[str, float]) -> str:
         f"WER {scores['wer']:.2%}, CER {scores['cer']:.2%}, loss {loss} "
         f"({scores['utterances']:,} utterances, {scores['words']:,} words)"
     )
+
+
+def _enlarged(values: np.ndarray, height: int) -> np.ndarray:
+    """[time, rows] as pixels, the first row at the bottom."""
+    frames, bins = values.shape
+    height = max(bins, height)
+    rows = np.arange(height) * bins // height
+    times = np.arange(_PICTURE_WIDTH) * frames // _PICTURE_WIDTH
+    return values.T[rows[::-1]][:, times]
+
+
+def _escape_markdown(text: str) -> str:
+    """Text that Markdown shows as it is."""
+    return re.sub(r"[^\w\s]|_", lambda match: f"&#{ord(match[0])};", text)

@@ -29,7 +29,7 @@ MIN_STEPS = 10
 
 
 class Pace(NamedTuple):
-    """What the parts of a run take, in seconds.
+    """What the stages of a run take, in seconds.
 
     Attributes:
         update: One update, with the loading of its audio.
@@ -97,7 +97,7 @@ def measure_pace(
 def _time_updates(stepper: Stepper, hosts: Hosts, seconds: float) -> float:
     """The slowest host's mean seconds an update, leaving out the first of each shape, for which kernels are prepared.
 
-    Short and long clips differ in cost, so it goes on to `_TRIAL_BATCHES` updates unless that takes twice as long.
+    Short and long clips differ in cost, so it continues to `_TRIAL_BATCHES` updates unless that takes twice as long.
     """
     seen = set()
     times: list[float] = []
@@ -107,8 +107,9 @@ def _time_updates(stepper: Stepper, hosts: Hosts, seconds: float) -> float:
             if stepper.shapes in seen or is_slow:
                 times.append(stepper.timing.total)
             seen.add(stepper.shapes)
-            enough = sum(times) >= (seconds if len(times) >= _TRIAL_BATCHES else 2 * seconds)
-            if not hosts.any([not enough])[0]:
+            needed = seconds if len(times) >= _TRIAL_BATCHES else 2 * seconds
+            (any_needs_more,) = hosts.any([sum(times) < needed])
+            if not any_needs_more:
                 break
     return max(hosts.exchange(float(np.mean(times))))
 

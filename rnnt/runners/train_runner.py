@@ -27,7 +27,9 @@ _log = logging.getLogger(__name__)
 
 Tensors = Mapping[str, tf.Tensor]
 
-_INTEGER, _FLOAT, _VECTOR = tf.TensorSpec([], tf.int32), tf.TensorSpec([], tf.float32), tf.TensorSpec([None])
+_INTEGER = tf.TensorSpec([], tf.int32)
+_FLOAT = tf.TensorSpec([], tf.float32)
+_VECTOR = tf.TensorSpec([None])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,12 +84,12 @@ class TrainRunner:
         batch_spec: A nest of `tf.TensorSpec` that every batch fits, with None for sizes that vary.
         strategy: From `make_strategy`; by default the current one.
         loss_scale: Dynamic loss scaling, for float16.
-        average_decay: Keeps an exponential moving average of the trainable weights.
+        average_decay: Keeps an exponential moving average (EMA) of the trainable weights.
         seed: Of dropout masks.
         jit_compile: Compiles the forward and backward pass with XLA, once for each shape.
         share_statistics: Whether our batch norm takes its statistics from one micro-batch of every replica together.
             Then all hosts must accumulate equally many micro-batches.
-        overlap_reduction: Whether each micro-batch's gradients are all-reduced while its backward pass goes on,
+        overlap_reduction: Whether each micro-batch's gradients are all-reduced during its backward pass,
             rather than their sum afterwards. That suits updates of one micro-batch a replica, and all hosts must
             accumulate equally many. It has no effect with XLA or another `reduce_gradients`.
         unsaved: The names of frozen weights that `state` leaves out, since they are stored elsewhere.
@@ -119,13 +121,17 @@ class TrainRunner:
         overlap_reduction: bool = False,
         unsaved: Collection[str] = (),
     ) -> None:
-        self.step = self.applied = self.traces = 0
+        self.step = 0
+        self.applied = 0
+        self.traces = 0
         self.loss_scale = loss_scale
         self.unsaved = set(unsaved)
         self.share_statistics = share_statistics
         self.overlap_reduction = overlap_reduction
-        self._objective, self._optimizer = objective, check_optimizer(optimizer)
-        self._seed, self._jit_compile = seed, jit_compile
+        self._objective = objective
+        self._optimizer = check_optimizer(optimizer)
+        self._seed = seed
+        self._jit_compile = jit_compile
         self._strategy = strategy or tf.distribute.get_strategy()
         self._shard_specs = (batch_spec,) * local_replica_count(self._strategy)
 
@@ -246,26 +252,33 @@ class TrainRunner:
         if not self._totals:
             raise RuntimeError("finish() has no gradients to apply. Call accumulate() first, once for each update.")
         with uninterrupted():  # Ctrl-C must not come between the weights and the counters.
-            totals, self._totals = tuple(tf.add_n(each) for each in zip(*self._totals, strict=True)), []
+            totals = tuple(tf.add_n(each) for each in zip(*self._totals, strict=True))
+            self._totals = []
             sums, changes, norm, statistics_finite = self._reduce(totals, float(bool(stop)))
-            (votes, weight, loss, *terms), norm = sums.numpy().tolist(), float(norm)
+            votes, weight, loss, *terms = sums.numpy().tolist()
+            norm = float(norm)
             finite = math.isfinite(norm) and math.isfinite(loss) and bool(statistics_finite)
             if finite:
                 limit = self._optimizer.clip_norm
                 clip = limit / norm if limit and norm > limit else 1.0
                 rates = self._optimizer_state.learning_rates(self.step)
                 self._apply(clip / weight, changes, float(self.applied + 1), rates)
-            rate, scale = float(self._optimizer.learning_rate(self.step)), self._assigned_scale
-            self.step, self.applied = self.step + 1, self.applied + finite
+            rate = float(self._optimizer.learning_rate(self.step))
+            scale = self._assigned_scale
+            self.step += 1
+            if finite:
+                self.applied += 1
             if self.loss_scale and weight:
                 self.loss_scale.adjust(finite)
-        self._last_weight = divisor = weight or math.nan  # An update of filler alone is skipped.
+        divisor = weight or math.nan  # An update of filler alone is skipped.
+        self._last_weight = divisor
         means = {name: total / divisor for name, total in zip(self._term_names, terms, strict=True)}
         return Update(finite, weight, loss / divisor, means, norm, rate, scale, votes > 0)
 
     def discard(self) -> None:
         """Forgets what has been accumulated since the last update."""
-        self._totals, self._refusal = [], None
+        self._totals = []
+        self._refusal = None
 
     def gradients(self) -> dict[str, np.ndarray]:
         """Returns the last update's gradient of the mean loss, over all replicas and before clipping, by weight.
@@ -292,7 +305,7 @@ class TrainRunner:
         """Goes back to a `state`, and discards what has been accumulated.
 
         Args:
-            state: From `state`. A loss scale, a moving average or a slot that it lacks starts afresh, and a weight
+            state: From `state`. A loss scale, an EMA or a slot that it lacks starts afresh, and a weight
                 stays as it is.
         """
         self.discard()
@@ -301,13 +314,15 @@ class TrainRunner:
                 assign_large(weight, state[f"weights/{name}"])
                 self.unsaved.discard(name)
         self._optimizer_state.restore(state)
-        self.step, self.applied = int(state["counters/step"]), int(state["counters/applied"])
+        self.step = int(state["counters/step"])
+        self.applied = int(state["counters/applied"])
         if self.loss_scale and "counters/loss_scale" in state:
             value, finite_run = state["counters/loss_scale"].tolist()
-            self.loss_scale.value, self.loss_scale.finite_run = value, int(finite_run)
+            self.loss_scale.value = value
+            self.loss_scale.finite_run = int(finite_run)
 
     def averaged_weights(self) -> contextlib.AbstractContextManager[None]:
-        """Within it the model holds the weights' moving average, if one is kept, and cannot be updated."""
+        """Within it the model holds the weights' EMA, if one is kept, and cannot be updated."""
         return self.substituted_weights(self._optimizer_state.averages() if self.applied else {})
 
     def reschedule(self, optimizer: Optimizer) -> None:
@@ -318,7 +333,8 @@ class TrainRunner:
     @contextlib.contextmanager
     def substituted_weights(self, values: Mapping[str, np.ndarray]) -> Iterator[None]:
         """Within it the model holds `values`, by the weights' names, and cannot be updated."""
-        current, refusal = {name: self.weights[name].numpy() for name in values}, self._refusal
+        current = {name: self.weights[name].numpy() for name in values}
+        refusal = self._refusal
         try:
             if values:
                 self._refusal = "An update within averaged_weights() would be lost on leaving it. Make it outside."
@@ -337,7 +353,8 @@ class TrainRunner:
         return bool(self.loss_scale), self.share_statistics, self.overlap_reduction
 
     def _compile(self) -> None:
-        self._compiled_for, several = self._settings(), self._strategy.num_replicas_in_sync > 1
+        self._compiled_for = self._settings()
+        several = self._strategy.num_replicas_in_sync > 1
         self._shares = several and self.share_statistics
         own_stage = type(self).reduce_gradients is not TrainRunner.reduce_gradients or "reduce_gradients" in vars(self)
         self._overlaps = several and self.overlap_reduction and not (self._jit_compile or own_stage)
@@ -353,7 +370,8 @@ class TrainRunner:
             return
         if self._compiled_for != self._settings():
             self._compile()
-        if (scale := float(self.loss_scale.value) if self.loss_scale else 1.0) != self._assigned_scale:
+        scale = float(self.loss_scale.value) if self.loss_scale else 1.0
+        if scale != self._assigned_scale:
             self._scale.assign(scale)
             self._assigned_scale = scale
 
@@ -371,7 +389,8 @@ class TrainRunner:
 
     def _accumulate_step(self, shards: tuple, step: tf.Tensor, index: tf.Tensor) -> tuple[tf.Tensor, ...]:
         def on_replica(batch: Any, step: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
-            replica, total = tf.distribute.get_replica_context(), self._gradient_sum
+            replica = tf.distribute.get_replica_context()
+            total = self._gradient_sum
             shard = index * replica.num_replicas_in_sync + tf.cast(replica.replica_id_in_sync_group, tf.int32)
             gradient, totals = self._compiled_pass()(batch, step, shard)
             assign_locally(total, tf.cond(index > 0, lambda: total + gradient, lambda: gradient))
@@ -387,9 +406,9 @@ class TrainRunner:
             output, gradients, statistics = self.compute_gradients(batch, context)
         weight = tf.reduce_sum(tf.cast(output.weights, tf.float32))
         sums = [_weighted_sum(values, output.weights) for values in (output.loss, *output.terms.values())]
-        changes = dict.fromkeys(self._statistics.variables) | {
-            name: tf.math.multiply_no_nan(new - self.weights[name].value, weight) for name, new in statistics.items()
-        }
+        changes = dict.fromkeys(self._statistics.variables)
+        for name, new in statistics.items():
+            changes[name] = tf.math.multiply_no_nan(new - self.weights[name].value, weight)
         self._term_names = list(output.terms)
         gradient = self._buckets.all_reduce(gradients) if self._overlaps else self._packing.pack(gradients)
         return gradient, tf.concat([tf.stack([weight, *sums]), self._statistics.pack(changes)], 0)
@@ -400,7 +419,8 @@ class TrainRunner:
             totals = tf.reshape(tf.concat([tf.reshape(stop, [1]), totals], 0), [sum(sizes)])
             several = self._strategy.num_replicas_in_sync > 1
             sums, changes = tf.split(devices.replica_sum(totals) if several else totals, sizes)
-            reduced = own = self._gradient_sum.read_value()
+            own = self._gradient_sum.read_value()
+            reduced = own
             if not self._overlaps:
                 reduced = self._packing.pack(self.reduce_gradients(Packed(self._packing, own)))
             if reduced is not own:
@@ -425,15 +445,21 @@ def _sort_variables(
     trainable = {id(weight) for weight in model.trainable_weights}
     if not trainable:
         raise ValueError(f"{model.name} has no trainable weights. Build it first, by calling it once.")
-    frozen = (layer for layer in layers_within(model) if not any(part.trainable for part in layers_within(layer)))
-    others = trainable | {id(weight) for layer in frozen for weight in layer.weights}
-    others |= {id(weight) for weight in weights.values() if is_frozen(weight)}
+    frozen = {id(weight) for weight in weights.values() if is_frozen(weight)}
+    for layer in layers_within(model):
+        if not any(sublayer.trainable for sublayer in layers_within(layer)):
+            frozen |= {id(weight) for weight in layer.weights}
+
+    trained = {}
+    statistics = {}
+    for name, weight in weights.items():
+        if id(weight) in trainable:
+            trained[name] = weight
+        elif id(weight) not in frozen and tf.as_dtype(weight.dtype).is_floating:
+            statistics[name] = weight
     named = {id(weight) for weight in weights.values()}
-    return (
-        {name: weight for name, weight in weights.items() if id(weight) in trainable},
-        {name: w for name, w in weights.items() if id(w) not in others and tf.as_dtype(w.dtype).is_floating},
-        [variable for variable in model.variables if id(variable) not in named],
-    )
+    seeds = [variable for variable in model.variables if id(variable) not in named]
+    return trained, statistics, seeds
 
 
 def _as_stored(array: np.ndarray) -> np.ndarray:

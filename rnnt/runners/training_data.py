@@ -1,4 +1,4 @@
-"""The training corpus as one host feeds it to its replicas."""
+"""Loads each update's batches for this host (`TrainingData`), and feeds them to the trainer (`Stepper`)."""
 
 import contextlib
 import itertools
@@ -31,13 +31,15 @@ _log = logging.getLogger(__name__)
 
 _STATISTICS_UTTERANCES = 300
 
+_LESS_MEMORY = "Raise ACCUMULATION_STEPS, which keeps the result, or lower BatchPlan.max_seconds with --allow_changes."
+
 
 class Loaded(NamedTuple):
     """One update, ready to be trained on.
 
     Attributes:
         draws: The utterances of the whole update, over all hosts.
-        batches: This host's share of them, as NumPy arrays.
+        batches: This host's shards of them, as NumPy arrays.
         next_position: Where to resume once this update is applied.
     """
 
@@ -47,7 +49,7 @@ class Loaded(NamedTuple):
 
 
 class TrainingData:
-    """Plans updates, and loads this host's share of them.
+    """Plans updates, and loads this host's shards of them.
 
     Args:
         corpus: The training utterances, loaded with `columns=recipe.extra_columns`.
@@ -73,13 +75,16 @@ class TrainingData:
     ) -> None:
         corpus, problems = with_columns(corpus, recipe.extra_columns)
         refuse_or_skip(problems, skip_bad=False)
-        self.original, self._recipe, self._hosts = corpus, recipe, hosts
+        self.original = corpus
+        self._recipe = recipe
+        self._hosts = hosts
         self.parts = hosts.strategy.num_replicas_in_sync * recipe.accumulation_steps
         self._cache = AudioCache(corpus.durations.sum(), sample_rate)
         read: Reader = self._cache
         if recipe.splicing and recipe.splicing.share:
             spliced = recipe.splicing.extend(corpus, model_recipe.normalizer, sample_rate, recipe.seed, skip_bad, read)
-            corpus, read = recipe.batch_plan.usable(spliced.corpus)[0], spliced.reader(read)
+            corpus, _ = recipe.batch_plan.usable(spliced.corpus)
+            read = spliced.reader(read)
             if len(set(hosts.exchange(corpus.fingerprint()))) > 1:
                 raise UserError(
                     "The workers cut the corpus into other words. Pass --gin.Recipe.splicing=None --allow_changes."
@@ -107,13 +112,18 @@ class TrainingData:
         return self._recipe.batch_plan.updates(self.corpus, self._recipe.seed, start)
 
     def load(self, draws: Draws) -> list[Batch]:
-        """Returns this host's share of the `parts` batches of one update. It reads no other audio."""
+        """Returns this host's batches, out of the `parts` of one update. It reads no other host's audio."""
         return self.loader.batches(draws, self.parts, slice(self._hosts.index, None, self._hosts.count))
 
     def updates(self, start: Position, count: int) -> contextlib.closing[Generator[Loaded, None, None]]:
         """Returns a context that yields `count` updates from `start` on, loaded ahead on `Recipe.data_threads`."""
+
+        def load(job: tuple[Draws, Position]) -> Loaded:
+            draws, next_position = job
+            return Loaded(draws, self.load(draws), next_position)
+
         planned = itertools.islice(self.planned(start), count)
-        return prefetch(lambda job: Loaded(job[0], self.load(job[0]), job[1]), planned, self._recipe.data_threads)
+        return prefetch(load, planned, self._recipe.data_threads)
 
     def fill_cache(self) -> None:
         """Decodes the whole corpus now, if it is cached, rather than during the first epoch."""
@@ -129,22 +139,26 @@ class TrainingData:
             pass
 
     def measure_features(self, frontend: Module) -> None:
-        """Sets the front end's mean and variance from a sample of the corpus, which the hosts share out."""
+        """Sets the front end's mean and variance from a sample of the corpus, which the hosts divide among them."""
         rng = np.random.default_rng(self._recipe.seed)
-        sample = self.original.select(np.sort(rng.permutation(len(self.original))[:_STATISTICS_UTTERANCES]))
+        rows = rng.permutation(len(self.original))[:_STATISTICS_UTTERANCES]
+        sample = self.original.select(np.sort(rows))
         sample = sample[self._hosts.index :: self._hosts.count]
         loader = Loader(sample, self.loader.encode, self.loader.sample_rate, skip_bad=self.loader.skip_bad)
         moments = np.zeros((3, frontend.width))
         for draws in evaluation_batches(sample, 60.0):
             with self._hosts.watchdog.watching("waiting for data"), tf.device("CPU"):
-                features = frontend.unscaled(tf.nest.map_structure(tf.constant, loader.batches(draws)[0].audio))
+                audio = loader.batches(draws)[0].audio
+                features = frontend.unscaled(tf.nest.map_structure(tf.constant, audio))
             frames = features.values.numpy()[features.mask().numpy()].astype(np.float64)
             moments += [np.full(frontend.width, len(frames)), frames.sum(0), np.square(frames).sum(0)]
         count, total, squares = np.sum(self._hosts.exchange(moments.tolist()), axis=0)
         frontend.set_statistics(total / count, squares / count - (total / count) ** 2)
 
     def log_summary(self) -> None:
-        updates, seconds = self.epoch(0), self.original.durations
+        """Logs the corpus's size, the make-up of an update, and any extra columns and static shapes."""
+        updates = self.epoch(0)
+        seconds = self.original.durations
         _log.info(
             "Corpus: %s utterances of %.1f to %.1f s, %.2f hours; %s updates an epoch.",
             f"{len(seconds):,}", seconds.min(), seconds.max(), seconds.sum() / 3600, f"{len(updates):,}",
@@ -160,9 +174,6 @@ class TrainingData:
         if self.loader.shapes:
             shapes = (f"{rows} x {seconds:.1f} s x {labels} labels" for rows, seconds, labels in self.loader.shapes)
             _log.info("Static shapes: %s.", "; ".join(shapes))
-
-
-_LESS_MEMORY = "Raise ACCUMULATION_STEPS, which keeps the result, or lower BatchPlan.max_seconds with --allow_changes."
 
 
 class Timing(NamedTuple):
@@ -186,10 +197,13 @@ class Stepper:
 
     def __init__(self, trainer: TrainRunner, data: TrainingData, hosts: Hosts) -> None:
         process.keep_freed_memory()
-        self.trainer, self.data, self._hosts = trainer, data, hosts
-        self.draws, self.timing = Draws.plain(np.zeros(0, int)), Timing(0.0, 0.0, 0.0)
+        self.trainer = trainer
+        self.data = data
+        self._hosts = hosts
+        self.draws = Draws.plain(np.zeros(0, int))
+        self.timing = Timing(0.0, 0.0, 0.0)
         self.shapes: tuple = ()
-        # Both the step's place and the next step's are held, so that no interrupt can part the place from the step.
+        # By step. It holds this step's and the next, so that it is right wherever an interrupt lands.
         self._positions = {0: Position()}
 
     @property
@@ -206,12 +220,13 @@ class Stepper:
             stop: Whether it is true at the end of an update is this host's vote to stop.
         """
 
-        def made(loaded: Iterator) -> Iterator[Update]:
+        def make_updates(loaded: Iterator) -> Iterator[Update]:
             while True:
                 began = time.monotonic()
                 with self._hosts.watchdog.watching("waiting for data"):
                     self.draws, batches, next_position = next(loaded)
-                waiting, step = time.monotonic() - began, self.trainer.step
+                waiting = time.monotonic() - began
+                step = self.trainer.step
                 self._positions = {step: self.position, step + 1: next_position}
                 update = self.update(batches, stop)
                 self.timing = Timing(self.data.loader.seconds(self.draws).sum(), time.monotonic() - began, waiting)
@@ -220,7 +235,7 @@ class Stepper:
 
         self.trainer.discard()  # Ctrl-C may have ended the last call in the middle of an update.
         with self.data.updates(self.position, max(until - self.trainer.step, 0)) as loaded:
-            yield made(loaded)
+            yield make_updates(loaded)
 
     def update(self, batches: Sequence[Batch], stop: Any = False) -> Update:
         """Makes one update from this host's batches, under the watchdog."""
@@ -230,7 +245,8 @@ class Stepper:
 
     def next_batch(self) -> Batch:
         """Returns the whole next update as one batch of tensors."""
-        (batch,) = self.data.loader.batches(next(self.data.planned(self.position))[0])
+        draws, _ = next(self.data.planned(self.position))
+        (batch,) = self.data.loader.batches(draws)
         return tf.nest.map_structure(tf.constant, batch)
 
     def state(self) -> dict[str, np.ndarray]:

@@ -26,7 +26,7 @@ class Inheritance(NamedTuple):
     """What a run has from its source.
 
     Attributes:
-        loaded: The names of the parts' weights that were loaded just now.
+        loaded: The names of the weights that were loaded just now.
         report: For the run's `fine_tuning.json`, at its first start.
         base: The link to the source, as `RunDefinition.base`.
     """
@@ -42,7 +42,8 @@ class WarmStart:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._folder = open_model(str(config.value("FineTuning.source")))
-        self._source, self._record = self._folder.config(), self._folder.record()
+        self._source = self._folder.config()
+        self._record = self._folder.record()
 
     @property
     def clip_seconds(self) -> float:
@@ -57,19 +58,15 @@ class WarmStart:
                 "Pass --gin.FineTuning.new_vocabulary=True."
             )
         if changes := self._changes("ModelRecipe.tokenizer"):
+            listing = "".join(f"\n  {change}" for change in changes)
             raise UserError(
-                "\n  ".join(
-                    [
-                        f"Fine-tuning keeps the tokenizer of {self._folder.name}, yet it is set otherwise:",
-                        *map(str, changes),
-                    ]
-                )
-                + "\nUndo the change, or pass --gin.FineTuning.new_vocabulary=True."
+                f"Fine-tuning keeps the tokenizer of {self._folder.name}, yet it is set otherwise:{listing}\n"
+                "Undo the change, or pass --gin.FineTuning.new_vocabulary=True."
             )
         self._folder.load_tokenizer(tokenizer)
 
     def load_weights(self, settings: FineTuning, objective: Module, tokenizer: Tokenizer) -> Inheritance:
-        """Freezes and adapts `objective`, loads the chosen parts, and gives the others their initial values.
+        """Freezes `objective` and adds its LoRA adapters, loads the chosen submodules, and initialises the others.
 
         Args:
             settings: The run's.
@@ -77,7 +74,7 @@ class WarmStart:
             tokenizer: The run's.
         """
         arrays, checkpoint = self._folder.weights(settings.checkpoint)
-        changes = changed_meanings(_settings_by_part(self._source), _settings_by_part(self._config))
+        changes = changed_meanings(_settings_by_submodule(self._source), _settings_by_submodule(self._config))
         plan = LoadingPlan(settings, objective, arrays, changes, self._token_map(settings, tokenizer))
         for name in plan.weights.keys() - set(plan.chosen):
             initialize(plan.weights[name])
@@ -91,7 +88,8 @@ class WarmStart:
         for cause in dict.fromkeys(plan.converted.values()):
             names = [name for name in plan.converted if plan.converted[name] == cause]
             lines.append(f"Converted, since {cause}: {', '.join(whole_parts(names, plan.weights)[:4])}.")
-        lines += {f"The features' statistics are measured anew, since {c.cause}." for c in changes if c.remeasured}
+        causes = {change.cause for change in changes if change.remeasured}
+        lines += [f"The features' statistics are measured anew, since {cause}." for cause in causes]
         _log.info("\n  ".join(lines))
         for change in self._changes("ModelRecipe.model"):
             if not change.key.endswith(".dropout"):
@@ -118,7 +116,7 @@ class WarmStart:
 
 
 def prepare_to_resume(settings: FineTuning, objective: Module, folder: RunFolder) -> Inheritance:
-    """Freezes and adapts `objective` as the run did at its start, and loads what its checkpoints leave out."""
+    """Freezes `objective` and adds LoRA as at the run's start, and loads what its checkpoints leave out."""
     path = folder.file("fine_tuning.json")
     if settings.source and (settings.adapter_rank or settings.frozen_statistics) and not files.exists(path):
         raise UserError(f"{path} is missing, and only it says which weights are frozen. Restore it from a copy.")
@@ -129,16 +127,16 @@ def prepare_to_resume(settings: FineTuning, objective: Module, folder: RunFolder
         base = TunedRun(folder.path).base_weights()
         weights = named_weights(objective)
         names = [name for name in base if name in weights]
-        for _ in thread_map(lambda name: assign_large(weights[name], base[name]), names, threads=LOADING_THREADS):
-            pass
+        list(thread_map(lambda name: assign_large(weights[name], base[name]), names, threads=LOADING_THREADS))
     return Inheritance(base=link)
 
 
-def _settings_by_part(config: Config) -> Settings:
+def _settings_by_submodule(config: Config) -> Settings:
     found = {}
-    for part in ("frontend", "encoder", "joiner"):
-        settings = config.settings([root := f"Transducer.{part}"])
+    for submodule in ("frontend", "encoder", "joiner"):
+        root = f"Transducer.{submodule}"
+        settings = config.settings([root])
         prefix = f"{settings[root].name}." if isinstance(settings[root], Reference) else root
         own = {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}
-        found[part] = own | {"class": settings[root]}
+        found[submodule] = own | {"class": settings[root]}
     return found

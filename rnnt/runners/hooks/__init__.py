@@ -1,1 +1,1 @@
-"""The interface of a hook, and the hooks that ship: logs, checkpoints, validation and stopping."""
+"""The `Hook` interface and the built-in hooks: logs, checkpoints, validation, stopping, final report."""

@@ -45,10 +45,12 @@ _TRACING_COST = 3.0  # Of building the n-gram and tracing its search, in traces 
 
 BEAM = 8
 TRIALS = 6
-"""How many settings are tried."""
-_MAX_TOKENS = 500_000  # The counts are held in memory.
+"""How many pairs of n-gram weight and token bonus are tried."""
+_MAX_TOKENS = 500_000  # The n-gram's counts are held in memory.
+# The pattern search's first point and its moves, as (n-gram weight, token bonus).
 _START = 0.4, 0.5
 _STEPS = (0.2, 0.5), (-0.2, -0.5), (0.0, 0.5), (0.0, -0.5), (0.2, 0.0), (-0.2, 0.0)
+
 _FEW_UPDATES = 400  # The alignment is usually found within 300.
 _NEGLIGIBLE_CER = 0.01
 _OVERFITTING = 0.5  # The training CER, as a fraction of the held-out one.
@@ -115,24 +117,6 @@ def estimate_report_seconds(
     return greedy + _BEAM_COST * real_time_factor * with_beam + _TRACING_COST * tracing_seconds
 
 
-def _builds_ngram(recipe: Recipe, model_recipe: ModelRecipe) -> bool:
-    return recipe.ngram_order > 0 and model_recipe.searches_greedily
-
-
-def _held_out(recipe: Recipe, eval_sets: Mapping[str, Corpus]) -> Corpus:
-    return eval_sets[choose_set("Recipe.best_set", recipe.best_set, eval_sets)]
-
-
-def _rates(results: Sequence[Scored]) -> ErrorRates:
-    scores = summarize(results)
-    return ErrorRates(scores["cer"], scores["wer"])
-
-
-def _examples(results: Sequence[Scored]) -> list[tuple[str, str]]:
-    rows = np.linspace(0, len(results), min(_EXAMPLES, len(results)), endpoint=False).astype(int)
-    return [(results[row].reference, results[row].hypothesis) for row in rows]
-
-
 def write_ngram(path: str, corpus: Corpus, recipe: ModelRecipe, order: int) -> None:
     """Writes a gzipped ARPA file over the model's tokens. Of a large corpus it takes a random sample."""
     pieces = recipe.tokenizer.pieces
@@ -144,7 +128,8 @@ def write_ngram(path: str, corpus: Corpus, recipe: ModelRecipe, order: int) -> N
         if count >= _MAX_TOKENS:
             break
     sections = estimate(filter(None, sentences), order, pieces[1:])
-    files.write(path, gzip.compress("".join(arpa_lines(sections)).encode(), 6, mtime=0))
+    arpa = "".join(arpa_lines(sections)).encode()
+    files.write(path, gzip.compress(arpa, compresslevel=6, mtime=0))
 
 
 class FusionTuner:
@@ -154,7 +139,7 @@ class FusionTuner:
         path: Of the n-gram.
         recipe: The model's. Its search gives `max_symbols`.
         model: With the weights to tune for.
-        hosts: Fraction the decoding. Each must make the same calls.
+        hosts: Divide the decoding among them. Each must make the same calls.
         skip_bad: As for `Evaluator`.
     """
 
@@ -206,18 +191,6 @@ def descend(errors: Callable[[Fusion], float]) -> Fusion:
     return best
 
 
-class _AdjustableScorer(NgramScorer):
-    def __init__(self, path: str, pieces: list[str]) -> None:
-        super().__init__(path, pieces)
-        self.weight = tf.Variable(0.0, trainable=False)
-        self.token_bonus = tf.Variable(0.0, trainable=False)
-        self._is_label = (np.arange(len(pieces)) != BLANK).astype(np.float32)
-
-    def expand(self, states: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        scores, after = super().expand(states)
-        return self.weight * scores + self.token_bonus * self._is_label, after
-
-
 def describe_outcome(outcome: Outcome, metrics: Sequence[Row]) -> str:
     """Returns some transcripts, the error rates with and without the n-gram, and what would help most."""
     lines = [f"  reference:  {reference}\n  transcript: {transcript}\n" for reference, transcript in outcome.examples]
@@ -234,8 +207,62 @@ def describe_outcome(outcome: Outcome, metrics: Sequence[Row]) -> str:
     return "\n".join([*lines, _advice(outcome, metrics)])
 
 
+def describe_fine_tuning(folder: RunFolder, recipe: Recipe, sets: Sequence[str]) -> str:
+    """Returns a line for each evaluation set, with the WER before the first update and at the best checkpoint."""
+    ranking = folder.checkpoints.ranking()
+    if not ranking:
+        return f"No checkpoint of {folder.path} has been evaluated."
+    rows = {(row["step"], row["set"]): row for row in read_metrics(folder.path) if row["split"] == "eval"}
+    lines = []
+    for name in sets:
+        before = rows.get((0, name))
+        best = rows.get((ranking[0], name))
+        scores = []
+        if before:
+            scores.append(f"{before['wer']:.2%} before fine-tuning")
+        if best:
+            scores.append(f"{best['wer']:.2%} at step {ranking[0]}, the best")
+        lines.append(f"{name}: WER {', '.join(scores) or 'not measured'}")
+    if ranking[0] == 0:
+        lines.append(f"No checkpoint has a lower {recipe.best_metric} than step 0, so that is the one that is used.")
+    return "\n".join(lines)
+
+
+def _builds_ngram(recipe: Recipe, model_recipe: ModelRecipe) -> bool:
+    return recipe.ngram_order > 0 and model_recipe.searches_greedily
+
+
+def _held_out(recipe: Recipe, eval_sets: Mapping[str, Corpus]) -> Corpus:
+    return eval_sets[choose_set("Recipe.best_set", recipe.best_set, eval_sets)]
+
+
+def _rates(results: Sequence[Scored]) -> ErrorRates:
+    scores = summarize(results)
+    return ErrorRates(scores["cer"], scores["wer"])
+
+
+def _examples(results: Sequence[Scored]) -> list[tuple[str, str]]:
+    rows = np.linspace(0, len(results), min(_EXAMPLES, len(results)), endpoint=False).astype(int)
+    return [(results[row].reference, results[row].hypothesis) for row in rows]
+
+
+class _AdjustableScorer(NgramScorer):
+    """An n-gram scorer whose weight and token bonus are variables."""
+
+    def __init__(self, path: str, pieces: list[str]) -> None:
+        super().__init__(path, pieces)
+        self.weight = tf.Variable(0.0, trainable=False)
+        self.token_bonus = tf.Variable(0.0, trainable=False)
+        self._is_label = (np.arange(len(pieces)) != BLANK).astype(np.float32)
+
+    def expand(self, states: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        scores, after = super().expand(states)
+        return self.weight * scores + self.token_bonus * self._is_label, after
+
+
 def _advice(outcome: Outcome, metrics: Sequence[Row]) -> str:
-    held_out, training = outcome.greedy.cer, outcome.training.cer
+    held_out = outcome.greedy.cer
+    training = outcome.training.cer
     if held_out > USELESS_CER:
         return f"The model has learnt nothing of use. {_cause_of_failure(outcome, metrics)}"
     comparison = f"greedy CER is {training:.1%} on speech that was trained on, and {held_out:.1%} on held-out speech"
@@ -268,20 +295,3 @@ def _cause_of_failure(outcome: Outcome, metrics: Sequence[Row]) -> str:
         "It does not fit even its training speech. Most likely the transcripts do not match their audio: listen to a "
         "few clips. If they do match, train for longer or cut the clips shorter."
     )
-
-
-def describe_fine_tuning(folder: RunFolder, recipe: Recipe, sets: Sequence[str]) -> str:
-    """Returns a line for each evaluation set, with the WER before the first update and at the best checkpoint."""
-    ranking = folder.checkpoints.ranking()
-    if not ranking:
-        return f"No checkpoint of {folder.path} has been evaluated."
-    rows = {(row["step"], row["set"]): row for row in read_metrics(folder.path) if row["split"] == "eval"}
-    lines = []
-    for name in sets:
-        before, best = (rows.get((step, name)) for step in (0, ranking[0]))
-        scores = [f"{before['wer']:.2%} before fine-tuning"] if before else []
-        scores += [f"{best['wer']:.2%} at step {ranking[0]}, the best"] if best else []
-        lines.append(f"{name}: WER {', '.join(scores) or 'not measured'}")
-    if ranking[0] == 0:
-        lines.append(f"No checkpoint has a lower {recipe.best_metric} than step 0, so that is the one that is used.")
-    return "\n".join(lines)

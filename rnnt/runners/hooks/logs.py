@@ -81,92 +81,9 @@ class TrainingLog(Hook):
         runner.write_metrics(row)
 
 
-class Progress:
-    """A bar on a terminal, and plain lines elsewhere.
-
-    The time left follows from the pace so far, evaluations and checkpoints included. Start-up and tracing are not.
-    """
-
-    def __init__(self, start: int, until: int, shown: bool) -> None:
-        self._start, self._step, self._until = start, start, until
-        self._last_end, self._timed_seconds, self._timed_updates = time.monotonic(), 0.0, 0
-        self._text = ""
-        self._bar = tqdm(
-            initial=start,
-            total=until,
-            disable=None if shown else True,
-            dynamic_ncols=True,
-            bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]",
-        )
-
-    @contextlib.contextmanager
-    def showing(self) -> Iterator[None]:
-        if self._bar.disable:
-            yield
-            return
-        from tqdm.contrib.logging import logging_redirect_tqdm  # Its import warns in a notebook without ipywidgets.
-
-        with self._bar, logging_redirect_tqdm([logging.getLogger("rnnt")]):
-            yield
-
-    def advance(self, traced: bool) -> None:
-        """Counts an update that has just ended, and in which the step was `traced` or was not."""
-        began, self._last_end = self._last_end, time.monotonic()
-        if self._step > self._start and not traced:
-            self._timed_seconds += self._last_end - began
-            self._timed_updates += 1
-        self._step += 1
-        self._bar.set_postfix_str(self._status(), refresh=False)
-        self._bar.update()
-
-    def report(self, row: Mapping[str, Any]) -> None:
-        text = f"loss {row['loss']:.3f}, {row['audio_per_second']:.1f} s of audio/s, data wait {row['data_wait']:.0%}"
-        self._text = text + f", {row['skipped']} skipped" * bool(row["skipped"])
-        self._bar.set_postfix_str(self._status(), refresh=False)
-        if self._bar.disable:
-            _log.info("step %d/%d: %s", row["step"], self._until, self._status())
-
-    def _status(self) -> str:
-        if not self._timed_updates:
-            return self._text
-        left = self._timed_seconds / self._timed_updates * (self._until - self._step)
-        return f"{self._text}, {tqdm.format_interval(left)} left".removeprefix(", ")
-
-
-class _Interval:
-    """Sums over the updates between two rows."""
-
-    def __init__(self) -> None:
-        self.last: Update | None = None
-        self._sums: dict[str, float] = collections.defaultdict(float)
-        self._seconds = np.zeros(len(Timing._fields))
-        self._weight = self._norms = 0.0
-        self._applied = 0
-
-    def add(self, update: Update, timing: Timing) -> None:
-        self.last = update
-        self._seconds += timing
-        for name, value in {"loss": update.loss, **update.terms}.items():
-            self._sums[name] += value * update.weight if update.applied else 0.0
-        if update.applied:
-            self._weight += update.weight
-            self._norms += update.grad_norm
-            self._applied += 1
-
-    def means(self) -> Row:
-        """Of the applied updates; NaN if there was none."""
-        seconds = Timing(*self._seconds.tolist())
-        return {
-            **{name: total / (self._weight or math.nan) for name, total in self._sums.items()},
-            "grad_norm": self._norms / (self._applied or math.nan),
-            "audio_per_second": seconds.audio / seconds.total,
-            "data_wait": seconds.waiting / seconds.total,
-        }
-
-
 @gin.register
 class RateJumpWarning(Hook):
-    """Compares the last logged rate with what the schedule now gives for that update. More TRAIN_STEPS raise it."""
+    """Warns if the learning rate jumps on resuming, as it does when TRAIN_STEPS has been raised."""
 
     def on_start(self, runner: "Runner") -> None:
         if not (runner.is_chief and 0 < runner.step < runner.until):
@@ -174,7 +91,8 @@ class RateJumpWarning(Hook):
         rows = [row for row in read_metrics(runner.model_dir) if row["split"] == "train" and row["learning_rate"]]
         if not rows:
             return
-        before, now = rows[-1]["learning_rate"], float(runner.recipe.optimizer.learning_rate(rows[-1]["step"] - 1))
+        before = rows[-1]["learning_rate"]
+        now = float(runner.recipe.optimizer.learning_rate(rows[-1]["step"] - 1))
         if now < _NOTABLE_JUMP * before:
             return
         peak = runner.config.value("LEARNING_RATE")
@@ -218,3 +136,94 @@ class Profiler(Hook):
 
     def on_error(self, runner: "Runner", error: BaseException) -> None:
         self.on_end(runner)
+
+
+class Progress:
+    """A bar on a terminal, and plain lines elsewhere.
+
+    The time left follows from the pace so far, evaluations and checkpoints included. Start-up and tracing are not.
+    """
+
+    def __init__(self, start: int, until: int, shown: bool) -> None:
+        self._start = start
+        self._step = start
+        self._until = until
+        self._last_end = time.monotonic()
+        self._timed_seconds = 0.0
+        self._timed_updates = 0
+        self._text = ""
+        self._bar = tqdm(
+            initial=start,
+            total=until,
+            disable=None if shown else True,
+            dynamic_ncols=True,
+            bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]",
+        )
+
+    @contextlib.contextmanager
+    def showing(self) -> Iterator[None]:
+        if self._bar.disable:
+            yield
+            return
+        from tqdm.contrib.logging import logging_redirect_tqdm  # Its import warns in a notebook without ipywidgets.
+
+        with self._bar, logging_redirect_tqdm([logging.getLogger("rnnt")]):
+            yield
+
+    def advance(self, traced: bool) -> None:
+        """Counts an update that has just ended, and in which the step was `traced` or was not."""
+        began = self._last_end
+        self._last_end = time.monotonic()
+        if self._step > self._start and not traced:
+            self._timed_seconds += self._last_end - began
+            self._timed_updates += 1
+        self._step += 1
+        self._bar.set_postfix_str(self._status(), refresh=False)
+        self._bar.update()
+
+    def report(self, row: Mapping[str, Any]) -> None:
+        text = f"loss {row['loss']:.3f}, {row['audio_per_second']:.1f} s of audio/s, data wait {row['data_wait']:.0%}"
+        if row["skipped"]:
+            text += f", {row['skipped']} skipped"
+        self._text = text
+        self._bar.set_postfix_str(self._status(), refresh=False)
+        if self._bar.disable:
+            _log.info("step %d/%d: %s", row["step"], self._until, self._status())
+
+    def _status(self) -> str:
+        if not self._timed_updates:
+            return self._text
+        left = self._timed_seconds / self._timed_updates * (self._until - self._step)
+        return f"{self._text}, {tqdm.format_interval(left)} left".removeprefix(", ")
+
+
+class _Interval:
+    """Sums over the updates between two rows."""
+
+    def __init__(self) -> None:
+        self.last: Update | None = None
+        self._sums: dict[str, float] = collections.defaultdict(float)
+        self._seconds = np.zeros(len(Timing._fields))
+        self._weight = 0.0
+        self._norms = 0.0
+        self._applied = 0
+
+    def add(self, update: Update, timing: Timing) -> None:
+        self.last = update
+        self._seconds += timing
+        for name, value in {"loss": update.loss, **update.terms}.items():
+            self._sums[name] += value * update.weight if update.applied else 0.0
+        if update.applied:
+            self._weight += update.weight
+            self._norms += update.grad_norm
+            self._applied += 1
+
+    def means(self) -> Row:
+        """Of the applied updates; NaN if there was none."""
+        seconds = Timing(*self._seconds.tolist())
+        return {
+            **{name: total / (self._weight or math.nan) for name, total in self._sums.items()},
+            "grad_norm": self._norms / (self._applied or math.nan),
+            "audio_per_second": seconds.audio / seconds.total,
+            "data_wait": seconds.waiting / seconds.total,
+        }

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 
-_LISTED = 20
+_MAX_LISTED_UTTERANCES = 20
 
 
 @gin.register
@@ -60,8 +60,10 @@ class EarlyStopping(Hook):
         recipe = runner.recipe
         self._set = choose_set("EarlyStopping.eval_set", self.eval_set or recipe.best_set, recipe.eval_data)
         self._metric = self.metric or recipe.best_metric
-        self._lowest, self._stale = math.inf, 0
-        for row in read_metrics(runner.model_dir) if runner.is_chief else ():
+        self._lowest = math.inf
+        self._stale = 0
+        history = read_metrics(runner.model_dir) if runner.is_chief else []
+        for row in history:
             if row["split"] == "eval" and row["set"] == self._set:
                 self._count(row[self._metric])
         self._stop_if_stale(runner)
@@ -72,7 +74,8 @@ class EarlyStopping(Hook):
 
     def _count(self, score: float | None) -> None:
         if score is not None and score < self._lowest - self.min_delta:
-            self._lowest, self._stale = score, 0
+            self._lowest = score
+            self._stale = 0
         else:
             self._stale += 1
 
@@ -105,9 +108,11 @@ class DivergenceCheck(Hook):
             return
         corpus = runner.stepper.data.corpus
         indices = runner.stepper.draws.indices
-        listing = ", ".join(f"{corpus[index].id} ({corpus[index].origin})" for index in indices[:_LISTED])
-        if len(indices) > _LISTED:
-            listing += f" and {len(indices) - _LISTED} more"
+        listing = ", ".join(
+            f"{corpus[index].id} ({corpus[index].origin})" for index in indices[:_MAX_LISTED_UTTERANCES]
+        )
+        if len(indices) > _MAX_LISTED_UTTERANCES:
+            listing += f" and {len(indices) - _MAX_LISTED_UTTERANCES} more"
         if self._skips < runner.recipe.max_skips:
             _log.warning("Skipped update %d, which was not finite. It held %s.", runner.step, listing)
             return
