@@ -1,4 +1,4 @@
-"""Forced alignment: the times of a known transcript's words, in a recording of any length."""
+"""Forced alignment: word times for a known transcript in a recording of any length, and lattice posteriors."""
 
 import dataclasses
 import functools
@@ -61,16 +61,6 @@ def lattice_of(backend: ModelBackend, utterance: Utterance) -> Lattice:
     )
 
 
-@functools.cache
-def _occupancy_graph(moves: tuple[tuple[int, int], ...]) -> Callable[[np.ndarray], tf.Tensor]:
-    def graph(arcs: tf.Tensor) -> tf.Tensor:
-        shape = tf.shape(arcs)
-        scores = lattice_scores(arcs[None], shape[:1], shape[1:2] - 1, moves)
-        return tf.reduce_sum(scores.occupancy[0], axis=-1)
-
-    return compile_step(graph, tf.TensorSpec([None, None, len(moves)]))
-
-
 def align(transcriber: Transcriber, audio: Audio, text: str, sample_rate: int | None) -> Transcript:
     """Aligns the words of the normalised text. A long recording's words are first divided among its segments."""
     backend = transcriber.backend
@@ -85,14 +75,14 @@ def align(transcriber: Transcriber, audio: Audio, text: str, sample_rate: int | 
             f"The audio is silent or shorter than {SHORTEST_SECONDS:g} s, so it cannot hold the transcript. "
             "Check that the two belong together."
         )
-    spans, spellings = _split(tokenizer, words, _spell(tokenizer, words))
-    homes = _home_clips(backend, clips, spellings) if words and len(clips) > 1 else [0] * len(spans)
+    spans, spellings = _split_into_units(tokenizer, words, _spell(tokenizer, words))
+    clip_numbers = _clip_of_each_word(backend, clips, spellings) if words and len(clips) > 1 else [0] * len(spans)
     timed: list[Word] = []
-    for home, group in itertools.groupby(homes):
+    for clip_number, group in itertools.groupby(clip_numbers):
         part = slice(len(timed), len(timed) + len(list(group)))
         tokens = _joined(spellings[part])
-        aligned = best_path(backend.arcs(clips[home].samples, tokens), tokens, backend.model.joiner.moves)
-        timeline = transcriber.timeline(clips[home])
+        aligned = best_path(backend.arcs(clips[clip_number].samples, tokens), tokens, backend.model.joiner.moves)
+        timeline = transcriber.timeline(clips[clip_number])
         for span, labels in zip(spans[part], _spans(spellings[part]), strict=True):
             timed.append(timed_word(tokenizer, aligned, span._replace(labels=labels), timeline))
     return Transcript.of(timed)
@@ -112,17 +102,22 @@ def best_path(arcs: np.ndarray, tokens: list[int], moves: Moves = ((1, 0), (0, 1
     Raises:
         UserError: If no path leads through the lattice.
     """
-    score, arrived_by = _sweep(arcs, moves)
+    score, arrived_by = _viterbi(arcs, moves)
     if not np.isfinite(score):
         raise UserError(
             f"No alignment puts {arcs.shape[1] - 1} tokens on {len(arcs)} frames. "
             "Check that the transcript belongs to the audio."
         )
     emitting = [kind for kind, (_, emitted) in enumerate(moves) if emitted]
-    t, u, frames, log_probs, durations = len(arcs), arcs.shape[1] - 1, [], [], []
+    t = len(arcs)
+    u = arcs.shape[1] - 1
+    frames = []
+    log_probs = []
+    durations = []
     while u:
         skipped, emitted = moves[arrived_by[t, u]]
-        t, u = t - skipped, u - emitted
+        t -= skipped
+        u -= emitted
         if emitted:
             frames.append(t)
             durations.append(skipped)
@@ -130,7 +125,17 @@ def best_path(arcs: np.ndarray, tokens: list[int], moves: Moves = ((1, 0), (0, 1
     return Hypothesis(tokens, frames[::-1], log_probs[::-1], durations[::-1], score)
 
 
-def _sweep(arcs: np.ndarray, moves: Moves) -> tuple[float, np.ndarray]:
+@functools.cache
+def _occupancy_graph(moves: tuple[tuple[int, int], ...]) -> Callable[[np.ndarray], tf.Tensor]:
+    def graph(arcs: tf.Tensor) -> tf.Tensor:
+        shape = tf.shape(arcs)
+        scores = lattice_scores(arcs[None], shape[:1], shape[1:2] - 1, moves)
+        return tf.reduce_sum(scores.occupancy[0], axis=-1)
+
+    return compile_step(graph, tf.TensorSpec([None, None, len(moves)]))
+
+
+def _viterbi(arcs: np.ndarray, moves: Moves) -> tuple[float, np.ndarray]:
     """The best path's score, and [T+1, U+1] the kind of the best arc into each cell, one anti-diagonal at a time."""
     length, positions, _ = arcs.shape
     best = np.full((length + 1, positions), -np.inf)
@@ -141,7 +146,8 @@ def _sweep(arcs: np.ndarray, moves: Moves) -> tuple[float, np.ndarray]:
             # An arc must stay inside the lattice, and only one that emits nothing may land past the last frame.
             u = np.arange(max(diagonal + skipped + emitted - length, 0), min(diagonal + 1, positions - emitted))
             t = diagonal - u
-            scores, target = best[t, u] + arcs[t, u, kind], (t + skipped, u + emitted)
+            scores = best[t, u] + arcs[t, u, kind]
+            target = (t + skipped, u + emitted)
             arrived_by[target] = np.where(scores > best[target], kind, arrived_by[target])
             best[target] = np.maximum(scores, best[target])
     return float(best[-1, -1]), arrived_by
@@ -160,21 +166,23 @@ def _spell(tokenizer: Tokenizer, words: list[str]) -> list[list[int]]:
     return min(spellings, lower, key=lambda each: cost(_joined(each)))
 
 
-def _split(
+def _split_into_units(
     tokenizer: Tokenizer, words: list[str], spellings: list[list[int]]
 ) -> tuple[list[WordSpan], list[list[int]]]:
     """The units that get times, and the tokens of each. They differ from the words in scripts without spaces."""
     tokens = _joined(spellings)
-    spans = [
-        unit for span in map(WordSpan, words, _spans(spellings)) for unit in split_unspaced(tokenizer, tokens, span)
-    ]
+    spans: list[WordSpan] = []
+    for word, labels in zip(words, _spans(spellings), strict=True):
+        spans += split_unspaced(tokenizer, tokens, WordSpan(word, labels))
     return spans, [tokens[span.labels] for span in spans]
 
 
-def _home_clips(backend: ModelBackend, clips: list[Clip], spellings: list[list[int]]) -> list[int]:
+def _clip_of_each_word(backend: ModelBackend, clips: list[Clip], spellings: list[list[int]]) -> list[int]:
     """The clip of each word: where it or a substitute is recognised, and else between its neighbours."""
-    recognized, places = [], []  # A place is a clip's number plus the fraction of it that has passed.
-    for number, (clip, decoded) in enumerate(zip(clips, backend.decode(clips, backend.hotwords), strict=True)):
+    recognized = []
+    places = []  # A place is a clip's number plus the fraction of it that has passed.
+    results = backend.decode(clips, backend.hotwords)
+    for number, (clip, decoded) in enumerate(zip(clips, results, strict=True)):
         best = decoded.hypotheses[0]
         frames = len(clip.samples) / backend.sample_rate / backend.frame_seconds
         recognized += best.tokens

@@ -24,7 +24,7 @@ SHORTEST_SECONDS = 0.1
 
 
 _ARRAY_BLOCK = 1 << 19
-_HELD_SECONDS = 120  # A corpus's longer files are read in blocks.
+_IN_MEMORY_SECONDS = 120  # A corpus's longer files are read in blocks.
 
 
 class Recording:
@@ -108,7 +108,7 @@ def _without_dead_air(clip: Clip, sample_rate: int) -> list[Clip]:
 
 
 def _reader(audio: Audio, its_rate: int | None, sample_rate: int) -> Callable[[], Iterator[np.ndarray]]:
-    if isinstance(audio, Utterance) and audio.duration <= _HELD_SECONDS:
+    if isinstance(audio, Utterance) and audio.duration <= _IN_MEMORY_SECONDS:
         return _blocks_of(read_utterance(audio, sample_rate))
     if isinstance(audio, str | os.PathLike | bytes | NamedFile | Utterance):
         source = os.fspath(audio) if isinstance(audio, os.PathLike) else audio
@@ -124,12 +124,16 @@ def _blocks_of(samples: np.ndarray) -> Callable[[], Iterator[np.ndarray]]:
 
 
 def _cut(blocks: Iterator[np.ndarray], spans: Iterable[tuple[int, int]]) -> Iterator[Clip]:
-    held, end = np.zeros(0, np.float32), 0
+    """Yields the clip of each (start, stop) span, in order, and drops the samples before a span as it reads."""
+    buffered = np.zeros(0, np.float32)
+    end = 0
     for start, stop in spans:
         while end < stop:
-            if (block := next(blocks, None)) is None:
+            block = next(blocks, None)
+            if block is None:
                 raise UserError("An audio file became shorter while it was read. Try again once it is complete.")
-            held = np.concatenate([held[max(len(held) - (end - start), 0) :], block])
+            keep_from = max(len(buffered) - (end - start), 0)
+            buffered = np.concatenate([buffered[keep_from:], block])
             end += len(block)
-        first = len(held) - (end - start)
-        yield Clip(start, held[first : first + stop - start].copy())
+        first = len(buffered) - (end - start)
+        yield Clip(start, buffered[first : first + stop - start].copy())

@@ -1,4 +1,4 @@
-"""A stream of audio, its words and utterances, and how many streams advance together."""
+"""Streaming recognition: partial results, endpoints from the VAD, and many streams in one batch."""
 
 import bisect
 import collections
@@ -31,111 +31,11 @@ from rnnt.inference.recording import SHORTEST_SECONDS
 from rnnt.scoring.wer import Alternative
 from rnnt.structs import State
 
-
-class StreamText:
-    """What a stream has recognised. Times are in seconds from its start.
-
-    Args:
-        nbest: How many alternatives a result has, if any.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, frame_seconds: float, nbest: int | None) -> None:
-        self._tokenizer, self._nbest, self._timeline = tokenizer, nbest, Timeline(frame_seconds)
-        self._words: list[Word] = []  # Those that are final and complete.
-        self._open = Hypothesis([], [], [], [])  # The last final word, which the next token may continue.
-        self._tentative: Sequence[Hypothesis] = ()  # What may follow it, best first.
-        self._continues = False  # Whether the model has written words since it last started afresh.
-        self._ended: list[Transcript] = []
-        self._endpoint = self._forgotten = 0.0
-        self._cached: Transcript | None = None
-
-    def begin(self, start: float) -> None:
-        """Says from when the frames of the next labels count."""
-        self._timeline = Timeline(self._timeline.frame_seconds, start)
-
-    def add(self, labels: Sequence[Hypothesis], first_frame: int) -> None:
-        """Takes the final labels of the chunk that starts on that frame, and then its tentative hypotheses."""
-        final, *tentative = (each._replace(frames=[first_frame + frame for frame in each.frames]) for each in labels)
-        self._open, self._tentative = self._open.then(final), tentative
-        if final.tokens:
-            self._close(max((span.labels.start for span in word_spans(self._tokenizer, self._open.tokens)), default=0))
-        if final.tokens or tentative:
-            self._cached = None
-
-    def limit(self, end: float) -> None:
-        """Says where the model's audio ends, so that no word is timed after it."""
-        self._timeline, self._cached = self._timeline._replace(end=end), None
-
-    def settle(self) -> None:
-        """Makes the best hypothesis final, before the model starts afresh."""
-        self._open, self._tentative, self._cached = self._best(), (), None
-        self._close(len(self._open.tokens))
-        self._continues = False
-
-    def last_label(self) -> float:
-        """Returns when the last label ended, or infinity if there is none since the last endpoint."""
-        best = self._best()
-        if best.tokens:
-            end = self._timeline.at(best.frames[-1] + max(best.durations[-1], 1))
-        else:
-            end = self._words[-1].end if self._words else 0.0
-        return end if end > self._endpoint else math.inf
-
-    def end_utterance(self, time: float) -> bool:
-        """Makes an utterance of the words since the last endpoint. Returns whether there were any."""
-        words = _since(self._words, self._endpoint) + _since(self._spelt(self._best()), self._endpoint)
-        self._endpoint = round(time, 3)
-        self._ended += [Transcript.of(words)] * bool(words)
-        return bool(words)
-
-    def pop_utterances(self) -> list[Transcript]:
-        """Returns the utterances that have ended, and leaves their words out of later results."""
-        ended, self._ended = self._ended, []
-        if ended:
-            self._close(bisect.bisect_left(self._open.frames, self._endpoint, key=self._timeline.at))
-            self._words, self._forgotten, self._cached = _since(self._words, self._endpoint), self._endpoint, None
-        return ended
-
-    def settled(self) -> Transcript:
-        """Returns the words of the final labels."""
-        return Transcript.of(self._with(self._open)) if self._tentative else self.result()
-
-    def result(self) -> Transcript:
-        """Returns the best transcript, if the audio were to end here."""
-        if self._cached is None:
-            nbest: list[Alternative] = []
-            if self._nbest:
-                ranked = [self._open.then(each) for each in self._tentative] or [self._open]
-                texts = [Alternative(join_words(self._with(each)), each.score) for each in ranked]
-                nbest = best_continuations([Alternative("", 0.0)], texts, self._nbest)
-            self._cached = Transcript.of(self._with(self._best()), nbest)
-        return self._cached
-
-    def _best(self) -> Hypothesis:
-        return self._open.then(self._tentative[0]) if self._tentative else self._open
-
-    def _with(self, labels: Hypothesis) -> list[Word]:
-        return self._words + self._spelt(labels)
-
-    def _spelt(self, labels: Hypothesis) -> list[Word]:
-        return _since(assemble_words(self._tokenizer, labels, self._timeline, self._continues), self._forgotten)
-
-    def _close(self, count: int) -> None:
-        """Makes complete words of the first `count` open labels."""
-        if count:
-            self._words += self._spelt(self._open.part(slice(count)))
-            self._open, self._continues = self._open.part(slice(count, None))._replace(score=self._open.score), True
-
-
-def _since(words: list[Word], time: float) -> list[Word]:
-    return words[bisect.bisect_left(words, time, key=lambda word: word.start) :]
-
-
 Block = npt.ArrayLike | bytes
-
 ENDPOINT_SECONDS = 0.8
-_WITHOUT_LABELS = 2.5  # In so many times a pause's length without a label, an utterance has ended under any noise.
-_NOTHING = Transcript("", ())
+# No label for this many times `endpoint_seconds` is an endpoint too, since noise can hide a pause from the VAD.
+_NO_LABEL_FACTOR = 2.5
+_EMPTY_TRANSCRIPT = Transcript("", ())
 
 
 class Stream:
@@ -158,7 +58,9 @@ class Stream:
         self._chunker = backend.chunker
         self._hotwords = hotwords
         self._initial_state = self._chunker.initial_state(hotwords)
-        self._rate, self._frame_seconds, self._pause = backend.sample_rate, backend.frame_seconds, endpoint_seconds
+        self._rate = backend.sample_rate
+        self._frame_seconds = backend.frame_seconds
+        self._endpoint_seconds = endpoint_seconds
         self._converter = BlockConverter(sample_rate, self._rate)
         if self._chunker.before is None:
             self._vad = StreamingVad(self._rate, endpoint_seconds, segment_seconds, segment_seconds)
@@ -172,7 +74,9 @@ class Stream:
         self._clip: _Clip | None = None
         self._paused_at = math.inf  # In seconds, if the model has yet to reach that pause.
         self._samples = 0
-        self._has_sound = self._finished = self._is_endpoint = False
+        self._has_sound = False
+        self._finished = False
+        self._is_endpoint = False
 
     @property
     def settled(self) -> Transcript:
@@ -204,7 +108,7 @@ class Stream:
     def pop_utterances(self) -> list[Transcript]:
         """Returns the utterances that have ended since the last call, and leaves their words out of later results.
 
-        Call it after each endpoint, and a stream can go on for ever. Times still count from the stream's start.
+        Call it after each endpoint, and a stream can run indefinitely. Times still count from the stream's start.
         """
         return self._text.pop_utterances()
 
@@ -214,7 +118,8 @@ class Stream:
                 raise UserError("This stream is finished. Start another with recognizer.stream().")
             return
         samples = self._converter.flush() if block is None else self._converter.convert(block)
-        self._samples, self._has_sound = self._samples + len(samples), self._has_sound or bool(samples.any())
+        self._samples += len(samples)
+        self._has_sound = self._has_sound or bool(samples.any())
         self._events.extend(self._vad.push(samples))
         if block is None:
             self._finished = True
@@ -223,7 +128,9 @@ class Stream:
     def _next_window(self) -> Window | None:
         """Works through the events until the model has something to do."""
         while True:
-            if (clip := self._clip) and (window := self._window_of(clip)):
+            clip = self._clip
+            window = self._window_of(clip) if clip else None
+            if window:
                 return window
             if clip and clip.is_cut:
                 self._clip = None
@@ -251,7 +158,8 @@ class Stream:
     def _window_of(self, clip: "_Clip") -> Window | None:
         chunker = self._chunker
         size = chunker.advance + chunker.after
-        if not (clip.waiting + chunker.delay > 0 if clip.is_cut else clip.waiting >= size):
+        is_ready = clip.waiting + chunker.delay > 0 if clip.is_cut else clip.waiting >= size
+        if not is_ready:
             return None
         is_last = clip.is_cut and chunker.before is not None and clip.waiting <= size
         return Window(clip.samples[: clip.context + size], clip.context, is_last, clip.state, self._hotwords)
@@ -267,20 +175,148 @@ class Stream:
     def _look_for_endpoint(self) -> None:
         clip = self._clip
         reached = (clip.start + clip.position) / self._rate if clip else math.inf
-        if reached >= self._paused_at - self._pause / 2:
+        if reached >= self._paused_at - self._endpoint_seconds / 2:
             self._is_endpoint |= self._text.end_utterance(min(reached, self._paused_at))
             self._paused_at = math.inf
-        elif clip and reached - self._text.last_label() >= _WITHOUT_LABELS * self._pause:
+        elif clip and reached - self._text.last_label() >= _NO_LABEL_FACTOR * self._endpoint_seconds:
             self._is_endpoint |= self._text.end_utterance(reached)
 
     def _result(self) -> Transcript:
-        is_endpoint, self._is_endpoint = self._is_endpoint, False
+        is_endpoint = self._is_endpoint
+        self._is_endpoint = False
         result = self._shown(self._text.result())
         return dataclasses.replace(result, is_endpoint=True) if is_endpoint else result
 
     def _shown(self, transcript: Transcript) -> Transcript:
         """Silence and the shortest sounds have no words, as in `Recognizer.transcribe`."""
-        return transcript if self._has_sound and self._samples / self._rate >= SHORTEST_SECONDS else _NOTHING
+        return transcript if self._has_sound and self._samples / self._rate >= SHORTEST_SECONDS else _EMPTY_TRANSCRIPT
+
+
+def feed_together(blocks: Mapping[Stream, Block | None]) -> dict[Stream, Transcript]:
+    """Gives streams of one backend their next blocks, or None to finish, and runs their windows in batches."""
+    for stream, block in blocks.items():
+        stream._accept(block)
+    busy = list(blocks)
+    while busy:
+        windows = {}
+        for stream in busy:
+            if window := stream._next_window():
+                windows[stream] = window
+        busy = list(windows)
+        if busy:
+            results = busy[0]._chunker.step(list(windows.values()))
+            for stream, (labels, state) in zip(busy, results, strict=True):
+                stream._apply(windows[stream], labels, state)
+    return {stream: stream._result() for stream in blocks}
+
+
+class StreamText:
+    """What a stream has recognised. Times are in seconds from its start.
+
+    Args:
+        nbest: How many alternatives a result has, if any.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, frame_seconds: float, nbest: int | None) -> None:
+        self._tokenizer = tokenizer
+        self._nbest = nbest
+        self._timeline = Timeline(frame_seconds)
+        self._words: list[Word] = []  # Those that are final and complete.
+        self._open = Hypothesis([], [], [], [])  # The last final word, which the next token may continue.
+        self._tentative: Sequence[Hypothesis] = ()  # What may follow it, best first.
+        self._continues = False  # Whether the model has written words since it was last reset.
+        self._ended: list[Transcript] = []
+        self._endpoint = 0.0
+        self._popped_until = 0.0  # Words that start before this time are left out of results.
+        self._cached: Transcript | None = None
+
+    def begin(self, start: float) -> None:
+        """Sets the time of frame 0 for the labels that follow."""
+        self._timeline = Timeline(self._timeline.frame_seconds, start)
+
+    def add(self, labels: Sequence[Hypothesis], first_frame: int) -> None:
+        """Takes the final labels of the chunk that starts on that frame, and then its tentative hypotheses."""
+        final, *tentative = (each._replace(frames=[first_frame + frame for frame in each.frames]) for each in labels)
+        self._open = self._open.then(final)
+        self._tentative = tentative
+        if final.tokens:
+            spans = word_spans(self._tokenizer, self._open.tokens)
+            last_word_start = max((span.labels.start for span in spans), default=0)
+            self._close(last_word_start)
+        if final.tokens or tentative:
+            self._cached = None
+
+    def limit(self, end: float) -> None:
+        """Sets the time at which the model's audio ends, so that no word is timed after it."""
+        self._timeline = self._timeline._replace(end=end)
+        self._cached = None
+
+    def settle(self) -> None:
+        """Makes the best hypothesis final, before the model is reset."""
+        self._open = self._best()
+        self._tentative = ()
+        self._cached = None
+        self._close(len(self._open.tokens))
+        self._continues = False
+
+    def last_label(self) -> float:
+        """Returns when the last label ended, or infinity if there is none since the last endpoint."""
+        best = self._best()
+        if best.tokens:
+            end = self._timeline.at(best.frames[-1] + max(best.durations[-1], 1))
+        else:
+            end = self._words[-1].end if self._words else 0.0
+        return end if end > self._endpoint else math.inf
+
+    def end_utterance(self, time: float) -> bool:
+        """Makes an utterance of the words since the last endpoint. Returns whether there were any."""
+        words = _since(self._words, self._endpoint) + _since(self._words_of(self._best()), self._endpoint)
+        self._endpoint = round(time, 3)
+        if words:
+            self._ended.append(Transcript.of(words))
+        return bool(words)
+
+    def pop_utterances(self) -> list[Transcript]:
+        """Returns the utterances that have ended, and leaves their words out of later results."""
+        ended = self._ended
+        self._ended = []
+        if ended:
+            self._close(bisect.bisect_left(self._open.frames, self._endpoint, key=self._timeline.at))
+            self._words = _since(self._words, self._endpoint)
+            self._popped_until = self._endpoint
+            self._cached = None
+        return ended
+
+    def settled(self) -> Transcript:
+        """Returns the words of the final labels."""
+        return Transcript.of(self._words_with(self._open)) if self._tentative else self.result()
+
+    def result(self) -> Transcript:
+        """Returns the best transcript, if the audio were to end here."""
+        if self._cached is None:
+            nbest: list[Alternative] = []
+            if self._nbest:
+                ranked = [self._open.then(each) for each in self._tentative] or [self._open]
+                texts = [Alternative(join_words(self._words_with(each)), each.score) for each in ranked]
+                nbest = best_continuations([Alternative("", 0.0)], texts, self._nbest)
+            self._cached = Transcript.of(self._words_with(self._best()), nbest)
+        return self._cached
+
+    def _best(self) -> Hypothesis:
+        return self._open.then(self._tentative[0]) if self._tentative else self._open
+
+    def _words_with(self, labels: Hypothesis) -> list[Word]:
+        return self._words + self._words_of(labels)
+
+    def _words_of(self, labels: Hypothesis) -> list[Word]:
+        return _since(assemble_words(self._tokenizer, labels, self._timeline, self._continues), self._popped_until)
+
+    def _close(self, count: int) -> None:
+        """Makes complete words of the first `count` open labels."""
+        if count:
+            self._words += self._words_of(self._open.part(slice(count)))
+            self._open = self._open.part(slice(count, None))._replace(score=self._open.score)
+            self._continues = True
 
 
 @dataclasses.dataclass
@@ -303,19 +339,14 @@ class _Clip:
         return len(self.samples) - self.context - self.overshoot
 
     def move(self, count: int, most_context: int) -> None:
-        """Goes on by `count` samples."""
-        waiting, dropped = self.waiting - count, max(self.context + count - most_context, 0)
-        self.samples, self.context = self.samples[dropped:], self.context + count - dropped
-        self.position, self.overshoot = self.position + count, len(self.samples) - self.context - waiting
+        """Advances by `count` samples, and keeps up to `most_context` samples of left context."""
+        waiting = self.waiting - count
+        dropped = max(self.context + count - most_context, 0)
+        self.samples = self.samples[dropped:]
+        self.context = self.context + count - dropped
+        self.position += count
+        self.overshoot = len(self.samples) - self.context - waiting
 
 
-def feed_together(blocks: Mapping[Stream, Block | None]) -> dict[Stream, Transcript]:
-    """Gives streams of one backend their next blocks, or None to finish, and runs their windows in batches."""
-    for stream, block in blocks.items():
-        stream._accept(block)
-    busy = list(blocks)
-    while windows := {stream: window for stream in busy if (window := stream._next_window())}:
-        busy = list(windows)
-        for (stream, window), found in zip(windows.items(), busy[0]._chunker.step([*windows.values()]), strict=True):
-            stream._apply(window, *found)
-    return {stream: stream._result() for stream in blocks}
+def _since(words: list[Word], time: float) -> list[Word]:
+    return words[bisect.bisect_left(words, time, key=lambda word: word.start) :]

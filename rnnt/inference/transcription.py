@@ -46,7 +46,10 @@ class Recognition:
 
     def transcript(self) -> Transcript:
         """Returns the words of all segments."""
-        return Transcript.of((word for segment in self.segments for word in segment.words), self.nbest)
+        words: list[Word] = []
+        for segment in self.segments:
+            words += segment.words
+        return Transcript.of(words, self.nbest)
 
 
 _Pool = list[tuple[Recognition, Clip]]
