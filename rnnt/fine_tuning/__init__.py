@@ -1,4 +1,4 @@
-"""Starting a run from another model's weights, and freezing parts of a model."""
+"""Fine-tuning: loading another model's weights, freezing submodules, and LoRA."""
 
 from rnnt.fine_tuning.settings import FineTuning
 

@@ -16,10 +16,14 @@ _FACTORS = (("adapter_down", "adapter_up"), ("lora_kernel_a", "lora_kernel_b")) 
 
 
 def linear_layers(objective: keras.layers.Layer) -> dict[str, keras.layers.Layer]:
-    """Returns each `Linear` and each Keras `Dense` layer, under its part's name."""
+    """Returns each `Linear` and each Keras `Dense` layer, under its submodule's name."""
     names = {id(weight): name for name, weight in by_part(named_weights(objective)).items()}
-    layers = (layer for layer in layers_within(objective) if isinstance(layer, Linear | keras.layers.Dense))
-    return dict(sorted((names[id(layer.weights[0])].rpartition("/")[0], layer) for layer in layers if layer.weights))
+    layers = {}
+    for layer in layers_within(objective):
+        if isinstance(layer, Linear | keras.layers.Dense) and layer.weights:
+            name, _, _ = names[id(layer.weights[0])].rpartition("/")
+            layers[name] = layer
+    return {name: layers[name] for name in sorted(layers)}
 
 
 def add_adapter(layer: keras.layers.Layer, rank: int) -> None:

@@ -25,28 +25,28 @@ _NOT_ADAPTED = ("encoder/subsampling", "*/attention/distance")
 class FineTuning:
     """Which weights a new run takes from another model, and which of them it trains. `finetune.gin` sets it up.
 
-    A part is the start of weights' names: "frontend", "encoder", "encoder/blocks/0", "predictor", "joiner", or the
-    losses' own, "loss" and "ctc". In a part, `*` stands for any text, as in "encoder/blocks/*/attention".
+    A submodule is named by the start of its weights' names: "frontend", "encoder", "encoder/blocks/0", "predictor",
+    "joiner", or the losses' own, "loss" and "ctc". `*` stands for any text, as in "encoder/blocks/*/attention".
 
     Attributes:
         source: A run folder or a pretrained model, or None to start from scratch.
         checkpoint: As `--checkpoint`.
-        parts: To load. By default every weight that both have; with a new vocabulary, see `carry_tokens`.
+        parts: The submodules to load. By default every weight that both have; see also `carry_tokens`.
         new_vocabulary: Trains a tokenizer on the new corpus, rather than keep the source's.
-        frozen: Parts that training leaves alone, their batch statistics included.
-        fresh: Parts that are not loaded, but start anew.
+        frozen: Submodules that are not trained, their batch statistics included.
+        fresh: Submodules that are not loaded, but initialised anew.
         inherit_model: Takes the source's front end, architecture, tokenizer, text normaliser, search and feature
             masking. They replace what `base.gin` binds; any other binding wins over them.
-        adapter_rank: Above 0, the loaded weights are frozen, and low-rank adapters of this rank are trained. Weights
+        adapter_rank: Above 0, the loaded weights are frozen, and LoRA adapters of this rank are trained. Weights
             that are new or were converted are trained themselves.
-        adapted: The parts whose linear layers get adapters. By default the encoder, without its subsampling and its
-            table of positions, and the joiner.
+        adapted: The submodules whose linear layers get LoRA adapters. By default the joiner, and the encoder without
+            its subsampling and its table of positions.
         frozen_statistics: Keeps the loaded statistics of batch normalisation, whatever else is trained.
         frozen_dtype: "bfloat16" holds the frozen matrices in half the memory. They are rounded for inference too.
         extend_vocabulary: Adds a token for each character of the corpus that the source's tokenizer lacks.
         carry_tokens: With a new vocabulary, loads the predictor and the joiner too, and starts each token from the
             source's tokens that spell it. Otherwise only the front end and the encoder are loaded.
-        save_only_changes: Leaves frozen weights out of checkpoints, so that the run needs its source for good.
+        save_only_changes: Leaves frozen weights out of checkpoints, so that the run always needs its source.
             Otherwise the source is read only until the first checkpoint.
 
     Raises:
@@ -70,27 +70,29 @@ class FineTuning:
 
     def __post_init__(self) -> None:
         for name in ("parts", "frozen", "fresh", "adapted"):
-            if isinstance(value := getattr(self, name), str):
+            value = getattr(self, name)
+            if isinstance(value, str):
                 setattr(self, name, [value])
         loads = self.new_vocabulary or self.extend_vocabulary or self.inherit_model or self.adapter_rank or self.fresh
         if self.source is None and (self.parts is not None or self.checkpoint is not None or loads):
             raise UserError("FineTuning has settings for loading, but no run to load. Pass --gin.INIT_FROM=RUN.")
         if self.adapted is not None and not self.adapter_rank:
-            raise UserError("FineTuning.adapted names parts, but ADAPTER_RANK is 0. Raise it, or leave them out.")
+            raise UserError("FineTuning.adapted names submodules, but ADAPTER_RANK is 0. Raise it, or leave them out.")
         if self.new_vocabulary and self.extend_vocabulary:
             raise UserError("FineTuning has both new_vocabulary and extend_vocabulary. Set only one of them.")
 
     def freeze(self, objective: keras.layers.Layer, inherited: Collection[str] = ()) -> None:
-        """Freezes what is not to be trained, and adds the adapters. Call it in the scope that built `objective`.
+        """Freezes what is not to be trained, and adds the LoRA adapters. Call it in the scope that built `objective`.
 
         Args:
             objective: With its model.
             inherited: The names of the weights that are the source's, unchanged.
 
         Raises:
-            UserError: If a part is unknown, or nothing is left to train.
+            UserError: If a submodule is unknown, or nothing is left to train.
         """
-        weights, inherited = by_part(named_weights(objective)), set(inherited)
+        weights = by_part(named_weights(objective))
+        inherited = set(inherited)
         named = set(select("frozen", self.frozen, weights, "this model"))
         frozen = named | (inherited if self.adapter_rank else set())
         if self.frozen_statistics:
@@ -102,22 +104,22 @@ class FineTuning:
         for name, layer in layers.items():
             kernel = f"{name}/kernel"
             # Such a kernel is only ever used rounded, and its source keeps the whole of it.
-            spare = layer.compute_dtype == "bfloat16" and self.save_only_changes and kernel in inherited
-            if isinstance(layer, Linear) and kernel in frozen and (spare or self.frozen_dtype == "bfloat16"):
+            can_round = layer.compute_dtype == "bfloat16" and self.save_only_changes and kernel in inherited
+            if isinstance(layer, Linear) and kernel in frozen and (can_round or self.frozen_dtype == "bfloat16"):
                 layer.store_kernel_as("bfloat16")
         weights = by_part(named_weights(objective))
-        frozen.update(select("frozen", self.frozen, weights, "this model"))  # With the adapters in those parts.
+        frozen.update(select("frozen", self.frozen, weights, "this model"))  # Now with their adapters.
         freeze(objective, (weights[name] for name in frozen))
         if not objective.trainable_weights:
-            raise UserError("FineTuning.frozen leaves nothing to train. Name fewer parts.")
+            raise UserError("FineTuning.frozen leaves nothing to train. Name fewer submodules.")
 
     def _adapted(self, layers: Collection[str]) -> list[str]:
         if not self.adapter_rank:
             return []
         if self.adapted is not None:
             return select("adapted", self.adapted, layers, "this model that has linear layers")
-        wanted = (name for name in layers if any(within(part, name) for part in _ADAPTED))
-        return [name for name in wanted if not any(within(part, name) for part in _NOT_ADAPTED)]
+        wanted = (name for name in layers if any(within(submodule, name) for submodule in _ADAPTED))
+        return [name for name in wanted if not any(within(submodule, name) for submodule in _NOT_ADAPTED)]
 
 
 def freeze(objective: keras.layers.Layer, weights: Iterable[keras.Variable]) -> None:

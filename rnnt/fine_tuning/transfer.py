@@ -1,5 +1,6 @@
 """Gives a new model the weights of a source, across changes of vocabulary and architecture."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from rnnt.system.parallel import thread_map
 Settings = Mapping[str, Mapping[str, Any]]
 """For "frontend", "encoder" and "joiner": the value of each of its settings, and under "class" its reference."""
 
-# A part, those of its settings that change what some weights stand for, and those weights.
+# A submodule, those of its settings that change what some weights mean, and those weights.
 _REFUSED = (
     ("encoder", ("heads", "positions"), "encoder/blocks/*/attention"),
     ("joiner", ("activation", "durations"), "joiner/to_logits"),
@@ -29,12 +30,16 @@ _CENTERED = Reference("ConformerEncoder")
 _CAUSAL = Reference("StreamingConformerEncoder")
 _HAT = Reference("HatJoiner")
 
+LOADING_THREADS = 2  # Each holds one weight twice.
+_WITHOUT_TOKENS = ("frontend", "encoder")
+Conversion = Callable[[np.ndarray], np.ndarray]
+
 
 class Change(NamedTuple):
     """A difference between a source and the model that is loaded from it.
 
     Attributes:
-        part: The weights whose meaning it changes.
+        part: The submodule whose weights it changes the meaning of.
         cause: The difference, in words.
         convert: From the source's weight to one with the same effect here. Without it, loading is refused.
         remeasured: Whether the weights are statistics of the corpus, which are not loaded but measured again.
@@ -47,42 +52,32 @@ class Change(NamedTuple):
 
 
 def changed_meanings(source: Settings, here: Settings) -> list[Change]:
-    """Lists what must not be loaded as it is."""
+    """Lists the differences in settings because of which some weights cannot be loaded unchanged."""
 
-    def differences(part: str) -> dict[str, str]:
-        shared = sorted(source[part].keys() & here[part].keys())
+    def differences(submodule: str) -> dict[str, str]:
+        theirs = source[submodule]
+        ours = here[submodule]
         return {
-            name: f"the {part}'s {name} is {source[part][name]!r} there and {here[part][name]!r} here"
-            for name in shared
-            if source[part][name] != here[part][name]
+            name: f"the {submodule}'s {name} is {theirs[name]!r} there and {ours[name]!r} here"
+            for name in sorted(theirs.keys() & ours.keys())
+            if theirs[name] != ours[name]
         }
 
-    changes = [
-        Change(weights, cause)
-        for part, names, weights in _REFUSED
-        for name, cause in differences(part).items()
-        if name in names
-    ]
-    if causes := ", and ".join(differences("frontend").values()):
+    changes = []
+    for submodule, settings, weights in _REFUSED:
+        for name, cause in differences(submodule).items():
+            if name in settings:
+                changes.append(Change(weights, cause))
+    causes = ", and ".join(differences("frontend").values())
+    if causes:
         changes += [Change(f"frontend/{name}", causes, remeasured=True) for name in ("mean", "variance")]
     if (source["joiner"]["class"] == _HAT) != (here["joiner"]["class"] == _HAT):
         changes.append(Change("joiner/to_logits", differences("joiner")["class"]))
     shifts = {(_CENTERED, _CAUSAL): _made_causal, (_CAUSAL, _CENTERED): _made_centered}
-    if shift := shifts.get((source["encoder"]["class"], here["encoder"]["class"])):
+    shift = shifts.get((source["encoder"]["class"], here["encoder"]["class"]))
+    if shift:
         changes.append(Change("encoder/blocks/*/depthwise/kernel", differences("encoder")["class"], shift))
     return changes
-
-
-def _made_causal(kernel: np.ndarray) -> np.ndarray:
-    """Moves the taps of [D, K] filters so that each keeps its lag. Those that read the future are lost."""
-    future = (kernel.shape[1] - 1) // 2
-    return np.pad(kernel, [(0, 0), (future, 0)])[:, : kernel.shape[1]]
-
-
-def _made_centered(kernel: np.ndarray) -> np.ndarray:
-    """The reverse. The taps that read furthest into the past are lost."""
-    future = (kernel.shape[1] - 1) // 2
-    return np.pad(kernel, [(0, 0), (0, future)])[:, future:]
 
 
 class TokenMap:
@@ -96,7 +91,9 @@ class TokenMap:
     """
 
     def __init__(self, old: Tokenizer, new: Tokenizer) -> None:
-        self._old_size, self._new_size, self.is_identity = old.size, new.size, old.pieces == new.pieces
+        self._old_size = old.size
+        self._new_size = new.size
+        self.is_identity = old.pieces == new.pieces
         ids = {piece: token for token, piece in enumerate(old.pieces)}
         self._spellings = [[ids[piece]] if piece in ids else _spelling(piece, old) for piece in new.pieces]
 
@@ -118,18 +115,8 @@ class TokenMap:
         old = np.moveaxis(array, axis, 0)
         typical = old[BLANK + 1 : self._old_size].mean(0)
         new = np.stack([old[tokens].mean(0) if tokens else typical for tokens in self._spellings])
-        return np.ascontiguousarray(np.moveaxis(np.concatenate([new, old[self._old_size :]]), 0, axis))
-
-
-def _spelling(piece: str, tokenizer: Tokenizer) -> list[int]:
-    tokens = tokenizer.encode(piece.replace(WORD_START, " ").strip())
-    return [token for token in tokens if tokenizer.pieces[token] not in (UNKNOWN, WORD_START)]
-
-
-LOADING_THREADS = 2  # Each holds one weight twice.
-_WITHOUT_TOKENS = ("frontend", "encoder")
-
-Conversion = Callable[[np.ndarray], np.ndarray]
+        entries = np.concatenate([new, old[self._old_size :]])
+        return np.ascontiguousarray(np.moveaxis(entries, 0, axis))
 
 
 class Transfer(NamedTuple):
@@ -140,22 +127,25 @@ class Transfer(NamedTuple):
     left_out: dict[str, int]
 
     def describe(self) -> list[str]:
-        """A line for each fate, which names the largest parts that share it."""
-        here, there = self.loaded.keys() | self.new.keys(), self.loaded.keys() | self.left_out.keys()
-        fates = ("Loaded", self.loaded, here | there), ("New", self.new, here), ("Left out", self.left_out, there)
-        return [
-            f"{label}: {', '.join(whole_parts(sizes, among))} ({sum(sizes.values()):,} numbers)."
-            if sizes
-            else f"{label}: nothing."
-            for label, sizes, among in fates
-        ]
+        """Returns a line each on the loaded, new and left-out weights, named by their largest whole submodules."""
+        here = self.loaded.keys() | self.new.keys()
+        there = self.loaded.keys() | self.left_out.keys()
+        groups = ("Loaded", self.loaded, here | there), ("New", self.new, here), ("Left out", self.left_out, there)
+        lines = []
+        for label, sizes, among in groups:
+            if sizes:
+                submodules = ", ".join(whole_parts(sizes, among))
+                lines.append(f"{label}: {submodules} ({sum(sizes.values()):,} numbers).")
+            else:
+                lines.append(f"{label}: nothing.")
+        return lines
 
 
 class LoadingPlan:
     """Decides which of an objective's weights come from a source, and how. Making it reads no weight.
 
     Args:
-        settings: Choose the parts.
+        settings: Choose the submodules.
         objective: The new run's, with its model.
         arrays: The source's weights by name. They may be read on demand.
         changes: The differences between the two models that change a weight's meaning.
@@ -167,7 +157,7 @@ class LoadingPlan:
         converted: For each of those that is changed on the way, the reason.
 
     Raises:
-        UserError: If a part holds no weight that both have, or a chosen weight would not mean what it did.
+        UserError: If a submodule holds no weight that both have, or a chosen weight would not mean what it did.
     """
 
     def __init__(
@@ -178,7 +168,8 @@ class LoadingPlan:
         changes: Sequence[Change] = (),
         tokens: TokenMap | None = None,
     ) -> None:
-        self._source, self._arrays = settings.source, arrays
+        self._source = settings.source
+        self._arrays = arrays
         self.weights = by_part(named_weights(objective))
         self._stored = by_part({name: name for name in arrays})
         shared = [name for name in self.weights if name in self._stored]
@@ -187,22 +178,23 @@ class LoadingPlan:
             parts = _WITHOUT_TOKENS
         chosen = shared if parts is None else select("parts", parts, shared, f"both this model and {self._source}")
         fresh = set(select("fresh", settings.fresh, self.weights, "this model"))
-        fresh |= {name for name in chosen for change in changes if change.remeasured and within(change.part, name)}
+        for change in changes:
+            if change.remeasured:
+                fresh |= {name for name in chosen if within(change.part, name)}
         self.chosen = [name for name in chosen if name not in fresh]
         self.converted: dict[str, str] = {}
         self._conversions: dict[str, list[Conversion]] = {name: [] for name in self.chosen}
         for change in changes:
-            self._follow(change, settings.fresh)
+            self._plan_conversion(change, settings.fresh)
         if tokens and not tokens.is_identity:
             for name, axis in tokens.axes(objective, self.weights).items():
                 if name in self._conversions:
-                    self._conversions[name].append(lambda array, axis=axis: tokens.convert(array, axis))  # type: ignore[misc]
+                    self._conversions[name].append(functools.partial(tokens.convert, axis=axis))
                     self.converted[name] = "the vocabulary differs"
 
     def load(self) -> Transfer:
         """Assigns the chosen weights. Raises a `UserError` if one has another shape in the source."""
-        for _ in thread_map(self._load_one, self.chosen, threads=LOADING_THREADS):
-            pass
+        list(thread_map(self._load_one, self.chosen, threads=LOADING_THREADS))
         sizes = {name: math.prod(weight.shape) for name, weight in self.weights.items()}
         unused = sorted(self._stored.keys() - self._conversions.keys())
         return Transfer(
@@ -211,26 +203,44 @@ class LoadingPlan:
             left_out={name: self._arrays[self._stored[name]].size for name in unused},
         )
 
-    def _follow(self, change: Change, fresh: Sequence[str]) -> None:
+    def _plan_conversion(self, change: Change, fresh: Sequence[str]) -> None:
         for name in self.chosen:
             if not within(change.part, name):
                 continue
             if change.convert is None:
                 raise UserError(
                     f"{name} would not mean here what it means in {self._source}: {change.cause}. Undo that change, "
-                    f'or let the part start anew with --gin.FineTuning.fresh="{[*fresh, change.part]}".'
+                    f'or initialise the submodule anew with --gin.FineTuning.fresh="{[*fresh, change.part]}".'
                 )
             self._conversions[name].append(change.convert)
             self.converted[name] = change.cause
 
     def _load_one(self, name: str) -> None:
-        array, weight = self._arrays[self._stored[name]], self.weights[name]
+        array = self._arrays[self._stored[name]]
+        weight = self.weights[name]
         shape = array.shape
         for convert in self._conversions[name]:
             array = convert(array)
         if array.shape != tuple(weight.shape):
             raise UserError(
                 f"{name} is {shape} in {self._source}, but {tuple(weight.shape)} here. Take the source's model with "
-                "--gin_file=finetune.gin, or name the part in FineTuning.fresh to let it start anew."
+                "--gin_file=finetune.gin, or name the submodule in FineTuning.fresh to initialise it anew."
             )
         assign_large(weight, array)
+
+
+def _made_causal(kernel: np.ndarray) -> np.ndarray:
+    """Moves the taps of [D, K] filters so that each keeps its lag. Those that read the future are lost."""
+    future = (kernel.shape[1] - 1) // 2
+    return np.pad(kernel, [(0, 0), (future, 0)])[:, : kernel.shape[1]]
+
+
+def _made_centered(kernel: np.ndarray) -> np.ndarray:
+    """The reverse of `_made_causal`. The taps that read furthest into the past are lost."""
+    future = (kernel.shape[1] - 1) // 2
+    return np.pad(kernel, [(0, 0), (0, future)])[:, future:]
+
+
+def _spelling(piece: str, tokenizer: Tokenizer) -> list[int]:
+    tokens = tokenizer.encode(piece.replace(WORD_START, " ").strip())
+    return [token for token in tokens if tokenizer.pieces[token] not in (UNKNOWN, WORD_START)]

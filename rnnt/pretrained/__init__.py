@@ -1,1 +1,1 @@
-"""Opening whatever a user names as a model."""
+"""Opens a model by name, whether a run folder or a pretrained Parakeet or Nemotron model, and converts it."""

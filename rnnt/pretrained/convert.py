@@ -30,7 +30,7 @@ def convert(
 
     Args:
         source: `hf://OWNER/NAME[@REVISION]`, a folder in the layout of `transformers`, or a fine-tuned run. A run's
-            adapters are merged into its weights.
+            LoRA adapters are merged into its weights.
         output: A folder that is new, empty, or left by an earlier conversion.
         overwrite: Allows a folder with other files, though never a run that has been trained.
         checkpoint: Of a run, as `--checkpoint`.
@@ -39,11 +39,13 @@ def convert(
         UserError: If `output` holds other files, or `source` is no supported model or needs no converting.
         Failure: If the download fails, or the disk is full.
     """
-    run, outputs = RunFolder(output), Outputs("convert", overwrite)
+    run = RunFolder(output)
+    outputs = Outputs("convert", overwrite)
     _check_free(run, overwrite)
     outputs.check(run.file("config.gin"))
     model = open_model(source)
-    record, config = model.record(), model.training_config()
+    record = model.record()
+    config = model.training_config()
     if not isinstance(model, PretrainedFolder) and record["format_version"] == 1:
         raise UserError(
             f"{model.name} is no pretrained model, and has neither adapters nor a source that it needs: it is "
@@ -53,7 +55,8 @@ def convert(
         raise UserError(f"{run.path} is the source that {model.name} needs. Choose another --output.")
     weights, description = model.weights(checkpoint)
     facts: dict[str, Any] = {name: record[name] for name in ("clip_seconds", "encoder_only") if name in record}
-    facts["source"] = credit = _credit(model, description)
+    credit = _credit(model, description)
+    facts["source"] = credit
     files.make_dirs(run.path)
     files.write(run.file(_UNFINISHED), "")
     files.remove(run.file("run.json"))
@@ -76,11 +79,26 @@ def convert(
     )
 
 
+def licence_of(model: PretrainedFolder) -> str | None:
+    """Returns the licence on a model's card, or None with a warning."""
+    try:
+        licence = model.licence()
+    except Failure as failure:  # The weights may well be cached on a machine without a network.
+        _log.warning("%s", str(failure).splitlines()[0])
+        licence = None
+    if licence is None:
+        _log.warning(
+            "The licence of %s is not known, so the output names none. Look it up before you share it.", model.name
+        )
+    return licence
+
+
 class _Checkpoint(Mapping[str, np.ndarray]):
     """Weights that are read on demand, and some more arrays, under the names that a checkpoint gives them."""
 
     def __init__(self, weights: Mapping[str, np.ndarray], more: Mapping[str, np.ndarray]) -> None:
-        self._weights, self._more = weights, more
+        self._weights = weights
+        self._more = more
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._more[name] if name in self._more else self._weights[name.removeprefix("weights/")]
@@ -106,19 +124,7 @@ def _credit(model: ModelFolder, checkpoint: str) -> dict[str, Any]:
         return record["source"] | {"licence": licence_of(model)}
     if "source" in record:
         return record["source"]
-    origin = _credit(open_model(record["base"]["name"]), record["base"]["checkpoint"]) if "base" in record else {}
+    origin = {}
+    if "base" in record:
+        origin = _credit(open_model(record["base"]["name"]), record["base"]["checkpoint"])
     return {"name": model.name, "revision": checkpoint, "licence": origin.get("licence"), "fine_tuned_from": origin}
-
-
-def licence_of(model: PretrainedFolder) -> str | None:
-    """Returns the licence on a model's card, or None with a warning."""
-    try:
-        licence = model.licence()
-    except Failure as failure:  # The weights may well be cached on a machine without a network.
-        _log.warning("%s", str(failure).splitlines()[0])
-        licence = None
-    if licence is None:
-        _log.warning(
-            "The licence of %s is not known, so the output names none. Look it up before you share it.", model.name
-        )
-    return licence

@@ -21,8 +21,10 @@ from rnnt.system import files
 _log = logging.getLogger(__name__)
 
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_PROCESSOR, _EXTRACTOR = "processor_config.json", "preprocessor_config.json"
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_PROCESSOR = "processor_config.json"
+_EXTRACTOR = "preprocessor_config.json"
 
 
 def read_json(folder: str, name: str) -> dict[str, Any]:
@@ -103,16 +105,6 @@ class Tensors:
         return self._files[name].get_tensor(name)
 
 
-def _weight_files(folder: str) -> list[str]:
-    if _has(folder, _WEIGHTS) or not _has(folder, _INDEX):
-        return [_WEIGHTS]
-    return sorted({os.path.basename(name) for name in read_json(folder, _INDEX).get("weight_map", {}).values()})
-
-
-def _has(folder: str, *alternatives: str) -> bool:
-    return any(os.path.isfile(os.path.join(folder, name)) for name in alternatives)
-
-
 @dataclasses.dataclass(frozen=True)
 class HubModel:
     """A model's address.
@@ -151,16 +143,17 @@ class HubModel:
             UserError: If the model or revision does not exist, or is gated.
             Failure: If the Hub cannot be reached, or the disk is full.
         """
-        with self._explained():
+        with self._explaining_errors():
             with contextlib.suppress(errors.LocalEntryNotFoundError):
-                if is_complete(folder := self._snapshot(pattern, offline=True)):
+                folder = self._snapshot(pattern, offline=True)
+                if is_complete(folder):
                     return folder
             _log.info("Downloading %s of %s to %s.", pattern, self, constants.HF_HUB_CACHE)
             return self._snapshot(pattern, offline=False)
 
     def licence(self) -> str | None:
         """Asks the Hub for the licence on the model's card. Raises as `fetch` does."""
-        with self._explained():
+        with self._explaining_errors():
             card = huggingface_hub.model_info(self.repository, revision=self.revision).card_data
         return None if card is None else card.get("license_name") or card.get("license")
 
@@ -170,7 +163,7 @@ class HubModel:
         )
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except errors.GatedRepoError as error:
@@ -202,3 +195,14 @@ class HubModel:
                 f"Could not download {self} from {constants.ENDPOINT}: {cause}\n"
                 "Check the network and run the command again, or give a folder that holds the model."
             ) from error
+
+
+def _weight_files(folder: str) -> list[str]:
+    if _has(folder, _WEIGHTS) or not _has(folder, _INDEX):
+        return [_WEIGHTS]
+    weight_map = read_json(folder, _INDEX).get("weight_map", {})
+    return sorted({os.path.basename(name) for name in weight_map.values()})
+
+
+def _has(folder: str, *alternatives: str) -> bool:
+    return any(os.path.isfile(os.path.join(folder, name)) for name in alternatives)

@@ -66,9 +66,11 @@ class PretrainedFolder(ModelFolder):
     def weights(self, checkpoint: str | int | None = None) -> tuple[ConvertedWeights, str]:
         if checkpoint not in (None, "best", "last"):
             raise UserError(f"{self.name} is a pretrained model, with one set of weights. Leave out --checkpoint.")
-        tensors, unused = hub.Tensors(self._weights_folder()), unused_tensors(self._architecture)
+        tensors = hub.Tensors(self._weights_folder())
+        unused = unused_tensors(self._architecture)
         weights = ConvertedWeights(self.name, tensors, self.rules(), unused)
-        return weights, f"revision {str(self._hub.revision)[:8]}" if self._hub else "the pretrained weights"
+        description = f"revision {str(self._hub.revision)[:8]}" if self._hub else "the pretrained weights"
+        return weights, description
 
     def rules(self, vocabulary: int | None = None) -> dict[str, Rule]:
         """Returns how each of our weights follows from its tensors, or would with a vocabulary of that size."""
@@ -79,7 +81,7 @@ class PretrainedFolder(ModelFolder):
 
     @property
     def durations(self) -> int:
-        """How many its joiner chooses among; 0 unless it is a TDT model."""
+        """The number of durations that its joiner predicts; 0 unless it is a TDT model."""
         return len(self._architecture.model.get("durations", ()))
 
     def pin(self, checkpoint: str | int | None = None) -> dict[str, Any]:
@@ -92,7 +94,8 @@ class PretrainedFolder(ModelFolder):
     def _pieces(self) -> list[str]:
         if self._architecture.kind == CTC:
             return []
-        tokenizer, expected = HuggingFaceTokenizer(), self._architecture.model["vocab_size"]
+        tokenizer = HuggingFaceTokenizer()
+        expected = self._architecture.model["vocab_size"]
         tokenizer.load(self.tokenizer)
         if tokenizer.size != expected:
             raise UserError(
@@ -103,7 +106,7 @@ class PretrainedFolder(ModelFolder):
 
 
 class TunedRun(RunFolder):
-    """A run folder whose `weights` are whole and plain, whatever its checkpoints leave to its source or to adapters."""
+    """A run folder whose `weights` include those that it leaves to its source, with any LoRA adapters merged."""
 
     def weights(self, checkpoint: str | int | None = None) -> tuple[Mapping[str, np.ndarray], str]:
         own, description = super().weights(checkpoint)
@@ -116,9 +119,10 @@ class TunedRun(RunFolder):
         """Returns the source's weights that the run loaded unchanged, as it held them. Each is read on demand.
 
         Raises:
-            UserError: If the source is missing, or is not what it was.
+            UserError: If the source is missing, or its weights have changed.
         """
-        link, record = self.record()["base"], self.file("run.json")
+        link = self.record()["base"]
+        record = self.file("run.json")
         needs = f"{self.path} holds only what it changed of {link['name']}"
         advice = f'Put the source back as it was, or if it has moved, correct its name under "base" in {record}.'
         try:
@@ -128,38 +132,8 @@ class TunedRun(RunFolder):
             raise UserError(f"{needs}, which cannot be opened: {error}\n{advice}") from error
         if digest != link["digest"]:
             raise UserError(f"{needs}, whose weights have been altered since. {advice}")
-        return _Inherited(source.weights(link["checkpoint"])[0], link["weights"], link["bfloat16"])
-
-
-class _OnDemand(Mapping[str, np.ndarray]):
-    _names: dict[str, Any]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-
-class _Inherited(_OnDemand):
-    def __init__(self, source: Mapping[str, np.ndarray], names: Collection[str], rounded: Collection[str]) -> None:
-        self._source, self._names, self._rounded = source, dict.fromkeys(names), set(rounded)
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        array = self._source[name]
-        return array.astype(ml_dtypes.bfloat16).astype(np.float32) if name in self._rounded else array
-
-
-class _Merged(_OnDemand):
-    def __init__(self, own: Mapping[str, np.ndarray], base: Mapping[str, np.ndarray]) -> None:
-        self._own, self._base = own, base
-        self._names = dict.fromkeys(name for name in (*base, *own) if not lora.is_adapter(name))
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return lora.merged(name, (self._own if name in self._own else self._base)[name], self._own)
+        weights, _ = source.weights(link["checkpoint"])
+        return _Inherited(weights, link["weights"], link["bfloat16"])
 
 
 def open_model(name: str | os.PathLike[str]) -> ModelFolder:
@@ -200,3 +174,44 @@ def load_model(model_dir: str | os.PathLike[str], checkpoint: str | int | None =
         _, model = source.build_model()
     source.load_weights(model, checkpoint)
     return model
+
+
+class _OnDemand(Mapping[str, np.ndarray]):
+    """Weights by name, each read only when it is looked up."""
+
+    _names: dict[str, Any]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+class _Inherited(_OnDemand):
+    """Some of a source's weights, rounded to bfloat16 where the fine-tuned run held them in that."""
+
+    def __init__(self, source: Mapping[str, np.ndarray], names: Collection[str], rounded: Collection[str]) -> None:
+        self._source = source
+        self._names = dict.fromkeys(names)
+        self._rounded = set(rounded)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        array = self._source[name]
+        return array.astype(ml_dtypes.bfloat16).astype(np.float32) if name in self._rounded else array
+
+
+class _Merged(_OnDemand):
+    """A run's own weights over those of its source, with the LoRA adapters merged in."""
+
+    def __init__(self, own: Mapping[str, np.ndarray], base: Mapping[str, np.ndarray]) -> None:
+        self._own = own
+        self._base = base
+        self._names = dict.fromkeys(name for name in (*base, *own) if not lora.is_adapter(name))
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        weight = self._own[name] if name in self._own else self._base[name]
+        return lora.merged(name, weight, self._own)

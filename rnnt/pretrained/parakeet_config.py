@@ -7,11 +7,15 @@ from typing import Any, NamedTuple
 from rnnt.errors import UserError
 from rnnt.pretrained import hub
 
-TDT, RNNT, CTC, STREAMING = "parakeet_tdt", "parakeet_rnnt", "parakeet_ctc", "nemotron_asr_streaming"
+TDT = "parakeet_tdt"
+RNNT = "parakeet_rnnt"
+CTC = "parakeet_ctc"
+STREAMING = "nemotron_asr_streaming"
+_BATCH_SECONDS = 60.0  # Already wide enough for the matrix products, at half the usual memory.
 
 
 class _Schema(NamedTuple):
-    """The settings of one JSON object."""
+    """The settings that one JSON object may have."""
 
     defaults: Mapping[str, Any]
     """Those that are honoured, with what `transformers` takes when they are absent"""
@@ -120,34 +124,56 @@ def read_architecture(folder: str, name: str) -> Architecture:
     kind = str(config.get("model_type"))
     if kind not in _MODELS:
         raise UserError(f"{name} is a model of type {kind}. The types that can be loaded are {', '.join(_MODELS)}.")
-    processor, streams = hub.read_processor(folder), kind == STREAMING
+    processor = hub.read_processor(folder)
+    streams = kind == STREAMING
     extractor = "NemotronAsrStreamingFeatureExtractor" if streams else "ParakeetFeatureExtractor"
     features = _FEATURES._replace(fixed={**_FEATURES.fixed, "feature_extractor_type": extractor})
     encoder = _STREAMING_ENCODER if streams else _ENCODER
     architecture = Architecture(
         kind,
-        _read(config, _Schema(_MODELS[kind], {}, _MODEL_IGNORED), name, ""),
-        _read(config.get("encoder_config", {}), encoder, name, "encoder_config."),
-        _read(processor["feature_extractor"], features, name, "feature_extractor."),
+        _read_settings(config, _Schema(_MODELS[kind], {}, _MODEL_IGNORED), name, ""),
+        _read_settings(config.get("encoder_config", {}), encoder, name, "encoder_config."),
+        _read_settings(processor["feature_extractor"], features, name, "feature_extractor."),
     )
     if streams:
         usual = processor.get("default_num_lookahead_tokens", architecture.encoder["default_num_lookahead_tokens"])
         lookaheads = dict.fromkeys([usual, *(processor.get("supported_num_lookahead_tokens") or ())])
         architecture = dataclasses.replace(architecture, chunks=tuple(frames + 1 for frames in lookaheads))
-    for setting, (supported, rule) in _rules(architecture).items():
+    for setting, (supported, rule) in _constraints(architecture).items():
         if not supported:
             raise UserError(f"{name} cannot be loaded: its {setting} must be {rule}.")
     return architecture
 
 
-def _read(given: Any, schema: _Schema, name: str, prefix: str) -> dict[str, Any]:
+def config_text(architecture: Architecture, pieces: Sequence[str]) -> str:
+    """Returns a whole config, which training can start from too.
+
+    Args:
+        architecture: The model's settings. A CTC model gets a predictor and a joiner that have yet to be trained.
+        pieces: Its vocabulary, which shows whether it writes capitals and punctuation.
+    """
+    bindings = (
+        _frontend_bindings(architecture)
+        | _encoder_bindings(architecture)
+        | {"ModelRecipe.batch_seconds": _BATCH_SECONDS}
+    )
+    bindings["Transducer.predictor"] = "@LstmPredictor"
+    if architecture.kind != CTC:
+        bindings |= _text_bindings(pieces) | _decoder_bindings(architecture)
+    includes = ["base.gin", "losses/tdt.gin" if architecture.kind == TDT else "losses/exact.gin"]
+    lines = [f"include '{name}'" for name in includes] + [
+        f"{key} = {_gin_literal(value)}" for key, value in bindings.items()
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _read_settings(given: Any, schema: _Schema, name: str, prefix: str) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise UserError(f"{name} cannot be loaded: its {prefix.rstrip('.')} is no JSON object.")
     for key, value in given.items():
         if key in schema.defaults:
             usual = schema.defaults[key]
-            fits = isinstance(value, (float | int | None) if isinstance(usual, float) else type(usual))
-            if not fits or (type(usual) is int and value < (key not in _MAY_BE_ZERO)):
+            if not _is_valid(key, value, usual):
                 raise UserError(f"{name} sets {prefix}{key} to {value!r}, where a value like {usual!r} belongs.")
         elif key in schema.fixed:
             if value != schema.fixed[key]:
@@ -160,9 +186,21 @@ def _read(given: Any, schema: _Schema, name: str, prefix: str) -> dict[str, Any]
     return {key: given.get(key, default) for key, default in schema.defaults.items()}
 
 
-def _rules(architecture: Architecture) -> dict[str, tuple[bool, str]]:
+def _is_valid(key: str, value: Any, default: Any) -> bool:
+    """Whether a value has its default's type, and is positive if it is a size."""
+    if isinstance(default, float):
+        return isinstance(value, float | int | None)
+    if type(default) is int:
+        least = 0 if key in _MAY_BE_ZERO else 1
+        return isinstance(value, int) and value >= least
+    return isinstance(value, type(default))
+
+
+def _constraints(architecture: Architecture) -> dict[str, tuple[bool, str]]:
     """For each setting that depends on others, whether it is supported, and what it must be."""
-    model, encoder, features = architecture.model, architecture.encoder, architecture.features
+    model = architecture.model
+    encoder = architecture.encoder
+    features = architecture.features
     rules = {
         "feature_size": (features["feature_size"] == encoder["num_mel_bins"], "equal to num_mel_bins"),
         "n_fft": (features["n_fft"] == 1 << (features["win_length"] - 1).bit_length(), "win_length's next power of 2"),
@@ -188,26 +226,7 @@ def _rules(architecture: Architecture) -> dict[str, tuple[bool, str]]:
     return rules
 
 
-_BATCH_SECONDS = 60.0  # Already wide enough for the matrix products, at half the usual memory.
-
-
-def config_text(architecture: Architecture, pieces: Sequence[str]) -> str:
-    """Returns a whole config, which training can start from too.
-
-    Args:
-        architecture: The model's settings. A CTC model gets a predictor and a joiner that have yet to be trained.
-        pieces: Its vocabulary, which shows whether it writes capitals and punctuation.
-    """
-    bindings = _frontend(architecture) | _encoder(architecture) | {"ModelRecipe.batch_seconds": _BATCH_SECONDS}
-    bindings["Transducer.predictor"] = "@LstmPredictor"
-    if architecture.kind != CTC:
-        bindings |= _text(pieces) | _decoder(architecture)
-    includes = ["base.gin", "losses/tdt.gin" if architecture.kind == TDT else "losses/exact.gin"]
-    lines = [f"include '{name}'" for name in includes] + [f"{key} = {_gin(value)}" for key, value in bindings.items()]
-    return "\n".join(lines) + "\n"
-
-
-def _frontend(architecture: Architecture) -> dict[str, Any]:
+def _frontend_bindings(architecture: Architecture) -> dict[str, Any]:
     features = architecture.features
     settings = {
         "bins": features["feature_size"],
@@ -223,11 +242,12 @@ def _frontend(architecture: Architecture) -> dict[str, Any]:
         settings["delay_frames"] = architecture.encoder["subsampling_factor"] - 1
     else:
         settings |= {"normalization": "utterance", "utterance_variance": True}
-    return {"SAMPLE_RATE": features["sampling_rate"], **_of("LogMel", settings)}
+    return {"SAMPLE_RATE": features["sampling_rate"], **_bindings_of("LogMel", settings)}
 
 
-def _encoder(architecture: Architecture) -> dict[str, Any]:
-    encoder, streams = architecture.encoder, architecture.kind == STREAMING
+def _encoder_bindings(architecture: Architecture) -> dict[str, Any]:
+    encoder = architecture.encoder
+    streams = architecture.kind == STREAMING
     settings = {
         "width": encoder["hidden_size"],
         "blocks": encoder["num_hidden_layers"],
@@ -252,10 +272,14 @@ def _encoder(architecture: Architecture) -> dict[str, Any]:
         "causal" if streams else "masked": True,
     }
     name = "StreamingConformerEncoder" if streams else "ConformerEncoder"
-    return {"Transducer.encoder": f"@{name}", **_of(name, settings), **_of("DepthwiseSubsampling", subsampling)}
+    return {
+        "Transducer.encoder": f"@{name}",
+        **_bindings_of(name, settings),
+        **_bindings_of("DepthwiseSubsampling", subsampling),
+    }
 
 
-def _decoder(architecture: Architecture) -> dict[str, Any]:
+def _decoder_bindings(architecture: Architecture) -> dict[str, Any]:
     model = architecture.model
     bindings = {
         "LstmPredictor.units": model["decoder_hidden_size"],
@@ -266,21 +290,27 @@ def _decoder(architecture: Architecture) -> dict[str, Any]:
     if architecture.kind != TDT:
         return bindings | {"AdditiveJoiner.activation": model["hidden_act"]}
     joiner = {"activation": model["hidden_act"], "durations": tuple(model["durations"]), "zero_duration_blank": True}
-    return bindings | _of("TdtJoiner", joiner)
+    return bindings | _bindings_of("TdtJoiner", joiner)
 
 
-def _text(pieces: Sequence[str]) -> dict[str, Any]:
+def _text_bindings(pieces: Sequence[str]) -> dict[str, Any]:
     letters = "".join(piece for piece in pieces if not (piece.startswith("<") and piece.endswith(">")))
+    if letters.islower():
+        case = "lower"
+    elif letters.isupper():
+        case = "upper"
+    else:
+        case = "keep"
     return {
         "ModelRecipe.tokenizer": "@HuggingFaceTokenizer()",
-        "TextNormalizer.case": "lower" if letters.islower() else "upper" if letters.isupper() else "keep",
+        "TextNormalizer.case": case,
         "TextNormalizer.punctuation": "keep" if "." in letters else "remove",
     }
 
 
-def _of(component: str, settings: dict[str, Any]) -> dict[str, Any]:
+def _bindings_of(component: str, settings: dict[str, Any]) -> dict[str, Any]:
     return {f"{component}.{name}": value for name, value in settings.items()}
 
 
-def _gin(value: Any) -> str:
+def _gin_literal(value: Any) -> str:
     return value if isinstance(value, str) and value.startswith("@") else repr(value)

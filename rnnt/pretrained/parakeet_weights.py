@@ -5,6 +5,7 @@ its last token, and ours the first.
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -18,12 +19,15 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Rule(NamedTuple):
-    """How one of our weights follows from theirs."""
+    """How one of our weights is computed from the tensors of `transformers`, which this module calls "theirs"."""
 
     sources: Shapes
     """Their tensors, with the shape that the model's settings imply for each"""
     convert: Callable[..., np.ndarray]
     """From those tensors, in that order, to our weight. It only picks, scales and shifts the last one's numbers."""
+
+
+Rules = dict[str, Rule]
 
 
 class ConvertedWeights(Mapping[str, np.ndarray]):
@@ -40,8 +44,12 @@ class ConvertedWeights(Mapping[str, np.ndarray]):
     """
 
     def __init__(self, name: str, tensors: Tensors, rules: Mapping[str, Rule], unused: set[str]) -> None:
-        self._name, self._tensors, self._rules = name, tensors, rules
-        wanted = {source: shape for rule in rules.values() for source, shape in rule.sources.items()}
+        self._name = name
+        self._tensors = tensors
+        self._rules = rules
+        wanted: dict[str, tuple[int, ...]] = {}
+        for rule in rules.values():
+            wanted.update(rule.sources)
         faults = [f"{source} is missing" for source in wanted if source not in tensors.shapes]
         for source, shape in tensors.shapes.items():
             if source not in wanted and source not in unused:
@@ -70,13 +78,15 @@ class ConvertedWeights(Mapping[str, np.ndarray]):
         Raises:
             UserError: If a weight has changed that none of their tensors holds.
         """
-        tensors, changed = {name: self._tensors.read_as_stored(name) for name in self._tensors.shapes}, set()
+        tensors = {name: self._tensors.read_as_stored(name) for name in self._tensors.shapes}
+        changed = set()
         for name, rule in rules.items():  # A rule comes after those that change its other sources.
-            tensors |= {
-                key: np.zeros(shape, np.float32) for key, shape in rule.sources.items() if tensors[key].shape != shape
-            }
+            for source, shape in rule.sources.items():
+                if tensors[source].shape != shape:  # The vocabulary has another size.
+                    tensors[source] = np.zeros(shape, np.float32)
             sources = [tensors[source].astype(np.float32, copy=False) for source in rule.sources]
-            wanted, present = ours[name], np.asarray(rule.convert(*sources), np.float32)
+            wanted = ours[name]
+            present = np.asarray(rule.convert(*sources), np.float32)
             if np.array_equal(wanted, present):
                 continue
             if not sources:
@@ -85,8 +95,9 @@ class ConvertedWeights(Mapping[str, np.ndarray]):
                     "Fine-tune with it among FineTuning.frozen, or choose another --format."
                 )
             *_, target = rule.sources
-            places, scale = _picks(rule)
-            np.put(sources[-1], places, sources[-1].take(places) + (wanted.astype(np.float64) - present) / scale)
+            places, scale = _invert(rule)
+            correction = (wanted.astype(np.float64) - present) / scale
+            np.put(sources[-1], places, sources[-1].take(places) + correction)
             tensors[target] = sources[-1]
             changed.add(target)
         return tensors, len(changed)
@@ -99,18 +110,6 @@ class ConvertedWeights(Mapping[str, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self._rules)
-
-
-def _picks(rule: Rule) -> tuple[np.ndarray, float]:
-    """For each number of a rule's result, its flat place in the last source; and the factor between the two."""
-    *others, zeros = map(np.zeros, rule.sources.values())
-    probes = zeros, zeros + 1, np.arange(zeros.size, dtype=float).reshape(zeros.shape)
-    shift, ones, counted = (rule.convert(*others, probe) for probe in probes)
-    scale = float(ones.flat[0] - shift.flat[0])
-    return np.rint((counted - shift) / scale).astype(np.int64), scale
-
-
-Rules = dict[str, Rule]
 
 
 def conversion_rules(architecture: Architecture) -> Rules:
@@ -127,37 +126,55 @@ def conversion_rules(architecture: Architecture) -> Rules:
 
 def unused_tensors(architecture: Architecture) -> set[str]:
     """Returns the tensors that no rule needs. A key's bias shifts all of a query's scores alike, so it cancels."""
-    names = {
-        f"encoder.layers.{i}.{name}"
-        for i in range(architecture.encoder["num_hidden_layers"])
-        for name in ("self_attn.k_proj.bias", "conv.norm.num_batches_tracked")
-    }
-    return names | ({"ctc_head.weight", "ctc_head.bias"} if architecture.kind == CTC else set())
+    names: set[str] = set()
+    for i in range(architecture.encoder["num_hidden_layers"]):
+        names.add(f"encoder.layers.{i}.self_attn.k_proj.bias")
+        names.add(f"encoder.layers.{i}.conv.norm.num_batches_tracked")
+    if architecture.kind == CTC:
+        names |= {"ctc_head.weight", "ctc_head.bias"}
+    return names
+
+
+def _invert(rule: Rule) -> tuple[np.ndarray, float]:
+    """For each number of a rule's result, its flat place in the last source; and the factor between the two."""
+    *others, zeros = map(np.zeros, rule.sources.values())
+    indices = np.arange(zeros.size, dtype=float).reshape(zeros.shape)
+    shift = rule.convert(*others, zeros)
+    ones = rule.convert(*others, zeros + 1)
+    counted = rule.convert(*others, indices)
+    scale = float(ones.flat[0] - shift.flat[0])
+    return np.rint((counted - shift) / scale).astype(np.int64), scale
 
 
 def _subsampling(architecture: Architecture) -> Rules:
-    encoder, streams, theirs = architecture.encoder, architecture.kind == STREAMING, "encoder.subsampling"
-    width, channels, stride = (
-        encoder["hidden_size"],
-        encoder["subsampling_conv_channels"],
-        encoder["subsampling_factor"],
-    )
-    filters, mixing = (channels, 1, 3, 3), (channels, channels, 1, 1)
+    encoder = architecture.encoder
+    streams = architecture.kind == STREAMING
+    theirs = "encoder.subsampling"
+    width = encoder["hidden_size"]
+    channels = encoder["subsampling_conv_channels"]
+    stride = encoder["subsampling_factor"]
+    filters = (channels, 1, 3, 3)
+    mixing = (channels, channels, 1, 1)
     first = f"{theirs}.conv_in" if streams else f"{theirs}.layers.0"
     rules = {
         "convolutions/0/kernel": Rule({f"{first}.weight": filters}, lambda x: x.transpose(2, 3, 1, 0)),
         "convolutions/0/bias": _copy(f"{first}.bias", channels),
     }
     for i in range(1, stride.bit_length() - 1):
-        depthwise = f"{theirs}.layers." + (f"{i - 1}.depthwise_conv" if streams else f"{3 * i - 1}")
-        pointwise = f"{theirs}.layers." + (f"{i - 1}.pointwise_conv" if streams else f"{3 * i}")
+        if streams:
+            depthwise = f"{theirs}.layers.{i - 1}.depthwise_conv"
+            pointwise = f"{theirs}.layers.{i - 1}.pointwise_conv"
+        else:
+            depthwise = f"{theirs}.layers.{3 * i - 1}"
+            pointwise = f"{theirs}.layers.{3 * i}"
         rules[f"convolutions/{i}/kernel"] = Rule({f"{depthwise}.weight": filters}, lambda x: x.transpose(2, 3, 0, 1))
         rules[f"convolutions/{i}/mix/kernel"] = Rule({f"{pointwise}.weight": mixing}, _kernel)
         rules[f"convolutions/{i}/mix/bias"] = Rule(  # Nothing lies between the two, so one bias serves both.
             {f"{pointwise}.weight": mixing, f"{depthwise}.bias": (channels,), f"{pointwise}.bias": (channels,)},
             lambda mix, before, after: mix[:, :, 0, 0] @ before + after,
         )
-    bands = -(-(encoder["num_mel_bins"] + (stride - 1) * streams) // stride)
+    causal_padding = stride - 1 if streams else 0
+    bands = math.ceil((encoder["num_mel_bins"] + causal_padding) / stride)
     scale = width**0.5 if encoder["scale_input"] else 1.0
     rules["projection/kernel"] = Rule(  # Theirs reads channel by band, ours band by channel.
         {f"{theirs}.linear.weight": (width, channels * bands)},
@@ -168,7 +185,8 @@ def _subsampling(architecture: Architecture) -> Rules:
 
 
 def _block(architecture: Architecture, theirs: str) -> Rules:
-    width, hidden = architecture.encoder["hidden_size"], architecture.encoder["intermediate_size"]
+    width = architecture.encoder["hidden_size"]
+    hidden = architecture.encoder["intermediate_size"]
     linear = functools.partial(_linear, architecture, architecture.encoder["attention_bias"])
     rules = _under("attention", _attention(architecture, f"{theirs}.self_attn"))
     rules |= _under("convolution", _convolution(architecture, f"{theirs}.conv"))
@@ -183,8 +201,10 @@ def _block(architecture: Architecture, theirs: str) -> Rules:
 
 def _attention(architecture: Architecture, theirs: str) -> Rules:
     encoder = architecture.encoder
-    width, heads = encoder["hidden_size"], encoder["num_attention_heads"]
-    square, by_head = (width, width), (heads, width // heads)
+    width = encoder["hidden_size"]
+    heads = encoder["num_attention_heads"]
+    square = (width, width)
+    by_head = (heads, width // heads)
     query_bias = {f"{theirs}.q_proj.bias": (width,)} if encoder["attention_bias"] else {}
     linear = functools.partial(_linear, architecture, encoder["attention_bias"])
     return {
@@ -224,7 +244,8 @@ def _convolution(architecture: Architecture, theirs: str) -> Rules:
 
 
 def _predictor(architecture: Architecture) -> Rules:
-    vocabulary, width = architecture.model["vocab_size"], architecture.model["decoder_hidden_size"]
+    vocabulary = architecture.model["vocab_size"]
+    width = architecture.model["decoder_hidden_size"]
     forget_gate = np.repeat([0.0, 1.0, 0.0, 0.0], width)  # Our cell adds this to its gates by itself.
     rules = {"embedding/table": Rule({"decoder.embedding.weight": (vocabulary, width)}, _blank_first(vocabulary))}
     for i in range(architecture.model["num_decoder_layers"]):
@@ -239,7 +260,8 @@ def _predictor(architecture: Architecture) -> Rules:
 
 def _joiner(architecture: Architecture) -> Rules:
     model = architecture.model
-    width, outputs = model["decoder_hidden_size"], model["vocab_size"] + len(model.get("durations", ()))
+    width = model["decoder_hidden_size"]
+    outputs = model["vocab_size"] + len(model.get("durations", ()))
     reorder = _blank_first(model["vocab_size"])
     return {
         "from_encoder/kernel": Rule(
@@ -287,5 +309,5 @@ def _blank_first(vocabulary: int) -> Callable[[np.ndarray], np.ndarray]:
     return lambda x: np.concatenate([x[vocabulary - 1 : vocabulary], x[: vocabulary - 1], x[vocabulary:]])
 
 
-def _under(part: str, rules: Rules) -> Rules:
-    return {f"{part}/{name}": rule for name, rule in rules.items()}
+def _under(submodule: str, rules: Rules) -> Rules:
+    return {f"{submodule}/{name}": rule for name, rule in rules.items()}
