@@ -1,4 +1,4 @@
-"""An export as a recognizer's back end, run by its format's own runtime."""
+"""Exports as a recognizer's back ends: SavedModel, TFLite and ONNX in their own runtimes, and sherpa-onnx."""
 
 import dataclasses
 import functools
@@ -27,6 +27,8 @@ from rnnt.system.parallel import usable_cpus
 
 Tensors = dict[str, tf.Tensor]
 
+_MARGIN_SECONDS = 0.05  # Covers the half window that a stream's last frame waits for.
+
 
 class ExportedModel:
     """Stands in for a `Transducer` in a traced search, and leaves the arithmetic to the export's own runtime.
@@ -46,68 +48,8 @@ class ExportedModel:
         durations = {"duration_log_probs": len(settings.durations)} if settings.durations else {}
         predict = _in_graph(function("predictor"), {"predicted": self.width, "new_state": size}, settings.format)
         join = _in_graph(function("joiner"), {"log_probs": vocabulary, **durations}, settings.format)
-        self.predictor, self.joiner = _Predictor(predict, size), _Joiner(join, settings, vocabulary)
-
-
-class _Predictor:
-    def __init__(self, predict: Callable[..., Tensors], state_size: int) -> None:
-        self._predict, self._state_size = predict, state_size
-
-    def initial_state(self, batch_size: tf.Tensor | int) -> tf.Tensor:
-        return tf.zeros([batch_size, self._state_size])
-
-    def __call__(self, tokens: tf.Tensor, state: tf.Tensor, context: Context) -> tuple[tf.Tensor, tf.Tensor]:
-        outputs = self._predict(token=tokens[:, 0], state=state)
-        return outputs["predicted"][:, None], outputs["new_state"]
-
-
-class _Joiner:
-    """The export has projected both inputs. Its logits are the log-probabilities of tokens, and then of durations."""
-
-    def __init__(self, join: Callable[..., Tensors], settings: Settings, vocabulary: int) -> None:
-        self._join, self.vocabulary = join, vocabulary
-        self.durations, self.zero_duration_blank = tuple(settings.durations), settings.zero_duration_blank
-
-    def project_encoder(self, encoded: tf.Tensor) -> tf.Tensor:
-        return encoded
-
-    def project_predictor(self, predicted: tf.Tensor) -> tf.Tensor:
-        return predicted
-
-    def __call__(self, frames: tf.Tensor, histories: tf.Tensor) -> tf.Tensor:
-        """From [B, K, J] frames, and [B, K, J] or [B, 1, J] histories, to [B, K, logits]."""
-        pairs = frames, tf.broadcast_to(histories, tf.shape(frames))
-        encoded, predicted = (tf.reshape(x, [-1, frames.shape[2]]) for x in pairs)
-        logits = tf.concat(list(self._join(encoded=encoded, predicted=predicted).values()), 1)
-        return tf.reshape(logits, [-1, frames.shape[1], logits.shape[1]])
-
-    def log_probs(self, logits: tf.Tensor) -> tf.Tensor:
-        return logits[..., : self.vocabulary]
-
-    def duration_log_probs(self, logits: tf.Tensor) -> tf.Tensor:
-        return logits[..., self.vocabulary :]
-
-
-def _in_graph(call: Call, widths: Mapping[str, int], format: str) -> Callable[..., Tensors]:
-    """Makes an op of a function with [N, ...] inputs, whose outputs are [N, width] for each of `widths`."""
-
-    def ordered(**inputs: np.ndarray) -> list[np.ndarray]:
-        outputs = call(**inputs)
-        return [outputs[name] for name in widths]
-
-    def op(**inputs: tf.Tensor) -> Tensors:
-        if format == "saved_model":  # It joins the graph. Run from within an op, it could wait for that op's thread.
-            outputs = ordered(**inputs)
-        else:
-            outputs = tf.numpy_function(
-                lambda *arrays: ordered(**dict(zip(inputs, arrays, strict=True))),
-                list(inputs.values()),
-                [tf.float32] * len(widths),
-            )
-        rows = next(iter(inputs.values())).shape[0]
-        return {name: tf.ensure_shape(x, [rows, widths[name]]) for name, x in zip(widths, outputs, strict=True)}
-
-    return op
+        self.predictor = _Predictor(predict, size)
+        self.joiner = _Joiner(join, settings, vocabulary)
 
 
 class _ExportedBackend(Backend):
@@ -225,32 +167,6 @@ class ExportBackend(_ExportedBackend):
         return compile_step(lambda frames, given: decoder.search_whole(frames, *given), encoded, hotwords)
 
 
-def hypothesis_of(outputs: Mapping[str, np.ndarray]) -> Hypothesis:
-    """Reads the outputs of `transcribe` or `stream`. Without `durations` among them, each token lasts one frame."""
-    is_label = outputs["tokens"] != BLANK
-    parts = outputs["tokens"], outputs["frames"], outputs["log_probs"], outputs.get("durations", 0 * outputs["frames"])
-    return Hypothesis(*(part[is_label].tolist() for part in parts))
-
-
-_MARGIN_SECONDS = 0.05  # Covers the half window that a stream's last frame waits for.
-
-
-def loading_call(path: str) -> str:
-    """Returns the Python expression that loads the export in that folder."""
-    folder = ExportFolder(path)
-    kind, arguments = _loading(folder.path.rstrip("/"), folder.settings())
-    lines = "".join(f"    {name}={value!r},\n" for name, value in arguments.items())
-    return f"sherpa_onnx.{kind}.from_transducer(\n{lines})"
-
-
-def _loading(folder: str, settings: Settings) -> tuple[str, dict[str, Any]]:
-    arguments: dict[str, Any] = {name: f"{folder}/{name}.onnx" for name in ("encoder", "decoder", "joiner")}
-    arguments |= {"tokens": f"{folder}/tokens.txt", "sample_rate": settings.sample_rate}
-    if settings.stream:
-        return "OnlineRecognizer", arguments
-    return "OfflineRecognizer", arguments | {"model_type": "nemo_transducer"}
-
-
 class SherpaBackend(_ExportedBackend):
     """Runs an export with sherpa-onnx's own features and greedy search, so that it gives what a user of those gets."""
 
@@ -264,7 +180,7 @@ class SherpaBackend(_ExportedBackend):
         self._ids = {piece: token for token, piece in enumerate(self.tokenizer.pieces)}
         library = import_for("sherpa_onnx", "sherpa_onnx")
         with files.local_copy(folder.path) as local:
-            kind, arguments = _loading(local, self._settings)
+            kind, arguments = _sherpa_arguments(local, self._settings)
             try:
                 self._recognizer = getattr(library, kind).from_transducer(**arguments, num_threads=usable_cpus())
             except (AssertionError, RuntimeError, ValueError) as error:
@@ -286,8 +202,9 @@ class SherpaBackend(_ExportedBackend):
         return self._hypothesis(stream.result, stream.result.ys_log_probs, stream.result.durations)
 
     def _streamed(self, clip: np.ndarray) -> Hypothesis:
-        """It decodes only whole chunks, so silence fills the last one up."""
-        sizes, stream = cast(dict, self._settings.stream), self._recognizer.create_stream()
+        """sherpa-onnx decodes only whole chunks, so silence fills the last one up."""
+        sizes = cast(dict, self._settings.stream)
+        stream = self._recognizer.create_stream()
         tail = sizes["advance"] + sizes.get("delay", 0) + round(_MARGIN_SECONDS * self.sample_rate)
         stream.accept_waveform(self.sample_rate, np.pad(clip, (0, tail)))
         stream.input_finished()
@@ -297,9 +214,10 @@ class SherpaBackend(_ExportedBackend):
         return self._hypothesis(result, result.ys_probs, [])
 
     def _hypothesis(self, result: Any, log_probs: list[float], durations: list[float]) -> Hypothesis:
-        """It names tokens by their text, with a space for the start of a word."""
+        """sherpa-onnx names tokens by their text, with a space for the start of a word."""
         tokens = [self._ids[text.replace(" ", WORD_START)] for text in result.tokens]
-        frames, lengths = ([round(x / self.frame_seconds) for x in each] for each in (result.timestamps, durations))
+        frames = [round(seconds / self.frame_seconds) for seconds in result.timestamps]
+        lengths = [round(seconds / self.frame_seconds) for seconds in durations]
         return Hypothesis(tokens, frames, log_probs, lengths or [0] * len(tokens))
 
     def _refusal(self, what: str) -> UserError:
@@ -307,3 +225,94 @@ class SherpaBackend(_ExportedBackend):
             f"{self._path} is an export for sherpa-onnx, which here {what}. Use that package's own interface, or the "
             "run, or an export with --format=onnx."
         )
+
+
+def hypothesis_of(outputs: Mapping[str, np.ndarray]) -> Hypothesis:
+    """Reads the outputs of `transcribe` or `stream`. Without `durations` among them, each token lasts one frame."""
+    is_label = outputs["tokens"] != BLANK
+    durations = outputs.get("durations", np.zeros_like(outputs["frames"]))
+    columns = outputs["tokens"], outputs["frames"], outputs["log_probs"], durations
+    return Hypothesis(*(column[is_label].tolist() for column in columns))
+
+
+def loading_call(path: str) -> str:
+    """Returns the Python expression that loads the sherpa-onnx export in that folder."""
+    folder = ExportFolder(path)
+    kind, arguments = _sherpa_arguments(folder.path.rstrip("/"), folder.settings())
+    lines = "".join(f"    {name}={value!r},\n" for name, value in arguments.items())
+    return f"sherpa_onnx.{kind}.from_transducer(\n{lines})"
+
+
+def _sherpa_arguments(folder: str, settings: Settings) -> tuple[str, dict[str, Any]]:
+    """The name of sherpa-onnx's recognizer class for an export, and the arguments of its `from_transducer`."""
+    arguments: dict[str, Any] = {name: f"{folder}/{name}.onnx" for name in ("encoder", "decoder", "joiner")}
+    arguments |= {"tokens": f"{folder}/tokens.txt", "sample_rate": settings.sample_rate}
+    if settings.stream:
+        return "OnlineRecognizer", arguments
+    return "OfflineRecognizer", arguments | {"model_type": "nemo_transducer"}
+
+
+class _Predictor:
+    def __init__(self, predict: Callable[..., Tensors], state_size: int) -> None:
+        self._predict = predict
+        self._state_size = state_size
+
+    def initial_state(self, batch_size: tf.Tensor | int) -> tf.Tensor:
+        return tf.zeros([batch_size, self._state_size])
+
+    def __call__(self, tokens: tf.Tensor, state: tf.Tensor, context: Context) -> tuple[tf.Tensor, tf.Tensor]:
+        outputs = self._predict(token=tokens[:, 0], state=state)
+        return outputs["predicted"][:, None], outputs["new_state"]
+
+
+class _Joiner:
+    """The export has projected both inputs. Its logits are the log-probabilities of tokens, and then of durations."""
+
+    def __init__(self, join: Callable[..., Tensors], settings: Settings, vocabulary: int) -> None:
+        self._join = join
+        self.vocabulary = vocabulary
+        self.durations = tuple(settings.durations)
+        self.zero_duration_blank = settings.zero_duration_blank
+
+    def project_encoder(self, encoded: tf.Tensor) -> tf.Tensor:
+        return encoded
+
+    def project_predictor(self, predicted: tf.Tensor) -> tf.Tensor:
+        return predicted
+
+    def __call__(self, frames: tf.Tensor, histories: tf.Tensor) -> tf.Tensor:
+        """From [B, K, J] frames, and [B, K, J] or [B, 1, J] histories, to [B, K, logits]."""
+        histories = tf.broadcast_to(histories, tf.shape(frames))
+        encoded = tf.reshape(frames, [-1, frames.shape[2]])
+        predicted = tf.reshape(histories, [-1, frames.shape[2]])
+        outputs = self._join(encoded=encoded, predicted=predicted)
+        logits = tf.concat(list(outputs.values()), 1)
+        return tf.reshape(logits, [-1, frames.shape[1], logits.shape[1]])
+
+    def log_probs(self, logits: tf.Tensor) -> tf.Tensor:
+        return logits[..., : self.vocabulary]
+
+    def duration_log_probs(self, logits: tf.Tensor) -> tf.Tensor:
+        return logits[..., self.vocabulary :]
+
+
+def _in_graph(call: Call, widths: Mapping[str, int], format: str) -> Callable[..., Tensors]:
+    """Makes an op of a function with [N, ...] inputs, whose outputs are [N, width] for each of `widths`."""
+
+    def ordered(**inputs: np.ndarray) -> list[np.ndarray]:
+        outputs = call(**inputs)
+        return [outputs[name] for name in widths]
+
+    def op(**inputs: tf.Tensor) -> Tensors:
+        if format == "saved_model":  # It joins the graph. Run from within an op, it could wait for that op's thread.
+            outputs = ordered(**inputs)
+        else:
+            outputs = tf.numpy_function(
+                lambda *arrays: ordered(**dict(zip(inputs, arrays, strict=True))),
+                list(inputs.values()),
+                [tf.float32] * len(widths),
+            )
+        rows = next(iter(inputs.values())).shape[0]
+        return {name: tf.ensure_shape(x, [rows, widths[name]]) for name, x in zip(widths, outputs, strict=True)}
+
+    return op

@@ -97,12 +97,14 @@ def export(
             raise UserError("This format holds only weights. Leave out --quantize, --stream, --chunk_ms and overrides.")
         export_to_transformers(model_dir, output, checkpoint, overwrite)
         return
-    runtime, folder = runtime_of("onnx" if format == "sherpa_onnx" else format), ExportFolder(output)
+    runtime = runtime_of("onnx" if format == "sherpa_onnx" else format)
+    folder = ExportFolder(output)
     if quantize and format == "saved_model":
         raise UserError("A SavedModel has no int8 form. Leave out --quantize, or choose --format=tflite or onnx.")
     folder.check_replaceable(overwrite)
     run = _open_source(model_dir, checkpoint, overrides, chunk_ms)
-    if format == "tflite" and (size := 4 * run.model.encoder.count_params()) >= _FILE_LIMIT:
+    size = 4 * run.model.encoder.count_params()
+    if format == "tflite" and size >= _FILE_LIMIT:
         raise UserError(
             f"The encoder of {model_dir} has {size / 1e9:.1f} GB of weights, and converting to {format} needs them in "
             "one file of at most 2 GB. Pass --format=onnx."
@@ -154,7 +156,8 @@ def _warn_of_missing_ngram(source: ModelFolder, format: str) -> None:
         "and %s with the n-gram.", outcome.checkpoint, outcome.greedy, outcome.fused,
     )  # fmt: skip
     if format != "sherpa_onnx":
-        flags = [f"--lm={source.file(NGRAM_FILE)}", *(f"--{k}={v}" for k, v in outcome.fusion._asdict().items())]
+        flags = [f"--lm={source.file(NGRAM_FILE)}"]
+        flags += [f"--{name}={value}" for name, value in outcome.fusion._asdict().items()]
         _log.warning("To use it with the export, give `rnnt transcribe` these flags: %s", shlex.join(flags))
 
 
@@ -179,9 +182,10 @@ def _stream_chunk(run: _Source, stream: bool, chunk_ms: float | None) -> int | N
             "An export's own search takes no scorers. Pass --gin.GreedySearch.scorers='()', and give --lm or "
             "--hotwords when you load the export."
         )
-    if stream:
-        run.model.check_streams()
-    return (run.decoder.chunk or run.model.encoder.default_chunk) if stream else None
+    if not stream:
+        return None
+    run.model.check_streams()
+    return run.decoder.chunk or run.model.encoder.default_chunk
 
 
 def _large_matrices(model: Transducer) -> list[keras.Variable]:

@@ -38,6 +38,8 @@ class Settings:
 
 
 class ExportFolder:
+    """The folder of an export. It need not exist yet."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = files.resolve(path)
 
@@ -48,6 +50,7 @@ class ExportFolder:
         return not self.path.startswith("hf://") and files.exists(self.file(_SETTINGS))
 
     def settings(self) -> Settings:
+        """Reads `export.json`. Raises a `UserError` if it is damaged, or of a newer format version."""
         path = self.file(_SETTINGS)
         try:
             record = files.read_json(path)
@@ -62,6 +65,7 @@ class ExportFolder:
         )
 
     def load_tokenizer(self, name: str) -> Tokenizer:
+        """Returns the stored tokenizer, given the name that its class is registered under."""
         if name not in registered_names():
             raise UserError(f"{self.path} needs the tokenizer {name}. Import the module that registers it first.")
         tokenizer: Tokenizer = build(name)
@@ -79,9 +83,11 @@ class ExportFolder:
         check_folder(self.path, is_ours=self.exists(), overwrite=overwrite)
 
     def publish(self, staged: str, settings: Settings, overwrite: bool = False) -> None:
-        """Takes the files of the local folder `staged`, in the place of an earlier export's."""
+        """Copies in the files of the local folder `staged`, and removes those of an earlier export."""
         earlier = self.settings().files if self.exists() else []
-        paths = [os.path.join(parent, name) for parent, _, names in os.walk(staged) for name in names]
+        paths = []
+        for parent, _, file_names in os.walk(staged):
+            paths += [os.path.join(parent, name) for name in file_names]
         names = sorted(os.path.relpath(path, staged).replace(os.sep, "/") for path in paths)
         for name in names:
             if name not in earlier:

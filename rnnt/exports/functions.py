@@ -18,7 +18,8 @@ class FlatState:
     """A nest of batch-first tensors as one [B, size] float32 tensor that starts as zeros: all that a caller keeps."""
 
     def __init__(self, initial: State) -> None:
-        self._initial, self._parts = initial, tf.nest.flatten(initial)
+        self._initial = initial
+        self._parts = tf.nest.flatten(initial)
         if any(np.any(part) for part in self._parts):
             raise UserError("An export's state starts as zeros, but this model's does not. Change its initial_state.")
         self._sizes = [math.prod(part.shape[1:]) for part in self._parts]
@@ -36,7 +37,7 @@ class FlatState:
 
 
 class Functions:
-    """A model's export, before it has a format.
+    """The functions that an export holds, before they are converted to a format.
 
     Args:
         decoder: Its chunk is that of `transcribe` and `encoder`.
@@ -44,16 +45,21 @@ class Functions:
     """
 
     def __init__(self, decoder: Decoder, stream_chunk: int | None) -> None:
-        self._decoder, self._model, self._stream_chunk = decoder, decoder.model, stream_chunk
+        self._decoder = decoder
+        self._model = decoder.model
+        self._stream_chunk = stream_chunk
         self.predictor_state = FlatState(decoder.model.predictor.initial_state(1))
         if stream_chunk is not None:
             self.stream_state = FlatState((decoder.model.initial_state(1), decoder.initial_search_state()))
 
     def trace(self) -> dict[str, tf.types.experimental.PolymorphicFunction]:
-        """Each by its name, traced for the model as it is now."""
-        model, spec = self._model, tf.TensorSpec
+        """Returns each function by its name, traced for the model as it is now."""
+        model = self._model
+        spec = tf.TensorSpec
         joint_width = model.joiner.project_encoder(tf.zeros([1, model.encoder.width])).shape[1]
-        audio, joint, state = spec([None]), spec([None, joint_width]), spec([None, self.predictor_state.size])
+        audio = spec([None])
+        joint = spec([None, joint_width])
+        state = spec([None, self.predictor_state.size])
         functions = {
             "transcribe": traced(self.transcribe, audio=audio),
             "encoder": traced(self.encoder, audio=audio),
@@ -62,12 +68,14 @@ class Functions:
         }
         if self._stream_chunk is not None:
             window = spec([model.chunk_samples(self._stream_chunk) + model.frontend.lookahead])
-            length, state = spec([1], tf.int32), spec([1, self.stream_state.size])
+            length = spec([1], tf.int32)
+            state = spec([1, self.stream_state.size])
             functions["stream"] = traced(self.stream, audio=window, length=length, state=state)
         return functions
 
     def transcribe(self, audio: tf.Tensor) -> Tensors:
-        return self._labels(self._decoder.decode(_batch_of_one(audio))[1])
+        _, results = self._decoder.decode(_batch_of_one(audio))
+        return self._labels(results)
 
     def encoder(self, audio: tf.Tensor) -> Tensors:
         return {"encoded": self._project(self._decoder.encode(_batch_of_one(audio)))}
@@ -99,13 +107,11 @@ class Functions:
         return self._model.joiner.project_encoder(encoded.values[0])
 
     def _labels(self, results: SearchResults) -> Tensors:
-        """With their padding, since TFLite cannot return an empty tensor."""
-        names = "tokens", "frames", "log_probs", *(["durations"] if self._model.joiner.durations else [])
+        """The search's outputs, with their padding, since TFLite cannot return an empty tensor."""
+        names = ["tokens", "frames", "log_probs"]
+        if self._model.joiner.durations:
+            names.append("durations")
         return {name: tf.reshape(getattr(results, name), [-1]) for name in names}
-
-
-def _batch_of_one(audio: tf.Tensor) -> Padded:
-    return Padded(audio[None], tf.shape(audio))
 
 
 def traced(function: Callable[..., Tensors], **inputs: tf.TensorSpec) -> tf.types.experimental.PolymorphicFunction:
@@ -114,3 +120,7 @@ def traced(function: Callable[..., Tensors], **inputs: tf.TensorSpec) -> tf.type
     compiled = tf.function(function, input_signature=signature, autograph=False)
     compiled.get_concrete_function()
     return compiled
+
+
+def _batch_of_one(audio: tf.Tensor) -> Padded:
+    return Padded(audio[None], tf.shape(audio))

@@ -31,6 +31,7 @@ class Runtime(Protocol):
 
 
 def runtime_of(format: str) -> Runtime:
+    """Imports a format's module. Raises a `UserError` if there is no such format, or its extra is missing."""
     if format not in FORMATS:
         choices = ", ".join([*FORMATS, "sherpa_onnx", "transformers"])
         raise UserError(f"There is no export format {format!r}. Choose one of {choices}.")
@@ -48,14 +49,16 @@ def import_for(format: str, module: str) -> ModuleType:
 
 
 def unreadable(path: str, error: Exception) -> UserError:
+    """Returns the error to raise for an export that its runtime cannot load."""
     cause = str(error).strip().partition("\n")[0]
     return UserError(f"{path} cannot be loaded: {cause}\nCopy it again, or export the run anew.")
 
 
 @contextlib.contextmanager
 def hushed() -> Iterator[None]:
-    """The converters log at length about what does no harm. The export's check finds what does."""
-    level, handlers = logging.root.manager.disable, list(logging.root.handlers)
+    """Silences the converters' verbose logs. Real faults are found by comparing the export with its checkpoint."""
+    level = logging.root.manager.disable
+    handlers = list(logging.root.handlers)
     logging.disable(logging.ERROR)
     try:
         yield

@@ -14,7 +14,11 @@ def write(functions: Traced, folder: str, quantize: bool = False, large: Sequenc
     assert not quantize
     signatures = {name: function.get_concrete_function() for name, function in functions.items()}
     root = tf.Module()
-    root.weights = list({id(v): v for function in signatures.values() for v in function.variables}.values())
+    variables = {}
+    for signature in signatures.values():
+        for variable in signature.variables:
+            variables[id(variable)] = variable
+    root.weights = list(variables.values())
     with hushed():
         tf.saved_model.save(root, folder, signatures, tf.saved_model.SaveOptions(experimental_custom_gradients=False))
 

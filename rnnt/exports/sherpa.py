@@ -30,12 +30,27 @@ from rnnt.system import files
 _log = logging.getLogger(__name__)
 
 
-_WINDOW_SECONDS, _HOP_SECONDS, _PREEMPHASIS = 0.025, 0.010, 0.97
-_BELOW_NYQUIST_HZ, _STREAMING_HIGH_HZ = 400, 8000
-_MIN_ENERGY = 2.0**-23  # Offline, it raises a lower energy to this.
+_WINDOW_SECONDS = 0.025
+_HOP_SECONDS = 0.010
+_PREEMPHASIS = 0.97
+_BELOW_NYQUIST_HZ = 400
+_STREAMING_HIGH_HZ = 8000
+_MIN_ENERGY = 2.0**-23  # Offline, sherpa-onnx raises a lower energy to this.
 _STREAMING_FLOOR = 2.0**-24  # In a stream, it adds this to every energy.
-_BELOW_MIN_ENERGY = 0.25  # The share of it that best stands for the lower energies of real speech.
-_MOST_BANDS, _LEAST_AREA, _FITTING_STEPS = 256, 0.2, 200
+_BELOW_MIN_ENERGY = 0.25  # The fraction of _MIN_ENERGY that best stands for the lower energies of real speech.
+_MOST_BANDS = 256
+_LEAST_AREA = 0.2
+_FITTING_STEPS = 200
+
+_NEVER = -1e4  # As a log-probability.
+OUTPUTS = {
+    "encoder": ("encoded", "encoded_lengths", "new_cache", "new_delayed", "new_unused"),
+    "decoder": ("predicted", "predicted_lengths", "new_state", "new_unused"),
+    "joiner": ("logits",),
+}
+"""Each function's outputs, in order. An offline encoder has the first two."""
+_PROBE_FRAMES = ((3,), (190, 37), (613,))
+_PROBE_STEPS = 6
 
 
 class SherpaFeatures:
@@ -56,12 +71,13 @@ class SherpaFeatures:
 
     def __init__(self, frontend: Module, streaming: bool) -> None:
         self.setting = "sherpa_onnx_streaming.gin" if streaming else "sherpa_onnx.gin"
-        if obstacle := _obstacle(frontend, streaming):
+        if cause := _incompatibility(frontend, streaming):
             raise UserError(
-                f"sherpa-onnx computes the features itself, and cannot give this model its own: {obstacle}. Train or "
+                f"sherpa-onnx computes the features itself, and cannot give this model its own: {cause}. Train or "
                 f"fine-tune it with --gin_file={self.setting} after the recipe, or pass --format=onnx."
             )
-        self._frontend, self._streaming = frontend, streaming
+        self._frontend = frontend
+        self._streaming = streaming
         frequencies = np.linspace(0, frontend.sample_rate / 2, len(frontend.filters))
         high_hz = _STREAMING_HIGH_HZ if streaming else frontend.sample_rate / 2 - _BELOW_NYQUIST_HZ
         self._mixing = None
@@ -69,7 +85,8 @@ class SherpaFeatures:
             self.bands = frontend.width
         else:
             filters = _finest_filters(frequencies, high_hz)
-            self.bands, self._mixing = filters.shape[1], _mixing(filters, frontend.filters)
+            self.bands = filters.shape[1]
+            self._mixing = _mixing(filters, frontend.filters)
         shape, min_energy = ("hann", 0) if streaming else ("povey", _MIN_ENERGY)
         self._gain = _window_energy(frontend.window_shape) / _window_energy(shape)
         same_frames = frontend.kaldi_frames and frontend.window_shape == shape
@@ -87,55 +104,6 @@ class SherpaFeatures:
         return self._frontend.compress(self._gain * energies)
 
 
-def _obstacle(frontend: Module, streaming: bool) -> str | None:
-    if type(frontend) is not LogMel:
-        return f"its front end is a {type(frontend).__name__}, not a LogMel"
-    rate = frontend.sample_rate
-    if (frontend.window, frontend.hop) != (int(_WINDOW_SECONDS * rate), int(_HOP_SECONDS * rate)):
-        return f"it takes {frontend.window} samples every {frontend.hop} at {rate} Hz, not 25 ms every 10 ms"
-    if frontend.preemphasis != _PREEMPHASIS:
-        return f"LogMel.preemphasis is {frontend.preemphasis}, not {_PREEMPHASIS}"
-    if streaming and rate != 2 * _STREAMING_HIGH_HZ:
-        return f"SAMPLE_RATE is {rate}, and a stream needs {2 * _STREAMING_HIGH_HZ}"
-    return None
-
-
-def _finest_filters(frequencies: np.ndarray, high_hz: float) -> np.ndarray:
-    """The bank with the most bands of which none falls between two frequencies. sherpa-onnx takes no empty band."""
-    banks = (slaney_filters(frequencies, bands, 0, high_hz) for bands in range(_MOST_BANDS, 0, -4))
-    return next(bank for bank in banks if bank.sum(0).min() * frequencies[1] > _LEAST_AREA)
-
-
-def _mixing(given: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The [given, wanted] weights with which one bank of filters comes closest to another.
-
-    They are fitted by multiplicative updates (Lee and Seung 2001), which keep them positive: a weak band beside a
-    strong one would not survive a subtraction. The highest given band stands in for the frequencies above it.
-    """
-    given, wanted = given.astype(np.float64), wanted.astype(np.float64)
-    overlaps, gram = given.T @ wanted, given.T @ given
-    weights = (overlaps > 0).astype(np.float64)
-    for _ in range(_FITTING_STEPS):
-        weights *= overlaps / np.maximum(gram @ weights, 1e-30)
-    above = np.flatnonzero(given.any(1))[-1] + 1
-    weights[-1] += wanted[above:].sum(0) / given[:, -1].sum()
-    return weights.astype(np.float32)
-
-
-def _window_energy(shape: str) -> float:
-    return float(np.mean(np.hanning(400) ** (2 * WINDOW_POWERS[shape])))
-
-
-_NEVER = -1e4  # As a log-probability.
-
-OUTPUTS = {
-    "encoder": ("encoded", "encoded_lengths", "new_cache", "new_delayed", "new_unused"),
-    "decoder": ("predicted", "predicted_lengths", "new_state", "new_unused"),
-    "joiner": ("logits",),
-}
-"""Each function's, in their order. An offline encoder has the first two."""
-
-
 class SherpaFunctions:
     """A model's export for sherpa-onnx.
 
@@ -151,7 +119,9 @@ class SherpaFunctions:
     def __init__(self, model: Transducer, chunk: int | None, streaming: bool) -> None:
         if streaming and model.joiner.durations:
             raise UserError("sherpa-onnx's streaming search knows no durations. Leave out --stream for a TDT model.")
-        self._model, self._chunk, self._streaming = model, chunk, streaming
+        self._model = model
+        self._chunk = chunk
+        self._streaming = streaming
         self.features = SherpaFeatures(model.frontend, streaming)
         self.predictor_state = FlatState(model.predictor.initial_state(1))
         self._delay = model.frontend.delay // model.frontend.hop
@@ -181,10 +151,14 @@ class SherpaFunctions:
 
     def trace(self) -> Traced:
         """Each function by its name, traced for the model as it is now."""
-        model, spec = self._model, tf.TensorSpec
+        model = self._model
+        spec = tf.TensorSpec
         width = model.joiner.project_encoder(tf.zeros([1, model.encoder.width])).shape[1]
-        joint, state = spec([None, width, 1]), spec([1, None, self.predictor_state.size])
-        tokens, counts, lengths = spec([None, 1], tf.int32), spec([None], tf.int32), spec([None], tf.int64)
+        joint = spec([None, width, 1])
+        state = spec([1, None, self.predictor_state.size])
+        tokens = spec([None, 1], tf.int32)
+        counts = spec([None], tf.int32)
+        lengths = spec([None], tf.int64)
         if self._streaming:
             features = spec([None, self.features.bands, self._chunk_features])
             cache, delayed = (spec([None, *shape]) for shape in self._cache_shapes())
@@ -200,7 +174,7 @@ class SherpaFunctions:
         }
 
     def encoder(self, features: tf.Tensor, lengths: tf.Tensor) -> Tensors:
-        values = tf.pad(self.features(_swapped(features)), [[0, 0], [self._delay, 0], [0, 0]])
+        values = tf.pad(self.features(_swap_last_axes(features)), [[0, 0], [self._delay, 0], [0, 0]])
         normalized = self._model.frontend.normalize(Padded(values, tf.cast(lengths, tf.int32) + self._delay))
         return self._encoded(self._model.encoder(normalized, Context(chunk=self._chunk)))
 
@@ -208,7 +182,8 @@ class SherpaFunctions:
         self, features: tf.Tensor, lengths: tf.Tensor, cache: tf.Tensor, delayed: tf.Tensor, unused: tf.Tensor
     ) -> Tensors:
         """`delayed` holds the last frames of the chunk before, for a model that lags the audio, and one to spare."""
-        joined, count = tf.concat([delayed[:, 0], self.features(_swapped(features))], 1), self._chunk_features
+        joined = tf.concat([delayed[:, 0], self.features(_swap_last_axes(features))], 1)
+        count = self._chunk_features
         normalized = self._model.frontend.normalize(Padded(joined[:, 1 : count + 1], tf.cast(lengths, tf.int32)))
         encoded, state = self._model.encoder.step(normalized, self.stream_state.unpack(cache[:, 0, 0]))
         after = {"new_cache": self.stream_state.pack(state)[:, None, None], "new_delayed": joined[:, None, count:]}
@@ -231,7 +206,9 @@ class SherpaFunctions:
         blank, labels = tf.split(joiner.log_probs(logits), [1, joiner.vocabulary - 1], axis=1)
         parts = [labels, blank]
         if joiner.durations:
-            parts.append(self._durations(joiner.duration_log_probs(logits), blank >= tf.reduce_max(labels, 1, True)))
+            duration_log_probs = joiner.duration_log_probs(logits)
+            is_blank = blank >= tf.reduce_max(labels, axis=1, keepdims=True)
+            parts.append(self._durations(duration_log_probs, is_blank))
         return {"logits": tf.concat(parts, 1)[:, None, None]}
 
     def _durations(self, log_probs: tf.Tensor, is_blank: tf.Tensor) -> tf.Tensor:
@@ -246,18 +223,10 @@ class SherpaFunctions:
 
     def _encoded(self, encoded: Padded) -> Tensors:
         frames = self._model.joiner.project_encoder(encoded.values)
-        return {"encoded": _swapped(frames), "encoded_lengths": tf.cast(encoded.lengths, tf.int64)}
+        return {"encoded": _swap_last_axes(frames), "encoded_lengths": tf.cast(encoded.lengths, tf.int64)}
 
     def _cache_shapes(self) -> tuple[list[int], list[int]]:
         return [1, 1, self.stream_state.size], [1, self._delay + 1, self._model.frontend.width]
-
-
-def _swapped(x: tf.Tensor) -> tf.Tensor:
-    return tf.transpose(x, [0, 2, 1])
-
-
-_PROBE_FRAMES = ((3,), (190, 37), (613,))
-_PROBE_STEPS = 6
 
 
 def write(
@@ -289,14 +258,20 @@ def token_table(pieces: Sequence[str]) -> str:
 
 def make_probes(functions: Traced, settings: Settings, vocabulary: int) -> list[verify.Probe]:
     """Inputs for each function, in batches as sherpa-onnx makes them, and what the checkpoint gives for them."""
-    probes, rng = verify.Probes(functions), np.random.default_rng(0)
-    _, _, *cache_specs = signature = functions["encoder"].input_signature
+    probes = verify.Probes(functions)
+    rng = np.random.default_rng(0)
+    signature = functions["encoder"].input_signature
+    features_spec, _, *cache_specs = signature
     audio = np.resize(verify.speech(settings.sample_rate), 7 * settings.sample_rate)
-    frontend = LogMel(settings.sample_rate, signature[0].shape[1], low_hz=0, mel_scale="slaney", floor=2**-22)
+    frontend = LogMel(settings.sample_rate, features_spec.shape[1], low_hz=0, mel_scale="slaney", floor=2**-22)
     features = frontend.extract(Padded(tf.constant(audio[None]), tf.constant([len(audio)]))).values.numpy()[0].T
     caches = _zeros(cache_specs, 2)
-    for step, lengths in enumerate([[signature[0].shape[2]] * 2] * _PROBE_STEPS if caches else _PROBE_FRAMES):
-        rows = [np.roll(features, -(step + 9 * row) * lengths[0], 1)[:, : lengths[0]] for row in range(len(lengths))]
+    lengths_by_step: Sequence[Sequence[int]] = _PROBE_FRAMES
+    if caches:  # A streaming encoder takes whole chunks.
+        lengths_by_step = [[features_spec.shape[2]] * 2] * _PROBE_STEPS
+    for step, lengths in enumerate(lengths_by_step):
+        longest = lengths[0]
+        rows = [np.roll(features, -(step + 9 * row) * longest, 1)[:, :longest] for row in range(len(lengths))]
         outputs = probes.add("encoder", features=np.stack(rows), lengths=np.array(lengths, np.int64), **caches)
         caches = {name: outputs[f"new_{name}"] for name in caches}
     frames = outputs["encoded"][0].T[..., None]
@@ -307,6 +282,52 @@ def make_probes(functions: Traced, settings: Settings, vocabulary: int) -> list[
             probes.add("joiner", encoded=rng.choice(frames, count), predicted=outputs["predicted"])
             states["state"] = outputs["new_state"]
     return probes.all
+
+
+def _incompatibility(frontend: Module, streaming: bool) -> str | None:
+    """Why the front end's features cannot be made from sherpa-onnx's, or None if they can."""
+    if type(frontend) is not LogMel:
+        return f"its front end is a {type(frontend).__name__}, not a LogMel"
+    rate = frontend.sample_rate
+    if (frontend.window, frontend.hop) != (int(_WINDOW_SECONDS * rate), int(_HOP_SECONDS * rate)):
+        return f"it takes {frontend.window} samples every {frontend.hop} at {rate} Hz, not 25 ms every 10 ms"
+    if frontend.preemphasis != _PREEMPHASIS:
+        return f"LogMel.preemphasis is {frontend.preemphasis}, not {_PREEMPHASIS}"
+    if streaming and rate != 2 * _STREAMING_HIGH_HZ:
+        return f"SAMPLE_RATE is {rate}, and a stream needs {2 * _STREAMING_HIGH_HZ}"
+    return None
+
+
+def _finest_filters(frequencies: np.ndarray, high_hz: float) -> np.ndarray:
+    """The bank with the most bands of which none falls between two frequencies. sherpa-onnx takes no empty band."""
+    banks = (slaney_filters(frequencies, bands, 0, high_hz) for bands in range(_MOST_BANDS, 0, -4))
+    return next(bank for bank in banks if bank.sum(0).min() * frequencies[1] > _LEAST_AREA)
+
+
+def _mixing(given: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The [given, wanted] weights with which one bank of filters comes closest to another.
+
+    They are fitted by multiplicative updates (Lee and Seung 2001), which keep them positive: a weak band beside a
+    strong one would not survive a subtraction. The highest given band stands in for the frequencies above it.
+    """
+    given = given.astype(np.float64)
+    wanted = wanted.astype(np.float64)
+    overlaps = given.T @ wanted
+    gram = given.T @ given
+    weights = (overlaps > 0).astype(np.float64)
+    for _ in range(_FITTING_STEPS):
+        weights *= overlaps / np.maximum(gram @ weights, 1e-30)
+    above = np.flatnonzero(given.any(1))[-1] + 1
+    weights[-1] += wanted[above:].sum(0) / given[:, -1].sum()
+    return weights.astype(np.float32)
+
+
+def _window_energy(shape: str) -> float:
+    return float(np.mean(np.hanning(400) ** (2 * WINDOW_POWERS[shape])))
+
+
+def _swap_last_axes(x: tf.Tensor) -> tf.Tensor:
+    return tf.transpose(x, [0, 2, 1])
 
 
 def _zeros(specs: Sequence[tf.TensorSpec], rows: int) -> verify.Arrays:

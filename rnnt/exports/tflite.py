@@ -26,12 +26,14 @@ def write(functions: Traced, folder: str, quantize: bool, large: Sequence[keras.
         with tempfile.TemporaryDirectory() as saved, hushed():
             saved_model.write({name: function}, saved)
             _drop_shape_checks(os.path.join(saved, "saved_model.pb"))
-            files.write(os.path.join(folder, f"{name}.tflite"), _aligned(_convert(saved, name, quantize)))
+            converted = _convert(saved, name, quantize)
+            files.write(os.path.join(folder, f"{name}.tflite"), _aligned(converted))
 
 
 def load(folder: str) -> Callable[[str], Call]:
     def function(name: str) -> Call:
-        path, lock = os.path.join(folder, f"{name}.tflite"), threading.Lock()
+        path = os.path.join(folder, f"{name}.tflite")
+        lock = threading.Lock()
         try:
             runner = Interpreter(model_content=files.read_bytes(path)).get_signature_runner(name)
         except (OSError, ValueError) as error:

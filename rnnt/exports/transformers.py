@@ -26,8 +26,12 @@ from rnnt.system.outputs import Outputs, check_folder
 _log = logging.getLogger(__name__)
 
 
-_WEIGHTS, _CARD, _MARKER = "model.safetensors", "README.md", "exported_by_rnnt.json"
+_WEIGHTS = "model.safetensors"
+_CARD = "README.md"
+_MARKER = "exported_by_rnnt.json"
 _OTHER_FORMAT = "Choose another --format."
+
+_BLANK = "<blank>"
 
 
 def export_to_transformers(
@@ -47,7 +51,8 @@ def export_to_transformers(
     Raises:
         UserError: If the model has no such origin, or another architecture; or if `output` holds other files.
     """
-    output, model = files.resolve(output), open_model(model_dir)
+    output = files.resolve(output)
+    model = open_model(model_dir)
     origin = _origin(model)
     if output.startswith("hf://") or files.real_path(output) in map(files.real_path, (model.path, origin.path)):
         raise UserError(f"{output} is not free for the export of {model.name}. Choose a new folder as --output.")
@@ -56,7 +61,8 @@ def export_to_transformers(
     _check_same_architecture(model, origin)
     tokenizer = _tokenizer(model)
     weights, description = model.weights(checkpoint)
-    tensors, changed = origin.weights()[0].written_back(weights, origin.rules(tokenizer.size))
+    original, _ = origin.weights()
+    tensors, changed = original.written_back(weights, origin.rules(tokenizer.size))
 
     texts = {
         os.path.basename(path): files.read_bytes(path)
@@ -71,21 +77,52 @@ def export_to_transformers(
     for name in texts:
         outputs.check(os.path.join(output, name))
     files.make_dirs(output)
-    for name in sorted(texts, key=_MARKER.__ne__):  # With the marker first, an interrupted export can be run again.
+    marker_first = sorted(texts, key=lambda name: name != _MARKER)  # So an interrupted export can be run again.
+    for name in marker_first:
         outputs.write(os.path.join(output, name), texts[name])
     _write_tensors(tensors, output)
     _log.info("Wrote %s. %d of its %d tensors differ from those of %s.", output, changed, len(tensors), origin.name)
 
 
+def with_vocabulary(texts: Mapping[str, bytes], tokenizer: Tokenizer, durations: int) -> dict[str, bytes]:
+    """Returns those of the source's files that change with the vocabulary.
+
+    Args:
+        texts: The source's JSON files, by name.
+        tokenizer: The fine-tuned model's.
+        durations: How many logits follow the tokens'.
+    """
+    size = tokenizer.size
+    blank = tokenizer.size - 1
+    names = {"config.json", "generation_config.json", "tokenizer_config.json"} & texts.keys()
+    records = {name: json.loads(texts[name]) for name in names}
+    changes: dict[str, Any] = {"vocab_size": size, "blank_token_id": blank, "decoder_start_token_id": blank}
+    changes["suppress_tokens"] = list(range(size, size + durations))
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        description = json.loads(tokenizer.content)
+    else:  # The source's special tokens are gone, so the blank pads.
+        description = _tokenizer_json(tokenizer.pieces)
+        changes |= {"pad_token_id": blank, "pad_token": _BLANK, "eos_token_id": None, "eos_token": None}
+    for record in records.values():
+        record |= {key: value for key, value in changes.items() if key in record}
+    records["config.json"] |= {"vocab_size": size, "blank_token_id": blank}
+    records["tokenizer.json"] = description
+    return {name: json.dumps(record, ensure_ascii=False, indent=2).encode() for name, record in records.items()}
+
+
 def _origin(model: ModelFolder) -> PretrainedFolder:
     """Follows a run's sources back to a pretrained model."""
-    name, seen = model.name, set()
+    name = model.name
+    seen = set()
     while not isinstance(model, PretrainedFolder):
-        record, report = model.record(), model.file("fine_tuning.json")
+        record = model.record()
+        report = model.file("fine_tuning.json")
         source = record.get("base") or record.get("source") or {}
         while source.get("fine_tuned_from"):
             source = source["fine_tuned_from"]
-        earlier = source.get("name") or (files.read_json(report)["source"] if files.exists(report) else None)
+        earlier = source.get("name")
+        if not earlier and files.exists(report):
+            earlier = files.read_json(report)["source"]
         if not earlier or earlier in seen:
             raise UserError(f"{name} does not descend from a model of transformers. {_OTHER_FORMAT}")
         seen.add(earlier)
@@ -107,7 +144,8 @@ def _check_same_architecture(model: ModelFolder, origin: PretrainedFolder) -> No
 
 
 def _card(origin: PretrainedFolder, is_tuned: bool) -> str:
-    source, licence = origin.record()["source"], licence_of(origin)
+    source = origin.record()["source"]
+    licence = licence_of(origin)
     repository = HubModel.parse(source["name"]).repository if source["name"].startswith("hf://") else None
     data = huggingface_hub.ModelCardData(
         base_model=repository, license=licence, library_name="transformers", pipeline_tag="automatic-speech-recognition"
@@ -124,39 +162,12 @@ def _card(origin: PretrainedFolder, is_tuned: bool) -> str:
 
 def _write_tensors(tensors: Mapping[str, np.ndarray], folder: str) -> None:
     with files.staging(folder) as local, tempfile.TemporaryDirectory(prefix=".", dir=local) as unfinished:
-        safetensors.numpy.save_file(dict(tensors), path := os.path.join(unfinished, _WEIGHTS), {"format": "pt"})
+        path = os.path.join(unfinished, _WEIGHTS)
+        safetensors.numpy.save_file(dict(tensors), path, {"format": "pt"})
         os.replace(path, os.path.join(local, _WEIGHTS))
 
 
-_BLANK = "<blank>"
-
-
-def with_vocabulary(texts: Mapping[str, bytes], tokenizer: Tokenizer, durations: int) -> dict[str, bytes]:
-    """Returns those of the source's files that change with the vocabulary.
-
-    Args:
-        texts: The source's JSON files, by name.
-        tokenizer: The fine-tuned model's.
-        durations: How many logits follow the tokens'.
-    """
-    size, blank = tokenizer.size, tokenizer.size - 1
-    names = {"config.json", "generation_config.json", "tokenizer_config.json"} & texts.keys()
-    records = {name: json.loads(texts[name]) for name in names}
-    changes: dict[str, Any] = {"vocab_size": size, "blank_token_id": blank, "decoder_start_token_id": blank}
-    changes["suppress_tokens"] = list(range(size, size + durations))
-    if isinstance(tokenizer, HuggingFaceTokenizer):
-        description = json.loads(tokenizer.content)
-    else:  # The source's special tokens are gone, so the blank pads.
-        description = _description(tokenizer.pieces)
-        changes |= {"pad_token_id": blank, "pad_token": _BLANK, "eos_token_id": None, "eos_token": None}
-    for record in records.values():
-        record |= {key: value for key, value in changes.items() if key in record}
-    records["config.json"] |= {"vocab_size": size, "blank_token_id": blank}
-    records["tokenizer.json"] = description
-    return {name: json.dumps(record, ensure_ascii=False, indent=2).encode() for name, record in records.items()}
-
-
-def _description(pieces: Sequence[str]) -> dict[str, Any]:
+def _tokenizer_json(pieces: Sequence[str]) -> dict[str, Any]:
     """A `tokenizer.json` that decodes as we do, and spells a text in the fewest pieces."""
     pieces = [*pieces[1:], _BLANK]
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}

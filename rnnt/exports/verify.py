@@ -18,13 +18,17 @@ Arrays = dict[str, np.ndarray]
 _SPEECH = "rnnt://demo/sample.wav"
 _SECONDS = (0.03, 0.37, 1.9, 6.13)
 _STREAMED_SECONDS = 3.1
-_FLOAT_ERROR, _INT8_ERROR = 1e-3, 0.2
-"""The largest norm of an output's error, as a share of the output's norm."""
-_INT8_TOKEN_SHARE, _INT8_FREE_TOKENS = 0.5, 2
-"""The speech is foreign to most models, so int8 flips many close calls. This only catches a broken search."""
+# The largest norm of an output's error, as a fraction of the output's norm.
+_FLOAT_ERROR = 1e-3
+_INT8_ERROR = 0.2
+# The speech is foreign to most models, so int8 flips many close calls. These limits only catch a broken search.
+_INT8_TOKEN_FRACTION = 0.5
+_INT8_FREE_TOKENS = 2
 
 
 class Probe(NamedTuple):
+    """One call of a function, with the outputs that the checkpoint gives."""
+
     function: str
     inputs: Arrays
     expected: Arrays
@@ -34,7 +38,8 @@ class Probes:
     """Calls the checkpoint's functions, and keeps `all` those calls."""
 
     def __init__(self, functions: Traced) -> None:
-        self._functions, self.all = functions, list[Probe]()
+        self._functions = functions
+        self.all: list[Probe] = []
 
     def add(self, name: str, **inputs: np.ndarray) -> Arrays:
         """Returns the outputs of one more call."""
@@ -51,7 +56,9 @@ def speech(sample_rate: int) -> np.ndarray:
 
 def make_probes(functions: Traced, settings: Settings, vocabulary: int) -> list[Probe]:
     """Inputs for each function, and what the checkpoint makes of them."""
-    probes, samples, rng = Probes(functions), speech(settings.sample_rate), np.random.default_rng(0)
+    probes = Probes(functions)
+    samples = speech(settings.sample_rate)
+    rng = np.random.default_rng(0)
     for seconds in _SECONDS:
         audio = np.resize(samples, round(seconds * settings.sample_rate))
         probes.add("transcribe", audio=audio)
@@ -86,10 +93,12 @@ def compare(load: Callable[[str], Call], probes: Sequence[Probe], quantized: boo
         keys = set(pairs[0][1])
         if "tokens" in keys:
             _compare_labels(name, pairs, quantized)
-            # The state of a search holds its tokens, so it differs whenever they may.
-            keys -= {"tokens", "frames", "durations", *(["log_probs", "new_state"] if quantized else [])}
+            keys -= {"tokens", "frames", "durations"}
+            if quantized:  # The state of a search holds its tokens, so it differs whenever they may.
+                keys -= {"log_probs", "new_state"}
         limit = _INT8_ERROR if quantized else _FLOAT_ERROR
-        errors += [_compare_output(name, key, *pair, limit) for key in sorted(keys) for pair in pairs]
+        for key in sorted(keys):
+            errors += [_compare_output(name, key, actual, expected, limit) for actual, expected in pairs]
     return max(errors)
 
 
@@ -100,26 +109,33 @@ def _windows(audio: np.ndarray, window: int, advance: int) -> Iterator[tuple[np.
 
 
 def _compare_labels(name: str, pairs: Sequence[tuple[Arrays, Arrays]], quantized: bool) -> None:
-    ours, theirs = (
-        [label if not quantized else label[0] for pair in pairs for label in zip(*_labels(pair[side]), strict=True)]
-        for side in (0, 1)
-    )
-    allowed = _INT8_FREE_TOKENS + _INT8_TOKEN_SHARE * len(theirs) if quantized else 0
-    if (edits := Levenshtein.distance(ours, theirs)) > allowed:
+    ours = []
+    theirs = []
+    for actual, expected in pairs:
+        ours += _labels(actual, quantized)
+        theirs += _labels(expected, quantized)
+    allowed = _INT8_FREE_TOKENS + _INT8_TOKEN_FRACTION * len(theirs) if quantized else 0
+    edits = Levenshtein.distance(ours, theirs)
+    if edits > allowed:
         raise _differs(f"{name} differs in {edits} tokens, where the checkpoint finds {len(theirs)}")
 
 
-def _labels(outputs: Arrays) -> tuple[list[int], ...]:
+def _labels(outputs: Arrays, quantized: bool) -> list:
+    """What must match: each token with its frame and duration, or with int8 weights only the token."""
     hypothesis = hypothesis_of(outputs)
-    return hypothesis.tokens, hypothesis.frames, hypothesis.durations
+    if quantized:
+        return hypothesis.tokens
+    return list(zip(hypothesis.tokens, hypothesis.frames, hypothesis.durations, strict=True))
 
 
 def _compare_output(name: str, key: str, actual: Arrays, expected: Arrays, limit: float) -> float:
-    ours, theirs = actual[key], expected[key]
+    ours = actual[key]
+    theirs = expected[key]
     if ours.shape != theirs.shape:
         raise _differs(f"{name}'s {key} has the shape {list(ours.shape)}, not {list(theirs.shape)}")
     if "tokens" in expected and key == "log_probs":
-        ours, theirs = (np.array(hypothesis_of(outputs).log_probs) for outputs in (actual, expected))
+        ours = np.array(hypothesis_of(actual).log_probs)
+        theirs = np.array(hypothesis_of(expected).log_probs)
     error = float(np.linalg.norm(ours - theirs)) / max(float(np.linalg.norm(theirs)), 1.0)
     if not error <= limit:
         raise _differs(f"{name}'s {key} is off by {error:.2%} of its norm, where {limit:.1%} is allowed")
