@@ -34,7 +34,7 @@ class _Checkpoint(NamedTuple):
 
 
 class _BeamState(NamedTuple):
-    """Where a search goes on when more frames come, and what it has found if none do."""
+    """Where a search resumes when more frames come, and what it has found if none do."""
 
     beam: Beam
     labels: SearchResults
@@ -77,28 +77,31 @@ class BeamSearch(Search):
     settle_frames: Count = 100
 
     def __post_init__(self) -> None:
-        if self._places > self.beam:
+        if self._num_results > self.beam:
             raise UserError(f"A beam of {self.beam} cannot give the {self.nbest} best. Pass --beam={self.nbest}.")
 
     @property
-    def _places(self) -> int:
+    def _num_results(self) -> int:
         return self.beam if self.nbest is None else self.nbest
 
     def initial_state(self, model: Transducer, batch_size: tf.Tensor | int) -> State:
         """Returns a beam for each of `batch_size` utterances, with the empty text in its first slot."""
-        beam, lengths = Beam.start(model, self.scorers, batch_size, self.beam), tf.zeros([batch_size], tf.int32)
-        zeros, none = tf.zeros([batch_size, self.beam], tf.int32), tf.zeros([batch_size, self.beam, 0], tf.int32)
+        beam = Beam.start(model, self.scorers, batch_size, self.beam)
+        lengths = tf.zeros([batch_size], tf.int32)
+        zeros = tf.zeros([batch_size, self.beam], tf.int32)
+        none = tf.zeros([batch_size, self.beam, 0], tf.int32)
         labels = SearchResults(none, zeros, none, tf.cast(none, tf.float32), none, beam.score)
         frames = Padded(tf.zeros([batch_size, 0, beam.text.history.shape[1]], beam.text.history.dtype), lengths)
-        return _BeamState(beam, labels, frames, lengths, self._first(labels))
+        return _BeamState(beam, labels, frames, lengths, self._top(labels))
 
     def advance(self, model: Transducer, encoded: Padded, state: State) -> State:
         """Searches the next [B, T, D] frames, and returns the state after them."""
         state = _with_frames(state, Padded(model.joiner.project_encoder(encoded.zeroed()), encoded.lengths))
         checkpoint, trellis = self._search(model, state.frames, state.beam)
-        results = self._read(trellis, state, *trellis.best(self._places))
+        results = self._read(trellis, state, *trellis.best(self._num_results))
         zeros = tf.zeros_like(state.beam.frame)
-        ends, every_slot = zeros + checkpoint.steps[:, None], zeros + list(range(self.beam))
+        ends = zeros + checkpoint.steps[:, None]
+        every_slot = zeros + list(range(self.beam))
         labels = self._read(trellis, state, checkpoint.beam.score, ends, every_slot)
         return state._replace(beam=checkpoint.beam, labels=labels, results=results)
 
@@ -116,28 +119,34 @@ class BeamSearch(Search):
         dropped that lack one of the best one's labels, if that is more than `settle_frames` old.
 
         Returns:
-            Those labels, as one hypothesis for each utterance, and the state for the next `advance`, whose results go
-            on from them. Frames count from here in both, so those before are negative. The labels' score is taken
-            out of all later scores.
+            Those labels, as one hypothesis for each utterance, and the state for the next `advance`, whose results
+            continue from them. Frames count from here in both, so those before are negative. The labels' score is
+            taken out of all later scores.
         """
         seen = state.offset + state.frames.lengths
         labels = state.labels._replace(frames=state.labels.frames - seen[:, None, None])
-        best, places = SearchResults(*(part[:, :1] for part in labels)), tf.range(tf.shape(labels.tokens)[2])
+        best = SearchResults(*(field[:, :1] for field in labels))
+        places = tf.range(tf.shape(labels.tokens)[2])
+
+        # [B, K] the length of the prefix that each hypothesis has in common with the best.
         same = tf.equal(labels.tokens, best.tokens) & tf.equal(labels.frames, best.frames)
         same &= tf.equal(labels.durations, best.durations) & (places < best.lengths[..., None])
-        shared = tf.minimum(tf.reduce_min(tf.where(same, tf.int32.max, places), 2), best.lengths)
+        first_difference = tf.reduce_min(tf.where(same, tf.int32.max, places), 2)
+        shared = tf.minimum(first_difference, best.lengths)
+
         is_old = (best.frames < -self.settle_frames) & (places < best.lengths[..., None])
         kept = (labels.scores > -math.inf) & (shared >= tf.reduce_sum(tf.cast(is_old, tf.int32), 2))
-        final = tf.reduce_min(tf.where(kept, shared, best.lengths), 1, keepdims=True)
+        final = tf.reduce_min(tf.where(kept, shared, best.lengths), 1, keepdims=True)  # [B, 1] how many are final
+
         scores = tf.where(kept, labels.scores - best.scores, -math.inf)
-        rest = _labels_between(labels._replace(scores=scores), final, tf.where(kept, labels.lengths, final))
-        state = _BeamState(
-            state.beam._replace(score=scores), rest, state.frames, state.offset - seen, self._first(rest)
-        )
+        stops = tf.where(kept, labels.lengths, final)
+        rest = _labels_between(labels._replace(scores=scores), final, stops)
+        beam = state.beam._replace(score=scores)
+        state = _BeamState(beam, rest, state.frames, state.offset - seen, self._top(rest))
         return _labels_between(best, tf.zeros_like(final), final), state
 
-    def _first(self, labels: SearchResults) -> SearchResults:
-        return SearchResults(*(part[:, : self._places] for part in labels))
+    def _top(self, labels: SearchResults) -> SearchResults:
+        return SearchResults(*(field[:, : self._num_results] for field in labels))
 
     def _search(self, model: Transducer, frames: Padded, start: Beam) -> tuple[_Checkpoint, Trellis]:
         """Steps until every hypothesis is finished. The loop's test is all that the host reads in a turn."""
@@ -145,12 +154,14 @@ class BeamSearch(Search):
 
         def body(beam: Beam, checkpoint: _Checkpoint, trellis: Trellis) -> tuple:
             new, step = stepper(beam)
-            lasting = ~stepper.nears_end(checkpoint.beam)
-            later = _Checkpoint(new.where(lasting, checkpoint.beam), checkpoint.steps + tf.cast(lasting, tf.int64))
-            return *shaped_like((new, later), (beam, checkpoint)), trellis.append(step)
+            is_final = ~stepper.nears_end(checkpoint.beam)
+            later = _Checkpoint(new.where(is_final, checkpoint.beam), checkpoint.steps + tf.cast(is_final, tf.int64))
+            beam, checkpoint = shaped_like((new, later), (beam, checkpoint))
+            return beam, checkpoint, trellis.append(step)
 
         without_frames = start.score  # The final scores of an utterance that has none.
-        for bonus in expand_all(self.scorers, start.text.scorers)[0]:
+        bonuses, _ = expand_all(self.scorers, start.text.scorers)
+        for bonus in bonuses:
             without_frames += tf.reshape(bonus[:, BLANK], [-1, self.beam])
         most_steps = tf.shape(frames.values)[1] * (1 + self.max_symbols) + 1
         trellis = Trellis.begin(tf.where(stepper.ends > 0, -math.inf, without_frames), most_steps)
@@ -166,23 +177,27 @@ class BeamSearch(Search):
         self, trellis: Trellis, start: _BeamState, scores: tf.Tensor, ends: tf.Tensor, slots: tf.Tensor
     ) -> SearchResults:
         """The whole hypotheses that lay in the [B, N] `slots` at the steps `ends` of a search from `start`."""
-        new, origins = trellis.labels(scores, ends, slots, tf.shape(start.frames.values)[1] * self.max_symbols)
+        most_labels = tf.shape(start.frames.values)[1] * self.max_symbols
+        new, origins = trellis.labels(scores, ends, slots, most_labels)
         if start.labels.tokens.shape[2] == 0:  # Known while tracing, so offline search pays nothing.
             return new
-        earlier = SearchResults(*(tf.gather(part, origins, batch_dims=1) for part in start.labels))
+        earlier = SearchResults(*(tf.gather(field, origins, batch_dims=1) for field in start.labels))
         earlier = earlier._replace(lengths=tf.where(scores > -math.inf, earlier.lengths, 0))
         return concatenate_labels(earlier, new._replace(frames=new.frames + start.offset[:, None, None]))
 
 
 def _with_frames(state: _BeamState, new: Padded) -> _BeamState:
     """Appends the [B, T, J] projected frames `new` to the state's, and drops those that every hypothesis has passed."""
-    beam, old = state.beam, state.frames
+    beam = state.beam
+    old = state.frames
     if old.values.shape[1] == 0:  # Known while tracing, so offline search pays nothing.
         return state._replace(frames=new)
-    passed = tf.reduce_min(tf.where(beam.score > -math.inf, tf.cast(beam.frame, tf.int32), old.lengths[:, None]), 1)
+    positions = tf.where(beam.score > -math.inf, tf.cast(beam.frame, tf.int32), old.lengths[:, None])
+    passed = tf.reduce_min(positions, 1)
     width = tf.shape(old.values)[1]
     rest = tf.gather(old.values, tf.minimum(passed[:, None] + tf.range(width), width - 1), batch_dims=1)
-    frames = Padded(concatenate_valid(rest, old.lengths - passed, *new), old.lengths - passed + new.lengths)
+    values = concatenate_valid(rest, old.lengths - passed, new.values, new.lengths)
+    frames = Padded(values, old.lengths - passed + new.lengths)
     beam = beam._replace(frame=tf.maximum(beam.frame - tf.cast(passed[:, None], tf.int64), 0))
     return state._replace(beam=beam, frames=frames, offset=state.offset + passed)
 

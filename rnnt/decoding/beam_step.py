@@ -1,4 +1,7 @@
-"""The record of a beam search, from which its hypotheses are read back. So no step has to copy any tokens."""
+"""One step of beam search (`Stepper`), and the record of all steps (`Trellis`), from which hypotheses are read back.
+
+Dimension letters: B utterances, K slots of a beam, N hypotheses read back, D durations, V tokens, J joint width.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,9 +15,14 @@ from rnnt.models.transducer import Transducer
 from rnnt.ops.graph import choose_rows
 from rnnt.structs import BLANK, Context, State
 
+# A polynomial hash stands for a token sequence. The modulus is a prime, small enough that int64 never overflows.
+_HASH_BASE = 1_000_003
+_HASH_MODULUS = 2**42 - 11
+_FRAME_RANGE = 2**20  # What is left of an int64 beside a hash.
+
 
 class Step(NamedTuple):
-    """[B, K] each: how the hypothesis in each slot came about. Whole numbers are int64."""
+    """[B, K] each: how the hypothesis in each slot came about. Integers are int64."""
 
     parent: tf.Tensor
     """Its slot one step earlier."""
@@ -29,7 +37,7 @@ class Step(NamedTuple):
 
 
 class Trellis(NamedTuple):
-    """A loop variable that holds the steps so far. Step 0 stands for the start."""
+    """A loop variable that holds the back-pointers so far, so that no step copies tokens. Step 0 is the start."""
 
     last: tf.Tensor
     steps: Step
@@ -54,7 +62,8 @@ class Trellis(NamedTuple):
             [B, N] each: their scores, the steps at which they finished, and their slots then.
         """
         finals = _batch_first(self.steps.final_score)
-        length, size = tf.shape(finals)[1], finals.shape[2]
+        length = tf.shape(finals)[1]
+        size = finals.shape[2]
         finals = tf.where((tf.range(length)[:, None] <= self.last) & (finals > -math.inf), finals, -math.inf)
         scores, where = tf.math.top_k(tf.reshape(finals, [-1, length * size]), count)
         where = tf.cast(where, tf.int64)
@@ -70,14 +79,15 @@ class Trellis(NamedTuple):
             slots in which they started.
         """
         ends *= tf.cast(scores > -math.inf, tf.int64)
-        path, origins = self._trace(ends, slots)
+        path, origins = self._backtrack(ends, slots)
 
         def along_path(array: tf.TensorArray) -> tf.Tensor:
             return tf.transpose(tf.gather(_batch_first(array), path, batch_dims=2), [0, 2, 1])
 
         steps = tf.cast(tf.range(tf.shape(path)[1]), tf.int64)
         is_label = tf.not_equal(along_path(self.steps.token), BLANK) & (steps <= ends[..., None])
-        order = tf.math.top_k(tf.where(is_label, -tf.cast(steps, tf.float32), -math.inf), most_labels).indices
+        earliness = tf.where(is_label, -tf.cast(steps, tf.float32), -math.inf)
+        order = tf.math.top_k(earliness, most_labels).indices  # The steps that have labels, in order.
         tokens, frames, log_probs, durations = (
             tf.gather(tf.where(is_label, values, tf.zeros((), values.dtype)), order, batch_dims=2)
             for values in map(along_path, self.steps[1:5])
@@ -86,7 +96,7 @@ class Trellis(NamedTuple):
         tokens, lengths, frames, durations = (tf.cast(x, tf.int32) for x in (tokens, lengths, frames, durations))
         return SearchResults(tokens, lengths, frames, log_probs, durations, scores), origins
 
-    def _trace(self, ends: tf.Tensor, slots: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def _backtrack(self, ends: tf.Tensor, slots: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The [B, steps, N] slots on the way to `slots` at the steps `ends`, and the [B, N] slots before step 1."""
 
         def body(step: tf.Tensor, slots: tf.Tensor, path: tf.TensorArray) -> tuple:
@@ -97,15 +107,6 @@ class Trellis(NamedTuple):
         path = tf.TensorArray(tf.int64, self.steps.parent.size()).write(0, slots)
         _, origins, path = tf.while_loop(lambda step, *_: step > 0, body, (self.last, slots, path))
         return _batch_first(path), origins
-
-
-def _batch_first(array: tf.TensorArray) -> tf.Tensor:
-    return tf.transpose(array.stack(), [1, 0, 2])
-
-
-# A polynomial hash stands for a token sequence. The modulus is a prime, small enough that int64 never overflows.
-_HASH_BASE, _HASH_MODULUS = 1_000_003, 2**42 - 11
-_FRAME_RANGE = 2**20  # What is left of an int64 beside a hash.
 
 
 class Text(NamedTuple):
@@ -136,7 +137,8 @@ class Beam(NamedTuple):
     @classmethod
     def start(cls, model: Transducer, scorers: Sequence[Scorer], batch_size: tf.Tensor | int, size: int) -> "Beam":
         """Returns beams of `size` slots, with the empty text in the first."""
-        zeros, rows = tf.zeros([batch_size, size], tf.int64), tf.zeros([batch_size * size], tf.int64)
+        zeros = tf.zeros([batch_size, size], tf.int64)
+        rows = tf.zeros([batch_size * size], tf.int64)
         predicted = _predict(model, rows + BLANK, model.predictor.initial_state(batch_size * size))
         text = Text(rows + 1, rows - 1, rows + BLANK, rows, *predicted, start_states(scorers, batch_size * size))
         return cls(tf.cast(zeros, tf.float32) + _only(0, size), zeros, zeros, text)
@@ -183,8 +185,12 @@ class Stepper:
         token_bonus: float,
         scorers: Sequence[Scorer],
     ) -> None:
-        self._model, self._frames, self._size = model, frames, size
-        self._max_symbols, self._token_bonus, self._scorers = max_symbols, token_bonus, scorers
+        self._model = model
+        self._frames = frames
+        self._size = size
+        self._max_symbols = max_symbols
+        self._token_bonus = token_bonus
+        self._scorers = scorers
         self._durations = np.array(model.joiner.durations or [0], np.int64)
         self._lengths = frames.lengths[:, None]
         self._first_rows = tf.cast(tf.range(tf.shape(frames.lengths)[0])[:, None] * size, tf.int64)
@@ -201,51 +207,59 @@ class Stepper:
 
     def __call__(self, beam: Beam) -> tuple[Beam, Step]:
         """Returns the best K hypotheses after one more arc, and how they came about."""
-        joiner, running, here = self._model.joiner, self.running(beam), self._frames.at(beam.frame)
+        joiner = self._model.joiner
+        running = self.running(beam)
+        here = self._frames.at(beam.frame)
         logits = joiner(here, tf.reshape(beam.text.history, tf.shape(here)))
         log_probs = joiner.log_probs(logits)
         bonuses, scorers = expand_all(self._scorers, beam.text.scorers)
         bonuses = tuple(tf.reshape(bonus, tf.shape(log_probs)) for bonus in bonuses)
-        closing = sum((bonus[..., BLANK] for bonus in bonuses), 0.0)
+        end_bonus = sum((bonus[..., BLANK] for bonus in bonuses), 0.0)
         if joiner.durations:
-            moving = self._hindmost(beam, running)
-            moves = self._jumps(beam, moving, log_probs[..., BLANK], closing, joiner.duration_log_probs(logits))
+            moving = self._furthest_behind(beam, running)
+            blank = log_probs[..., BLANK]
+            moves = self._jumps(beam, moving, blank, end_bonus, joiner.duration_log_probs(logits))
         else:
-            moving, moves = running, self._single_moves(beam, running, log_probs[..., BLANK], closing)
+            moving = running
+            moves = self._single_moves(beam, running, log_probs[..., BLANK], end_bonus)
         allowed = tf.where(beam.on_frame < self._max_symbols, beam.score + self._token_bonus, -math.inf)
         labels = sum(bonuses, log_probs) + (allowed + moves.emitting)[..., None] + _all_but(BLANK, joiner.vocabulary)
 
         arcs, scores = self._candidates(beam, moving, beam.score + moves.blank, labels)
         score, arc, frame, duration = self._merge(beam, moves, arcs, scores)
 
-        parent, token = arc // joiner.vocabulary, arc % joiner.vocabulary
-        left, on_frame, ran = (tf.gather(x, parent, batch_dims=1) for x in (beam.frame, beam.on_frame, running))
-        on_frame = (on_frame + tf.cast(tf.not_equal(token, BLANK), tf.int64)) * tf.cast(tf.equal(frame, left), tf.int64)
+        parent = arc // joiner.vocabulary
+        token = arc % joiner.vocabulary
+        parent_frame = tf.gather(beam.frame, parent, batch_dims=1)
+        on_frame = tf.gather(beam.on_frame, parent, batch_dims=1)
+        was_running = tf.gather(running, parent, batch_dims=1)
+        on_frame += tf.cast(tf.not_equal(token, BLANK), tf.int64)
+        on_frame *= tf.cast(tf.equal(frame, parent_frame), tf.int64)  # A new frame resets the count.
         text = self._extend(beam.text, parent, token, scorers)
-        final_score = tf.where(ran & (frame >= self.ends), score, -math.inf)
-        return Beam(score, frame, on_frame, text), Step(
-            parent, token, left, _pick(log_probs, arc), duration, final_score
-        )
+        final_score = tf.where(was_running & (frame >= self.ends), score, -math.inf)
+        step = Step(parent, token, parent_frame, _pick(log_probs, arc), duration, final_score)
+        return Beam(score, frame, on_frame, text), step
 
-    def _single_moves(self, beam: Beam, running: tf.Tensor, blank: tf.Tensor, closing: tf.Tensor | float) -> _Moves:
-        """A blank advances one frame, and a label none. The last blank ends the text, and so adds `closing`."""
+    def _single_moves(self, beam: Beam, running: tf.Tensor, blank: tf.Tensor, end_bonus: tf.Tensor | float) -> _Moves:
+        """A blank advances one frame, and a label none. The last blank ends the text, and so adds `end_bonus`."""
         after = beam.frame + tf.cast(running, tf.int64)
         if self._scorers:
-            blank += tf.where(after < self.ends, 0.0, closing)
+            blank += tf.where(after < self.ends, 0.0, end_bonus)
         frames = tf.concat([after, beam.frame], 1)[..., None]
         return _Moves(tf.where(running, blank, 0.0), tf.where(running, 0.0, -math.inf), frames)
 
-    def _hindmost(self, beam: Beam, running: tf.Tensor) -> tf.Tensor:
+    def _furthest_behind(self, beam: Beam, running: tf.Tensor) -> tf.Tensor:
         """[B, K] which of the running hypotheses have the fewest frames plus labels."""
         # A GPU has a kernel for the largest int64, but none for the smallest.
         lag = tf.where(running, -beam.frame - self._by_slot(beam.text.length), tf.int64.min)
         return running & tf.equal(lag, tf.reduce_max(lag, 1, keepdims=True))
 
     def _jumps(
-        self, beam: Beam, moving: tf.Tensor, blank: tf.Tensor, closing: tf.Tensor | float, durations: tf.Tensor
+        self, beam: Beam, moving: tf.Tensor, blank: tf.Tensor, end_bonus: tf.Tensor | float, durations: tf.Tensor
     ) -> _Moves:
         """Each token advances by any of its [B, K, D] `durations`, but the blank never by 0."""
-        inside, count = moving & (beam.frame < self._lengths), len(self._durations)
+        inside = moving & (beam.frame < self._lengths)
+        count = len(self._durations)
         targets = tf.minimum(beam.frame[..., None] + self._durations, self._lengths[..., None])
         after_blank = tf.where(inside[..., None], targets, (beam.frame + tf.cast(moving, tf.int64))[..., None])
         blank_scores = tf.where(inside[..., None], durations + _all_but(0, count), _only(0, count))
@@ -253,7 +267,7 @@ class Stepper:
         to_end = tf.reduce_sum(tf.where(targets < self._lengths[..., None], 0.0, tf.exp(durations)), -1)
         best = tf.maximum(tf.reduce_max(durations, -1), tf.math.log(to_end))
         return _Moves(
-            tf.where(inside, blank, tf.where(moving, closing, 0.0)),
+            tf.where(inside, blank, tf.where(moving, end_bonus, 0.0)),
             tf.where(inside, best, -math.inf),
             tf.concat([after_blank, targets], 1),
             tf.concat([blank_scores, durations - best[..., None]], 1),
@@ -262,7 +276,7 @@ class Stepper:
     def _candidates(
         self, beam: Beam, moving: tf.Tensor, blanks: tf.Tensor, labels: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Picks all tokens that can have a part in the K best nodes.
+        """Picks all tokens that can contribute to the K best nodes.
 
         Those are each slot's blank, the K best labels, and the labels that lead to the text of another slot.
 
@@ -273,13 +287,16 @@ class Stepper:
         Returns:
             [B, 3 * K] each: arcs, numbered slot * V + token, and their scores, which are -inf for a repeated arc.
         """
-        size, vocabulary = self._size, labels.shape[2]
+        size = self._size
+        vocabulary = labels.shape[2]
         whole, prefix, last = map(self._by_slot, (beam.text.hash, beam.text.prefix_hash, beam.text.last))
         follows = tf.equal(prefix[:, :, None], whole[:, None]) & moving[:, None]
         joining = tf.argmax(tf.cast(follows, tf.float32), 2) * vocabulary + last
         labels = tf.reshape(labels, [-1, size * vocabulary])
-        arcs = tf.concat([joining, tf.cast(tf.math.top_k(labels, size).indices, tf.int64)], 1)
-        repeated = tf.reduce_any(tf.equal(arcs[:, :, None], arcs[:, None]) & np.tri(2 * size, k=-1, dtype=bool), 2)
+        best_arcs = tf.cast(tf.math.top_k(labels, size).indices, tf.int64)
+        arcs = tf.concat([joining, best_arcs], 1)
+        is_earlier = np.tri(2 * size, k=-1, dtype=bool)
+        repeated = tf.reduce_any(tf.equal(arcs[:, :, None], arcs[:, None]) & is_earlier, 2)
         scores = tf.where(repeated, -math.inf, tf.gather(labels, arcs, batch_dims=1))
         blank_arcs = tf.zeros_like(last) + (np.arange(size, dtype=np.int64) * vocabulary + BLANK)
         return tf.concat([blank_arcs, arcs], 1), tf.concat([blanks, scores], 1)
@@ -290,8 +307,11 @@ class Stepper:
         Returns:
             [B, K] each: a node's score; and the arc, the frame and the duration of the likeliest way to it.
         """
-        size, count, vocabulary = self._size, len(self._durations), self._model.joiner.vocabulary
-        parent, is_label = arcs // vocabulary, np.arange(3 * size) >= size
+        size = self._size
+        count = len(self._durations)
+        vocabulary = self._model.joiner.vocabulary
+        parent = arcs // vocabulary
+        is_label = np.arange(3 * size) >= size
         hashes = tf.gather(self._by_slot(beam.text.hash), parent, batch_dims=1)
         hashes = tf.where(is_label, _longer_hash(hashes, arcs % vocabulary), hashes)
         move = parent + size * is_label.astype(np.int64)
@@ -301,6 +321,7 @@ class Stepper:
         nodes = hashes[..., None] * _FRAME_RANGE + frames
         nodes, scores = (tf.reshape(x, [-1, 3 * size * count]) for x in (nodes, scores))
 
+        # Of the candidates that reach one node, the likeliest leads, and takes the log-sum-exp of all their scores.
         rivals = tf.where(tf.equal(nodes[:, :, None], nodes[:, None]), scores[:, None], -math.inf)
         leads = tf.equal(tf.argmax(rivals, 2), np.arange(3 * size * count, dtype=np.int64)) & (scores > -math.inf)
         sums = scores + tf.math.log(tf.reduce_sum(tf.exp(rivals - scores[..., None]), 2))
@@ -316,7 +337,8 @@ class Stepper:
         Args:
             scorers: [B * K, V] each scorer's state after each token.
         """
-        rows, token = _flat(parent + self._first_rows), _flat(token)
+        rows = _flat(parent + self._first_rows)
+        token = _flat(token)
         old = tf.nest.map_structure(lambda x: tf.gather(x, rows), text)
         predicted = _predict(self._model, token, old.predictor)
         longer = _longer_hash(old.hash, token)
@@ -326,6 +348,10 @@ class Stepper:
 
     def _by_slot(self, values: tf.Tensor) -> tf.Tensor:
         return tf.reshape(values, [-1, self._size])
+
+
+def _batch_first(array: tf.TensorArray) -> tf.Tensor:
+    return tf.transpose(array.stack(), [1, 0, 2])
 
 
 def _longer_hash(hashes: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:

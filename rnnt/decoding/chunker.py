@@ -144,7 +144,8 @@ def batch_spec(initial: State, growing: bool = True) -> State:
     """
 
     def spec(x: tf.Tensor) -> tf.TensorSpec:
-        return tf.TensorSpec([None, *(None if growing and not size else size for size in x.shape[1:])], x.dtype)
+        sizes = [None if growing and not size else size for size in x.shape[1:]]
+        return tf.TensorSpec([None, *sizes], x.dtype)
 
     return tf.nest.map_structure(spec, initial)
 
@@ -166,6 +167,10 @@ def _concatenated(*arrays: np.ndarray, least: int = 0) -> np.ndarray:
     """Along the first axis. Zeros fill the others up to the same size, which is at least `least`."""
     shapes = {array.shape[1:] for array in arrays}
     shape = tuple(max(*sizes, least) for sizes in zip(*shapes, strict=True))
-    if shapes != {shape}:
-        arrays = tuple(np.pad(x, [(0, 0), *((0, n) for n in np.subtract(shape, x.shape[1:]))]) for x in arrays)
-    return np.concatenate(arrays)
+    if shapes == {shape}:
+        return np.concatenate(arrays)
+    padded = []
+    for array in arrays:
+        missing = np.subtract(shape, array.shape[1:])
+        padded.append(np.pad(array, [(0, 0), *((0, count) for count in missing)]))
+    return np.concatenate(padded)

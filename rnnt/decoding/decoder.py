@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -100,7 +99,7 @@ class Decoder:
     def _wanted(self, results: SearchResults) -> SearchResults:
         if self.nbest or results.scores.shape[1] == 1:
             return results
-        return SearchResults(*(part[:, :1] for part in results))
+        return SearchResults(*(field[:, :1] for field in results))
 
 
 class Hypothesis(NamedTuple):
@@ -127,10 +126,11 @@ def unbatch(results: SearchResults) -> list[list[Hypothesis]]:
 
     def hypothesis(row: int, rank: int) -> Hypothesis:
         labels = row, rank, slice(lengths[row, rank])
-        lists = (part[labels].tolist() for part in (tokens, frames, log_probs, durations))
+        lists = (field[labels].tolist() for field in (tokens, frames, log_probs, durations))
         return Hypothesis._make([*lists, float(scores[row, rank])])
 
-    def ranks(row_scores: Sequence[float]) -> list[int]:
-        return [rank for rank, score in enumerate(row_scores) if rank == 0 or score > -math.inf]
-
-    return [[hypothesis(row, rank) for rank in ranks(row_scores)] for row, row_scores in enumerate(scores)]
+    utterances = []
+    for row, row_scores in enumerate(scores):
+        ranks = [rank for rank, score in enumerate(row_scores) if rank == 0 or score > -math.inf]
+        utterances.append([hypothesis(row, rank) for rank in ranks])
+    return utterances

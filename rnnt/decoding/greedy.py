@@ -1,6 +1,6 @@
 """Batched greedy search in the graph.
 
-Within the loop every whole number is int64, because TensorFlow computes with int32 in the host's memory, and a GPU
+Within the loop every integer is int64, because TensorFlow computes with int32 in the host's memory, and a GPU
 would have to stop for each such op.
 """
 
@@ -30,8 +30,10 @@ from rnnt.models.transducer import Transducer
 from rnnt.ops.graph import choose_rows, shaped_like
 from rnnt.structs import BLANK, Context, Padded, State
 
-# What the loops do next. This one number is all that the host reads in a turn.
-_STOP, _LOOK, _PREDICT = 0, 1, 2
+# What the loops do next. This one number is all that the host reads in a turn of the loop.
+_STOP = 0
+_LOOK = 1
+_PREDICT = 2
 
 
 class GreedyState(NamedTuple):
@@ -69,7 +71,7 @@ class _Prediction(NamedTuple):
 
 
 class _Look(NamedTuple):
-    """What the joiner found in a turn. All but `log_probs` are [B]."""
+    """The next label or run of blanks that the joiner found in a turn. All but `log_probs` are [B]."""
 
     emits: tf.Tensor
     frame: tf.Tensor
@@ -96,7 +98,8 @@ class _Labels(NamedTuple):
 
     def append(self, token: tf.Tensor, look: _Look) -> "_Labels":
         """An utterance without a label writes a blank, which its next label replaces."""
-        places, numbers = self.places[:, None], tf.stack([token, look.frame, look.duration], 1)
+        places = self.places[:, None]
+        numbers = tf.stack([token, look.frame, look.duration], 1)
         return _Labels(
             self.places + tf.cast(look.emits, tf.int64),
             tf.tensor_scatter_nd_update(self.numbers, places, numbers),
@@ -166,17 +169,19 @@ class GreedySearch(Search):
             return tuple(tf.while_loop(lambda task, *_: tf.equal(task, _LOOK), turn, start, name="search"))
 
         state = state._replace(token=tf.cast(state.token, tf.int64), frame=tf.cast(state.frame, tf.int64))
-        task = tf.cast(tf.reduce_max(tf.cast(state.frame < frames.lengths, tf.int64) * _PREDICT), tf.int32)
+        unfinished = tf.cast(state.frame < frames.lengths, tf.int64)
+        task = tf.cast(tf.reduce_max(unfinished * _PREDICT), tf.int32)
         start = task, state, tf.zeros_like(state.frame), _Labels.empty(batch_size, width)
         _, state, _, labels = tf.while_loop(lambda task, *_: task > _STOP, until_a_label, start)
 
         numbers = tf.reshape(tf.cast(labels.numbers, tf.int32), [batch_size, width, 3])[:, :-1]
         tokens, emitted_on, durations = tf.unstack(numbers, axis=2)
         lengths = tf.cast(labels.places, tf.int32) - tf.range(batch_size) * width
-        found = Hypotheses(tokens, lengths, emitted_on, tf.reshape(labels.log_probs, [batch_size, width])[:, :-1])
-        state = state._replace(
-            token=tf.cast(state.token, tf.int32), frame=tf.cast(state.frame - frames.lengths, tf.int32)
-        )
+        log_probs = tf.reshape(labels.log_probs, [batch_size, width])[:, :-1]
+        found = Hypotheses(tokens, lengths, emitted_on, log_probs)
+        token = tf.cast(state.token, tf.int32)
+        frame_in_next_chunk = tf.cast(state.frame - frames.lengths, tf.int32)
+        state = state._replace(token=token, frame=frame_in_next_chunk)
         return SearchResults.of(found, durations if model.joiner.durations else None), state
 
     def _turn(
@@ -190,18 +195,28 @@ class GreedySearch(Search):
         labels: _Labels,
     ) -> tuple[tf.Tensor, GreedyState, tf.Tensor, _Labels]:
         """Runs the joiner once, and returns the last four arguments anew. `on_frame` is [B] labels on `last.frame`."""
-        look = (_jump if joiner.durations else self._scan)(joiner, frames, known.history, last.frame)
-        token, emitted = _best_label(look, known.bonuses), tf.cast(look.emits, tf.int64)
-        on_frame = on_frame * tf.cast(tf.equal(look.frame, last.frame), tf.int64) + emitted
-        advance = emitted * tf.maximum(look.duration, tf.cast(on_frame >= self.max_symbols, tf.int64))
+        find_label = _jump if joiner.durations else self._scan
+        look = find_label(joiner, frames, known.history, last.frame)
+        token = _best_label(look, known.bonuses)
+        emitted = tf.cast(look.emits, tf.int64)
+
+        # A label advances by its duration, and by at least one frame once that frame has `max_symbols` labels.
+        same_frame = tf.cast(tf.equal(look.frame, last.frame), tf.int64)
+        on_frame = on_frame * same_frame + emitted
+        is_full = tf.cast(on_frame >= self.max_symbols, tf.int64)
+        advance = emitted * tf.maximum(look.duration, is_full)
         on_frame *= tf.cast(tf.equal(advance, 0), tf.int64)
-        longer = token, known.predictor, tuple(tf.gather(after, token, batch_dims=1) for after in known.scorers)
+
+        scorers_after = tuple(tf.gather(after, token, batch_dims=1) for after in known.scorers)
+        longer = token, known.predictor, scorers_after
         newest, predictor, scorers = choose_rows(look.emits, longer, (last.token, last.predictor, last.scorers))
         now = GreedyState(newest, predictor, look.frame + advance, scorers)
-        task = tf.reduce_max(tf.cast(now.frame < frames.lengths, tf.int64) * (_LOOK + emitted))
-        return tf.cast(task, tf.int32), *shaped_like(
-            (now, on_frame, labels.append(token, look)), (last, last.frame, labels)
-        )
+
+        # _PREDICT if an unfinished utterance emitted a label, or else _LOOK if any is unfinished, or else _STOP.
+        unfinished = tf.cast(now.frame < frames.lengths, tf.int64)
+        task = tf.cast(tf.reduce_max(unfinished * (_LOOK + emitted)), tf.int32)
+        now, on_frame, labels = shaped_like((now, on_frame, labels.append(token, look)), (last, last.frame, labels))
+        return task, now, on_frame, labels
 
     def _predict(self, model: Transducer, state: GreedyState) -> _Prediction:
         predicted, updated = model.predictor(tf.cast(state.token[:, None], tf.int32), state.predictor, Context())
@@ -226,11 +241,14 @@ class GreedySearch(Search):
 def _jump(joiner: Joiner, frames: Frames, history: tf.Tensor, start: tf.Tensor) -> _Look:
     """Looks at the [B] frames `start` alone, with a joiner that predicts durations."""
     logits = joiner(frames.at(start[:, None]), history)[:, 0]
-    log_probs, by_duration = joiner.log_probs(logits), joiner.duration_log_probs(logits)
-    is_label, inside = tf.reduce_max(log_probs, -1) > log_probs[:, BLANK], start < frames.lengths
+    log_probs = joiner.log_probs(logits)
+    duration_log_probs = joiner.duration_log_probs(logits)
+    is_label = tf.reduce_max(log_probs, -1) > log_probs[:, BLANK]
+    inside = start < frames.lengths
     if not joiner.zero_duration_blank:
-        by_duration = tf.where(is_label[:, None] | (np.array(joiner.durations) > 0), by_duration, tf.float32.min)
-    duration = tf.gather(np.array(joiner.durations, np.int64), tf.argmax(by_duration, -1))
+        allowed = is_label[:, None] | (np.array(joiner.durations) > 0)
+        duration_log_probs = tf.where(allowed, duration_log_probs, tf.float32.min)
+    duration = tf.gather(np.array(joiner.durations, np.int64), tf.argmax(duration_log_probs, -1))
     skip = tf.cast(inside & ~is_label, tf.int64) * tf.maximum(duration, 1)
     return _Look(inside & is_label, start + skip, log_probs, duration)
 

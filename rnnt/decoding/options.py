@@ -59,14 +59,16 @@ class SearchOptions:
         if self.hotword_weight is not None and self.hotwords is None:
             raise UserError("--hotword_weight does nothing without --hotwords. Pass both or neither.")
         for name in ("lm_weight", "hotword_weight"):
-            if (weight := getattr(self, name)) is not None and not 0 <= weight < math.inf:
+            weight = getattr(self, name)
+            if weight is not None and not 0 <= weight < math.inf:
                 raise UserError(f"--{name} is {weight}; it must be a finite number of at least 0.")
         if self.token_bonus is not None and not math.isfinite(self.token_bonus):
             raise UserError(f"--token_bonus is {self.token_bonus}; it must be a finite number.")
         if self.chunk_ms is not None and not 0 < self.chunk_ms < math.inf:
             raise UserError(f"--chunk_ms is {self.chunk_ms}; it must be above 0. Leave it out to see all the audio.")
         for name in ("left_context_ms", "right_context_ms"):
-            if (context := getattr(self, name)) is not None and not 0 <= context < math.inf:
+            context = getattr(self, name)
+            if context is not None and not 0 <= context < math.inf:
                 raise UserError(f"--{name} is {context}; it must be a finite number of at least 0.")
 
     @classmethod
@@ -129,6 +131,8 @@ class SearchOptions:
             if type(default) is GreedySearch or (isinstance(default, GreedySearch) and not needs_beam):
                 return default
             return GreedySearch(max_symbols, scorers=scorers)
-        usual = _TDT_HOTWORD_BEAM if has_durations and self.hotwords is not None and base is not default else base.beam
+        usual = base.beam
+        if has_durations and self.hotwords is not None and base is not default:
+            usual = _TDT_HOTWORD_BEAM
         beam = self.beam or max(usual, self.nbest or 1)
         return dataclasses.replace(base, beam=beam, nbest=self.nbest, token_bonus=token_bonus)

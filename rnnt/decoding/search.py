@@ -90,13 +90,14 @@ class SearchResults(NamedTuple):
             hypotheses: One for each utterance.
             durations: [B, U] int32, if the model predicts them.
         """
-        parts = *hypotheses, tf.zeros_like(hypotheses[0]) if durations is None else durations
-        tokens, lengths, frames, log_probs, durations = (tf.expand_dims(part, 1) for part in parts)
+        if durations is None:
+            durations = tf.zeros_like(hypotheses[0])
+        tokens, lengths, frames, log_probs, durations = (tf.expand_dims(field, 1) for field in (*hypotheses, durations))
         return cls(tokens, lengths, frames, log_probs, durations, tf.zeros_like(lengths, tf.float32))
 
     def best(self) -> Hypotheses:
         """Returns the first hypothesis of each utterance."""
-        return Hypotheses(*(part[:, 0] for part in self[:4]))
+        return Hypotheses(*(field[:, 0] for field in self[:4]))
 
 
 class Search:
@@ -157,7 +158,9 @@ class Search:
 def search_offline(search: Search, model: Transducer, encoded: Padded) -> SearchResults:
     """Runs a search over whole utterances."""
     batch_size = encoded.values.shape[0] or tf.shape(encoded.values)[0]  # An export needs it static.
-    return search.results(search.advance(model, encoded, search.initial_state(model, batch_size)))
+    state = search.initial_state(model, batch_size)
+    state = search.advance(model, encoded, state)
+    return search.results(state)
 
 
 def concatenate_labels(first: SearchResults, second: SearchResults) -> SearchResults:
@@ -179,16 +182,21 @@ def concatenate_valid(
 
     The sequences run along the axis that follows the axes of the lengths.
     """
-    axis, lengths = len(first_lengths.shape), first_lengths + second_lengths
+    axis = len(first_lengths.shape)
+    lengths = first_lengths + second_lengths
     both = tf.concat([first, second], axis)
-    both = tf.pad(both, [[0, int(each == axis)] for each in range(len(both.shape))])
-    steps, boundary = tf.range(tf.maximum(tf.reduce_max(lengths), 1)), first_lengths[..., None]
+    paddings = [[0, 0] for _ in both.shape]
+    paddings[axis] = [0, 1]  # One zero at the end, from which the result's padding is gathered.
+    both = tf.pad(both, paddings)
+    steps = tf.range(tf.maximum(tf.reduce_max(lengths), 1))
+    boundary = first_lengths[..., None]
     sources = tf.where(steps < boundary, steps, steps - boundary + tf.shape(first)[axis])
-    return tf.gather(both, tf.where(steps < lengths[..., None], sources, tf.shape(both)[axis] - 1), batch_dims=axis)
+    sources = tf.where(steps < lengths[..., None], sources, tf.shape(both)[axis] - 1)
+    return tf.gather(both, sources, batch_dims=axis)
 
 
 class Frames(NamedTuple):
-    """The frames of B utterances in one matrix. Whole numbers are int64, which stays in a GPU's memory."""
+    """The frames of B utterances in one matrix. Integers are int64, which stays in a GPU's memory."""
 
     values: tf.Tensor
     """[B * (T + 1), J] with a frame of zeros after each utterance's, so that even an empty batch can be read"""
@@ -200,7 +208,8 @@ class Frames(NamedTuple):
     @classmethod
     def of(cls, values: tf.Tensor, lengths: tf.Tensor) -> "Frames":
         """Takes [B, T, J] frames and their [B] lengths."""
-        starts = tf.range(values.shape[0] or tf.shape(values)[0])[:, None] * (tf.shape(values)[1] + 1)
+        batch_size = values.shape[0] or tf.shape(values)[0]
+        starts = tf.range(batch_size)[:, None] * (tf.shape(values)[1] + 1)
         flat = tf.reshape(tf.pad(values, [[0, 0], [0, 1], [0, 0]]), [-1, values.shape[2]])
         return cls(flat, tf.cast(lengths, tf.int64), tf.cast(starts, tf.int64))
 

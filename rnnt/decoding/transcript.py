@@ -14,6 +14,8 @@ from rnnt.data.tokenizers import WORD_START, Tokenizer
 from rnnt.decoding.decoder import Hypothesis
 from rnnt.scoring.wer import Alternative
 
+_MAX_BYTES = 4  # Of a character that a vocabulary spells in bytes.
+
 
 @dataclasses.dataclass(frozen=True)
 class Word:
@@ -74,9 +76,6 @@ def best_continuations(before: Sequence[Alternative], after: Sequence[Alternativ
     return [Alternative(text, scores[text]) for text in heapq.nlargest(count, scores, key=scores.__getitem__)]
 
 
-_MAX_BYTES = 4  # Of a character that a vocabulary spells in bytes.
-
-
 class Timeline(NamedTuple):
     """Where a clip's encoder frames lie in its recording, in seconds."""
 
@@ -103,7 +102,7 @@ def assemble_words(
     """Groups the labels of a hypothesis into words, and gives each its times and confidence.
 
     Args:
-        continues: Whether the labels go on from earlier ones, as in a stream.
+        continues: Whether the labels continue from earlier ones, as in a stream.
     """
     spans = word_spans(tokenizer, hypothesis.tokens)
     if spans and continues and not tokenizer.pieces[hypothesis.tokens[0]].startswith(WORD_START):
@@ -114,9 +113,12 @@ def assemble_words(
 def word_spans(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[WordSpan]:
     """Finds the words in a sequence of labels."""
     starts = [i for i, token in enumerate(tokens) if i == 0 or tokenizer.pieces[token].startswith(WORD_START)]
-    slices = itertools.starmap(slice, itertools.pairwise([*starts, len(tokens)]))
-    spaced = (WordSpan(text, part) for part in slices for text in tokenizer.decode(tokens[part]).split())
-    return attach_punctuation(word for span in spaced for word in split_unspaced(tokenizer, tokens, span))
+    words: list[WordSpan] = []
+    for start, stop in itertools.pairwise([*starts, len(tokens)]):
+        labels = slice(start, stop)
+        for text in tokenizer.decode(tokens[labels]).split():
+            words += split_unspaced(tokenizer, tokens, WordSpan(text, labels))
+    return attach_punctuation(words)
 
 
 def split_unspaced(tokenizer: Tokenizer, tokens: Sequence[int], span: WordSpan) -> list[WordSpan]:
@@ -129,25 +131,22 @@ def split_unspaced(tokenizer: Tokenizer, tokens: Sequence[int], span: WordSpan) 
         label_at.setdefault(offset, stop)
     # The text differs from what its tokens decode to where a known transcript has a character that they lack.
     blocks = Levenshtein.opcodes(span.text, "".join(texts)).as_matching_blocks()
-    decoded_offset = {block.a + i: block.b + i for block in blocks for i in range(block.size + 1)}
-    cuts = [(0, span.labels.start)]
+    decoded_offset = {}
+    for block in blocks:
+        for i in range(block.size + 1):
+            decoded_offset[block.a + i] = block.b + i
+
+    cuts = [(0, span.labels.start)]  # Each is an offset in the text, and the first label after it.
     for offset in itertools.accumulate(map(len, split_words(span.text)[:-1])):
-        if cuts[-1][1] < (label := label_at.get(decoded_offset.get(offset, -1), 0)) < span.labels.stop:
+        label = label_at.get(decoded_offset.get(offset, -1), 0)
+        _, previous_label = cuts[-1]
+        if previous_label < label < span.labels.stop:
             cuts.append((offset, label))
+    cuts.append((len(span.text), span.labels.stop))
     return [
         WordSpan(span.text[start:stop], slice(first, last), span.joined or start > 0)
-        for (start, first), (stop, last) in itertools.pairwise([*cuts, (len(span.text), span.labels.stop)])
+        for (start, first), (stop, last) in itertools.pairwise(cuts)
     ]
-
-
-def _decoded_tokens(tokenizer: Tokenizer, tokens: Sequence[int], labels: slice) -> Iterator[tuple[str, int]]:
-    """The text of each token, or of the few that are one character's bytes, with the position after it."""
-    start = labels.start
-    for stop in range(start + 1, labels.stop + 1):
-        text = tokenizer.decode(tokens[start:stop])
-        if not text.endswith("\ufffd") or stop in (labels.stop, start + _MAX_BYTES):
-            yield text, stop
-            start = stop
 
 
 def attach_punctuation(spans: Iterable[WordSpan]) -> list[WordSpan]:
@@ -176,3 +175,13 @@ def timed_word(tokenizer: Tokenizer, hypothesis: Hypothesis, span: WordSpan, tim
     confidence = round(math.exp(sum(log_probs)), 4)
     separator = "" if span.joined else " "
     return Word(span.text, timeline.at(frames[first]), timeline.at(end), confidence, separator)
+
+
+def _decoded_tokens(tokenizer: Tokenizer, tokens: Sequence[int], labels: slice) -> Iterator[tuple[str, int]]:
+    """The text of each token, or of the few that are one character's bytes, with the position after it."""
+    start = labels.start
+    for stop in range(start + 1, labels.stop + 1):
+        text = tokenizer.decode(tokens[start:stop])
+        if not text.endswith("\ufffd") or stop in (labels.stop, start + _MAX_BYTES):
+            yield text, stop
+            start = stop
