@@ -1,4 +1,4 @@
-"""From planned draws to padded batches of NumPy arrays."""
+"""Loads planned draws as padded batches of NumPy arrays, with their extra columns and a cache of decoded audio."""
 
 import dataclasses
 import logging
@@ -29,6 +29,9 @@ Augmentation = Callable[[np.ndarray, int, np.random.Generator], np.ndarray]
 Reader = Callable[[Utterance, int], np.ndarray]
 
 SLACK_SECONDS = 0.25  # A file may run a little longer than its row says.
+
+_MAX_CACHE_BYTES = 16e9  # 69 hours at 16 kHz.
+_SAMPLE_BYTES = 4
 
 
 @dataclasses.dataclass
@@ -88,17 +91,19 @@ class Loader:
         return [self._batch(part, shape) for part in draws.split(parts)[share]]
 
     def _batch(self, draws: Draws, shape: Shape | None) -> Batch:
-        """It has at least one row, which may be filler: TensorFlow's kernels crash on none."""
-        rows, samples, labels = max(len(draws.indices), 1), 1, 1
+        """Loads a batch of at least one row, which may be filler: TensorFlow's kernels crash on none."""
+        rows = max(len(draws.indices), 1)
+        samples = 1
+        labels = 1
         if shape:
-            rows, samples, labels = (
-                shape.rows,
-                math.ceil((shape.seconds + SLACK_SECONDS) * self.sample_rate),
-                shape.labels,
-            )
+            rows = shape.rows
+            samples = math.ceil((shape.seconds + SLACK_SECONDS) * self.sample_rate)
+            labels = shape.labels
         examples = [self._example(*draw) for draw in zip(*(field.tolist() for field in draws), strict=True)]
         if self.rounding and not shape:
-            samples, labels = (max((len(each[part]) for each in examples if each), default=1) for part in (0, 1))
+            readable = [example for example in examples if example]
+            samples = max((len(audio) for audio, _ in readable), default=1)
+            labels = max((len(tokens) for _, tokens in readable), default=1)
             rows, samples, labels = self.rounding.sizes(rows, samples, labels, self.sample_rate)
         examples += [None] * (rows - len(examples))
         real = np.array([example is not None for example in examples])
@@ -164,7 +169,8 @@ def encode_extras(corpus: Corpus, columns: Sequence[str]) -> tuple[dict[str, np.
     Raises:
         UserError: If a column holds both numbers and text.
     """
-    arrays, classes = {}, {}
+    arrays = {}
+    classes = {}
     for name in columns:
         values = [utterance.extras[name] for utterance in corpus]
         if name != SPEAKER and all(map(_is_quantity, values)):
@@ -178,33 +184,13 @@ def encode_extras(corpus: Corpus, columns: Sequence[str]) -> tuple[dict[str, np.
             arrays[name] = np.array([indices[value] for value in values], np.int32)
             _warn_of_numbers_in_text(name, classes[name])
         else:
-            number, text = corpus[int(is_text.argmin())], corpus[int(is_text.argmax())]
+            number = corpus[int(is_text.argmin())]
+            text = corpus[int(is_text.argmax())]
             raise UserError(
                 f"The extra column {name!r} is the number {number.extras[name]} at {number.origin}, but the text "
                 f"{text.extras[name]!r:.60} at {text.origin}. Make it all numbers or all text."
             )
     return arrays, classes
-
-
-def _is_quantity(value: object) -> bool:
-    """Whether a value is a number, in quotes or not."""
-    if not isinstance(value, str):
-        return True
-    return is_plain_number(value) and not may_be_thousands(value) and abs(float(value.replace(",", "."))) < 1e38
-
-
-def _warn_of_numbers_in_text(name: str, values: list[str]) -> None:
-    """One "n/a" in a table's column of weights would turn them into classes."""
-    if name != SPEAKER and (number := next(filter(is_number, values), None)):
-        word = next((value for value in values if not is_number(value)), None)
-        _log.warning(
-            "The extra column %r is text%s, so even %r becomes a class index. For numbers, write each as a plain one.",
-            name, f" such as {word!r:.60}" if word else "", number,
-        )  # fmt: skip
-
-
-_MAX_BYTES = 16e9  # 69 hours at 16 kHz.
-_SAMPLE_BYTES = 4
 
 
 class AudioCache:
@@ -221,7 +207,7 @@ class AudioCache:
     """
 
     def __init__(self, seconds: float, sample_rate: int) -> None:
-        room = min(_MAX_BYTES, shutil.disk_usage(tempfile.gettempdir()).free / 2)
+        room = min(_MAX_CACHE_BYTES, shutil.disk_usage(tempfile.gettempdir()).free / 2)
         self.enabled = _SAMPLE_BYTES * sample_rate * seconds <= room
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -248,3 +234,21 @@ class AudioCache:
                 return
             if size == samples.nbytes:  # A disk that is about to fill takes only a part.
                 self._spans[key] = start, size
+
+
+def _is_quantity(value: object) -> bool:
+    """Whether a value is a number, in quotes or not."""
+    if not isinstance(value, str):
+        return True
+    return is_plain_number(value) and not may_be_thousands(value) and abs(float(value.replace(",", "."))) < 1e38
+
+
+def _warn_of_numbers_in_text(name: str, values: list[str]) -> None:
+    """One "n/a" in a table's column of weights would turn them into classes."""
+    number = next(filter(is_number, values), None)
+    if name != SPEAKER and number:
+        word = next((value for value in values if not is_number(value)), None)
+        _log.warning(
+            "The extra column %r is text%s, so even %r becomes a class index. For numbers, write each as a plain one.",
+            name, f" such as {word!r:.60}" if word else "", number,
+        )  # fmt: skip

@@ -16,7 +16,7 @@ __all__ = ["StaticShapes"]
 
 _CANDIDATE_EDGES = 400
 _BUCKETS = 16  # oneDNN keeps 10 MB or more for each.
-_FULL = 0.85  # A batch with fewer of its bucket's rows gets no filler.
+_FULL = 0.85  # A batch with a smaller fraction of its bucket's rows gets no filler.
 _SAMPLED_TEXTS = 200
 
 
@@ -60,7 +60,7 @@ class StaticShapes:
         """
         fastest = durations / max(speeds)
         return [
-            Shape(rows, seconds, _multiple(max(labels[fastest <= seconds].max(), 1), 8))
+            Shape(rows, seconds, _round_up(max(labels[fastest <= seconds].max(), 1), 8))
             for rows, seconds in _buckets(durations, speeds, budget, parts, self.count)
         ]
 
@@ -80,29 +80,35 @@ class Rounding:
         cls, corpus: Corpus, encode: Callable[[str], list[int]], speeds: Sequence[float], budget: float, parts: int
     ) -> "Rounding":
         """Takes buckets from a training corpus, of which it tokenizes only a sample. See `StaticShapes.ladder`."""
-        sample = corpus[:: -(-len(corpus) // _SAMPLED_TEXTS)]
-        tokens = sum(len(encode(text)) for text in sample.texts()) / max(sample.text_lengths.sum(), 1)
-        fastest, buckets = corpus.durations / max(speeds), []
+        stride = math.ceil(len(corpus) / _SAMPLED_TEXTS)
+        sample = corpus[::stride]
+        tokens = sum(len(encode(text)) for text in sample.texts())
+        tokens_per_character = tokens / max(sample.text_lengths.sum(), 1)
+        fastest = corpus.durations / max(speeds)
+        buckets = []
         for rows, seconds in _buckets(corpus.durations, speeds, budget, parts, _BUCKETS):
-            wordy = np.quantile(corpus.text_lengths[fastest <= seconds], 0.99)
-            buckets.append(Shape(rows, seconds, _multiple(1.05 * tokens * wordy + 1, 8)))
+            characters = np.quantile(corpus.text_lengths[fastest <= seconds], 0.99)
+            buckets.append(Shape(rows, seconds, _round_up(1.05 * tokens_per_character * characters + 1, 8)))
         return cls(buckets)
 
     def sizes(self, rows: int, samples: int, labels: int, sample_rate: int) -> tuple[int, int, int]:
         """Returns the rows, samples and labels to which a batch that needs so many is padded."""
         for bucket in self.buckets:
-            if samples <= (room := math.ceil(bucket.seconds * sample_rate) + 1):  # Resampling may add a sample.
+            room = math.ceil(bucket.seconds * sample_rate) + 1  # Resampling may add a sample.
+            if samples <= room:
                 labels = bucket.labels if labels <= bucket.labels else rounded(labels, 8)
-                return bucket.rows if _FULL * bucket.rows <= rows <= bucket.rows else rows, room, labels
+                is_nearly_full = _FULL * bucket.rows <= rows <= bucket.rows
+                return (bucket.rows if is_nearly_full else rows), room, labels
         return rows, rounded(samples), rounded(labels, 8)
 
 
 def rounded(length: int, least_step: int = 2048) -> int:
     """Rounds a length up to one of eight in each octave, which adds 4% on average, or to a multiple of `least_step`."""
-    return _multiple(max(length, 1), max(least_step, 1 << max(length.bit_length() - 4, 0)))
+    eighth_of_octave = 1 << max(length.bit_length() - 4, 0)
+    return _round_up(max(length, 1), max(least_step, eighth_of_octave))
 
 
-def _multiple(value: float, step: int) -> int:
+def _round_up(value: float, step: int) -> int:
     return math.ceil(value / step) * step
 
 
@@ -114,18 +120,21 @@ def _buckets(
     rows = np.maximum(budget // seconds, 1)
     # A bucket ends after one of these utterances. The best places are often those at which an update loses a row.
     spread = np.searchsorted(seconds, np.geomspace(seconds[0], seconds[-1], _CANDIDATE_EDGES), "right")
-    ends = np.unique([0, *spread, *(np.flatnonzero(np.diff(rows) * (rows[1:] < 100)) + 1), len(seconds)])
+    row_losses = np.flatnonzero(np.diff(rows) * (rows[1:] < 100)) + 1
+    ends = np.unique([0, *spread, *row_losses, len(seconds)])
     updates = np.concatenate([[0], np.cumsum(1 / rows)])[ends]
     most_rows = np.ceil(rows[ends[:-1]] / parts)
     area = (updates[1:] - updates[:-1, None]) * most_rows[:, None] * seconds[ends[1:] - 1]  # [first, last] of a bucket
     area[np.tril_indices_from(area, -1)] = np.inf
 
-    least, firsts = area[0], [np.zeros(len(area), int)]
+    least = area[0]
+    firsts = [np.zeros(len(area), int)]
     for _ in range(min(count, len(area)) - 1):
         totals = np.concatenate([[0], least[:-1]])[:, None] + area
         least = totals.min(0)
         firsts.append(totals.argmin(0))
-    buckets, last = [], len(area) - 1
+    buckets = []
+    last = len(area) - 1
     while last >= 0:
         first = firsts.pop()[last]
         buckets.append((int(most_rows[first]), float(seconds[ends[last + 1] - 1])))

@@ -1,4 +1,4 @@
-"""A run folder: self-contained, so that it can be moved, and loaded with nothing else."""
+"""Reads a stored model: its config, tokenizer, weights and final scores. A run folder can be moved freely."""
 
 import abc
 import dataclasses
@@ -30,20 +30,18 @@ _log = logging.getLogger(__name__)
 
 _LOADING_THREADS = 4  # Each holds one weight twice.
 FORMAT_VERSION = 2
-"""The newest that is read. Only a run that has adapters or needs its source is written in it; others in version 1."""
+"""The newest version that can be read. Only a run that has LoRA or needs its source gets it; others get 1."""
 TOKENIZER_DIGEST = "tokenizer/digest"
 MODEL_PREFIX = "model/"
 """Where a checkpoint, which holds the whole objective, has the model's weights."""
 
 
 OUTCOME_FILE = "outcome.json"
-
-
 NGRAM_FILE = "ngram.arpa.gz"
 
 
 class ErrorRates(NamedTuple):
-    """As fractions."""
+    """The character and word error rates, as fractions."""
 
     cer: float
     wer: float
@@ -166,7 +164,8 @@ class ModelFolder(abc.ABC):
         outcome = self.outcome()
         if outcome is None or outcome.fusion is None or not outcome.uses_ngram:
             return options
-        if not files.exists(path := self.file(NGRAM_FILE)):
+        path = self.file(NGRAM_FILE)
+        if not files.exists(path):
             raise UserError(f"{path} is missing. Restore it from a copy of the run, or pass --beam=1 to do without.")
         tuned = outcome.fusion._replace(beam=max(outcome.fusion.beam, options.nbest or 1))
         unset = {name: value for name, value in tuned._asdict().items() if getattr(options, name) is None}
@@ -217,11 +216,12 @@ class ModelFolder(abc.ABC):
 
         def load(name: str) -> None:
             array = {name: take(MODEL_PREFIX + name)} if name in stored else {}
-            check_fit(self.name, array, {name: tuple(weights[name].shape)} if name in weights else {})
+            shape = {name: tuple(weights[name].shape)} if name in weights else {}
+            check_fit(self.name, array, shape)
             assign_large(weights[name], array[name])
 
-        for _ in thread_map(load, sorted(stored | weights.keys()), threads=min(usable_cpus(), _LOADING_THREADS)):
-            pass
+        names = sorted(stored | weights.keys())
+        list(thread_map(load, names, threads=min(usable_cpus(), _LOADING_THREADS)))
         _log.info("Loaded %s from %s.", description, self.name)
         return description
 
@@ -230,7 +230,8 @@ class RunFolder(ModelFolder):
     """The folder that training writes, or `rnnt convert`. It need not exist yet."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.name = self.path = files.resolve(path)
+        self.path = files.resolve(path)
+        self.name = self.path
         self.checkpoints = Checkpoints(self.file("checkpoints"))
         self.tokenizer = self.file("tokenizer")
 
@@ -272,7 +273,7 @@ class RunFolder(ModelFolder):
         tokenizer.load(self.tokenizer)
         for step in self.checkpoints.steps()[::-1]:
             try:
-                stored = self.checkpoints.read(step, TOKENIZER_DIGEST.__eq__)  # Release 0.1.0 stored none.
+                stored = self.checkpoints.read(step, lambda name: name == TOKENIZER_DIGEST)  # 0.1.0 stored none.
             except DamagedCheckpoint:
                 continue  # Whoever reads its weights reports that.
             if stored and not np.array_equal(stored[TOKENIZER_DIGEST], tokenizer_digest(tokenizer)):
@@ -291,7 +292,8 @@ def tokenizer_digest(tokenizer: Tokenizer) -> np.ndarray:
 def check_fit(source: str, stored: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]]) -> None:
     """Refuses weights that are not exactly the model's."""
     for name in sorted(stored.keys() | shapes.keys()):
-        there, here = stored[name].shape if name in stored else "absent", shapes.get(name, "absent")
+        there = stored[name].shape if name in stored else "absent"
+        here = shapes.get(name, "absent")
         if there != here:
             raise UserError(
                 f"The checkpoint in {source} does not fit the model: {name} is {there} there and {here} here. "

@@ -32,6 +32,7 @@ from rnnt.system import files
 _log = logging.getLogger(__name__)
 
 
+# What a resumed run may never change, and what it may change only with --allow_changes.
 _FIXED = ("ModelRecipe.tokenizer", "ModelRecipe.model", "Recipe.fine_tuning")
 _DELIBERATE = (
     "ModelRecipe.normalizer",
@@ -41,14 +42,12 @@ _DELIBERATE = (
     "Recipe.splicing",
     "Recipe.optimizer",
 )
-# Settings of those fixed parts that may nevertheless change, since no weight depends on them.
+# Settings of those fixed components that may nevertheless change, since no weight depends on them.
 _DELIBERATE_KEYS = ("FineTuning.frozen", "FineTuning.frozen_statistics")
 _DELIBERATE_SUFFIXES = (".dropout", ".training_chunks")
 
 
 HEARTBEAT_SECONDS = 10.0
-
-
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)  # As Lustre, NFS and FUSE mounts say it.
 
 
@@ -58,7 +57,7 @@ def locate(
     model_dir: str | os.PathLike[str] | None,
     search_path: Sequence[str],
 ) -> tuple[Config, RunFolder]:
-    """The config and the run folder, of which either may follow from the other."""
+    """Returns the config and the run folder. They default to the folder's own config, and to runs/NAME."""
     gin_files = [gin_files] if isinstance(gin_files, str | os.PathLike) else gin_files
     if not gin_files:
         if model_dir is None:
@@ -82,7 +81,7 @@ def check_resumable(folder: RunFolder, config: Config, corpus_fingerprint: str, 
     """Compares a config and a corpus with those that a run has stored.
 
     Returns:
-        The changes of rate, batch, data or frozen parts, a line each.
+        The changes of learning rate, batch, data or frozen submodules, a line each.
 
     Raises:
         UserError: If there are any without `allow_changes`; or if the model, tokenizer or source is another.
@@ -189,11 +188,6 @@ class RunDefinition:
             files.write(folder.file("fine_tuning.json"), json.dumps(self.fine_tuning_report, indent=2) + "\n")
 
 
-def _versions() -> dict[str, str]:
-    libraries = {name: importlib.metadata.version(name) for name in ("keras", "numpy", "gin-config")}
-    return {"rnnt": __version__, **libraries, "tensorflow": tf.__version__, "python": platform.python_version()}
-
-
 @contextlib.contextmanager
 def exclusive(folder: str) -> Iterator[None]:
     """Holds a folder, which is made if it is missing. Raises a `UserError` if another trainer holds it."""
@@ -211,6 +205,11 @@ def exclusive(folder: str) -> Iterator[None]:
                 _log.info("The file system of %s has no locks, so a lease guards the run.", folder)
                 held.enter_context(_lease(path))
         yield
+
+
+def _versions() -> dict[str, str]:
+    libraries = {name: importlib.metadata.version(name) for name in ("keras", "numpy", "gin-config")}
+    return {"rnnt": __version__, **libraries, "tensorflow": tf.__version__, "python": platform.python_version()}
 
 
 def _owner() -> str:
@@ -249,7 +248,8 @@ def _lease(path: str) -> Iterator[None]:
     if before := _read_lease(path):
         _log.info("Waiting %g s to see whether the trainer that wrote %s is alive.", 3 * HEARTBEAT_SECONDS, path)
         time.sleep(3 * HEARTBEAT_SECONDS)
-        if (after := _read_lease(path)) and after != before:
+        after = _read_lease(path)
+        if after and after != before:
             raise _refusal(path, after.splitlines()[0])
     released = threading.Event()
 
@@ -264,11 +264,11 @@ def _lease(path: str) -> Iterator[None]:
                 _log.warning("Could not renew %s: %s", path, error)
 
     beat()
-    heart = threading.Thread(target=keep_beating, name="rnnt-lease", daemon=True)
-    heart.start()
+    heartbeat = threading.Thread(target=keep_beating, name="rnnt-lease", daemon=True)
+    heartbeat.start()
     try:
         yield
     finally:
         released.set()
-        heart.join()
+        heartbeat.join()
         files.remove(path)
