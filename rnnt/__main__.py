@@ -1,7 +1,7 @@
 """RNN-Transducer speech recognition. `rnnt COMMAND` is the same as `python -m rnnt.COMMAND`.
 
 commands:
-  train       train a model, or go on with a run
+  train       train a model, or resume a run
   evaluate    score a model on a corpus
   compare     say whether two evaluations differ by more than chance
   transcribe  print what is said in audio files

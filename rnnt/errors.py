@@ -38,7 +38,7 @@ class OutOfMemory(Failure):
 
 
 class Interrupted(Failure):
-    """A signal stopped training after a checkpoint. The same command goes on from there."""
+    """A signal stopped training after a checkpoint. The same command resumes from there."""
 
     exit_code = 75  # EX_TEMPFAIL
 

@@ -86,7 +86,7 @@ def _evaluate(flags: argparse.Namespace) -> None:
 
 
 def _evaluations(flags: argparse.Namespace) -> "Iterator[tuple[int | None, Evaluation]]":
-    """Each that this host is to report, with its step if there are many."""
+    """Yields each evaluation, on the chief host only, with its step under --watch and otherwise None."""
     from rnnt.decoding import SearchOptions
     from rnnt.runners.evaluation_job import EvaluationJob, wait_for_run
 
@@ -114,7 +114,8 @@ def _evaluations(flags: argparse.Namespace) -> "Iterator[tuple[int | None, Evalu
 
 def _show(flags: argparse.Namespace, results: "list[Scored]") -> None:
     if flags.show > 0:
-        for result in results[:: max(len(results) // flags.show, 1)][: flags.show]:
+        stride = max(len(results) // flags.show, 1)
+        for result in results[::stride][: flags.show]:
             lines = f"{result.id}\n  reference:  {result.reference}\n  transcript: {result.hypothesis}"
             print(lines, file=sys.stderr if flags.json else sys.stdout)
 

@@ -27,16 +27,19 @@ def _list(flags: argparse.Namespace) -> None:
 
     if flags.what == "configs":
         names = sorted(parser.shipped_configs(), key=lambda name: ("/" in name, name))
+        width = max(map(len, names))
         for name in names:
-            print(f"{name:{max(map(len, names))}}  {parser.shipped_summary(name)}")
+            print(f"{name:{width}}  {parser.shipped_summary(name)}")
         return
-    import rnnt.runners  # noqa: F401
+    import rnnt.runners  # noqa: F401  # Registers every component.
 
-    every = flags.what == "components"
-    for name in sorted(registry.registered_names()) if every else [flags.what]:
-        component = registry.component(name)
-        about = inspect.getdoc(component) or ""
-        print(textwrap.indent(about.split("\n\n")[0] if every else about, "# ", lambda line: True))
+    list_all = flags.what == "components"
+    names = sorted(registry.registered_names()) if list_all else [flags.what]
+    for name in names:
+        about = inspect.getdoc(registry.component(name)) or ""
+        if list_all:
+            about = about.split("\n\n")[0]
+        print(textwrap.indent(about, "# ", lambda line: True))
         for setting in registry.signature(name).values():
             print(_binding(name, setting))
         print()

@@ -22,6 +22,7 @@ _PANELS = (
     ("eval", "wer", "Word error rate (%)", "linear"),
     ("train", "learning_rate", "Learning rate", "linear"),
 )
+_LINE_STYLES = ("-", "--", ":", "-.")
 
 
 def curves(*model_dirs: str | os.PathLike[str]) -> Figure:
@@ -43,16 +44,19 @@ def curves(*model_dirs: str | os.PathLike[str]) -> Figure:
                 f"{folder} has no metrics.jsonl with rows in it. Give the folder of a run that has trained."
             )
     figure = Figure(figsize=(10, 6), layout="constrained")
-    for axes, (split, field, title, scale) in zip(figure.subplots(2, 2, sharex=True).flat, _PANELS, strict=True):
+    panels = figure.subplots(2, 2, sharex=True).flat
+    for axes, (split, field, title, scale) in zip(panels, _PANELS, strict=True):
         for number, (folder, rows) in enumerate(runs.items()):
             rows = [row for row in rows if row["split"] == split and row[field] is not None]
-            for place, name in enumerate(dict.fromkeys(row.get("set") for row in rows)):
-                steps, values = zip(*((row["step"], row[field]) for row in rows if row.get("set") == name), strict=True)
+            set_names = dict.fromkeys(row.get("set") for row in rows)
+            for place, name in enumerate(set_names):
+                steps = [row["step"] for row in rows if row.get("set") == name]
+                values = [row[field] for row in rows if row.get("set") == name]
                 axes.plot(
                     steps,
                     [100 * value for value in values] if field == "wer" else values,
                     color=f"C{number}",
-                    linestyle=("-", "--", ":", "-.")[place % 4],
+                    linestyle=_LINE_STYLES[place % len(_LINE_STYLES)],
                     marker="." if split == "eval" or len(steps) == 1 else "",
                     label=folder if name in (None, "eval") else f"{folder}, {name}",
                 )

@@ -95,8 +95,10 @@ class ModelRecipe:
 
     def build_model(self) -> Transducer:
         """Returns the model with initial weights. Call it within `building`, once the tokenizer is ready."""
-        if self.precision == "mixed_bfloat16" and device_type() == "CPU" and (reason := process.why_slow()):
-            _log.warning("mixed_bfloat16 will be slow here, since %s. --gin.PRECISION=float32 is faster.", reason)
+        if self.precision == "mixed_bfloat16" and device_type() == "CPU":
+            reason = process.why_slow()
+            if reason:
+                _log.warning("mixed_bfloat16 will be slow here, since %s. --gin.PRECISION=float32 is faster.", reason)
         model = self.model(vocabulary=self.tokenizer.size)
         if has_unbuilt_layers(model):
             encoded = model.encode(pad([np.zeros(model.frontend.sample_rate)], np.float32), Context())
@@ -108,7 +110,7 @@ class ModelRecipe:
 
 def has_unbuilt_layers(layer: keras.layers.Layer) -> bool:
     """Stock Keras layers make their weights at their first call."""
-    return not all(part.built for part in layers_within(layer))
+    return not all(sublayer.built for sublayer in layers_within(layer))
 
 
 @gin.register
@@ -220,7 +222,9 @@ class Recipe:
 
 def named_sets(data: Any) -> dict[str, Any]:
     """`EVAL_DATA` as a dict, however it was given."""
-    return dict(data) if isinstance(data, Mapping) else {"eval": data} if data else {}
+    if isinstance(data, Mapping):
+        return dict(data)
+    return {"eval": data} if data else {}
 
 
 def choose_set(setting: str, name: str | None, eval_data: Any) -> str:

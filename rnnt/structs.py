@@ -41,7 +41,8 @@ class Padded(NamedTuple):
 
     def zeroed(self) -> tf.Tensor:
         """Returns the [B, T, ...] values with zeros in the padding, even where that held NaN."""
-        mask = self.mask()[(..., *[None] * (len(self.values.shape) - 2))]
+        new_axes = [None] * (len(self.values.shape) - 2)
+        mask = self.mask()[(..., *new_axes)]
         return tf.where(mask, self.values, tf.zeros((), self.values.dtype))
 
 
@@ -112,7 +113,7 @@ class Context:
         training: Whether dropout, augmentation and batch statistics are in use.
         step: The number of updates attempted so far.
         seed: The run's seed.
-        shard: Which of the update's parts this is. It differs between replicas and between micro-batches.
+        shard: Which shard of the update this is. It differs between replicas and between micro-batches.
         chunk: A streaming encoder's attention chunk, in encoder frames. None is offline, or in training the
             encoder's own choice.
     """
@@ -136,8 +137,8 @@ class Context:
         scope = self._scope
         if scope.path and not scope.running:
             raise ValueError(
-                f"A random key was drawn for {scope.path} after it had returned. To recompute a part that has "
-                "dropout, make that part a Module of its own, and call it with the context."
+                f"A random key was drawn for {scope.path} after it had returned. To recompute a submodule that has "
+                "dropout, make it a Module of its own, and call it with the context."
             )
         scope.draws += 1
         return self._key(f"{scope.path}{scope.draws}", self.shard)
@@ -169,7 +170,8 @@ class Context:
                 "Wrap each use in a Module of its own, and recompute that."
             )
         inner = copy.copy(self)
-        inner._scope = _KeyScope(f"{scope.path}{name}{f'#{number}' * bool(number)}/", running=True)
+        suffix = f"#{number}" if number else ""
+        inner._scope = _KeyScope(f"{scope.path}{name}{suffix}/", running=True)
         try:
             yield inner
         finally:

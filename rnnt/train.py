@@ -24,7 +24,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--dry_run", action="store_true", help="try the costliest batch, estimate the time, write nothing"
     )
     flags.add_argument(
-        "--allow_changes", action="store_true", help="resume though the rate, batch, data or frozen parts have changed"
+        "--allow_changes",
+        action="store_true",
+        help="resume though the learning rate, batch, data or frozen submodules have changed",
     )
     command.add_override_flags(flags)
     command.add_devices_flag(flags)

@@ -54,39 +54,44 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _transcribe(flags: argparse.Namespace) -> None:
-    _check(flags)
+    _check_flags(flags)
     from rnnt.cli.transcript_io import Output, files_of
     from rnnt.data.problems import SkipLog
     from rnnt.decoding import SearchOptions
     from rnnt.inference import Recognizer
 
-    listed, count = _inputs(flags)
+    list_inputs, count = _inputs(flags)
     named = [*(flags.data or ()), flags.lm, flags.hotwords]
-    outputs = Outputs("transcribe", flags.overwrite, itertools.chain(named, files_of(listed())))
+    outputs = Outputs("transcribe", flags.overwrite, itertools.chain(named, files_of(list_inputs())))
     output = Output(flags.format, flags.output_dir, count, outputs)
-    inputs = output.checked(listed())
+    inputs = output.checked(list_inputs())
     search = dataclasses.asdict(SearchOptions.from_flags(flags))
     recognizer = Recognizer.load(
         flags.model_dir, flags.checkpoint, flags.gin_param, segment_seconds=flags.segment_seconds, **search
     )
-    write = _write_manifest if flags.format == "manifest" else _write_streamed if flags.stream else _write_batched
-    failures, skip_log = 0, SkipLog("", "--format=json gives the error of each.", logging.ERROR)
+    if flags.format == "manifest":
+        write = _write_manifest
+    elif flags.stream:
+        write = _write_streamed
+    else:
+        write = _write_batched
+    failures = 0
+    skip_log = SkipLog("", "--format=json gives the error of each.", logging.ERROR)
     for error in filter(None, write(recognizer, inputs, output, flags)):
         if count == 1 and not flags.skip_bad:
             raise error
         failures += 1
         skip_log.add(error)
     skip_log.summarize()
-    summary = (
-        f"{failures:,} of {count:,} {'utterances' if flags.data else 'files'} could not be transcribed; see above."
-    )
+    unit = "utterances" if flags.data else "files"
+    summary = f"{failures:,} of {count:,} {unit} could not be transcribed; see above."
     if failures and not flags.skip_bad:
         raise UserError(summary)
     if failures:
         _log.warning("%s", summary)
 
 
-def _check(flags: argparse.Namespace) -> None:
+def _check_flags(flags: argparse.Namespace) -> None:
     if bool(flags.files) == bool(flags.data):
         raise UserError("Name audio files or folders, or else a corpus with --data.")
     if flags.audio_root is not None and not flags.data:
@@ -161,7 +166,9 @@ def _write_streamed(
 
     settings = {} if flags.endpoint_seconds is None else {"endpoint_seconds": flags.endpoint_seconds}
     for each in inputs:
-        stream, ended, interrupted = recognizer.stream(**settings), list[Word](), False
+        stream = recognizer.stream(**settings)
+        ended: list[Word] = []
+        interrupted = False
         try:
             for block in _blocks(cast(str, each.audio), recognizer, flags):
                 latest = stream.feed(block)

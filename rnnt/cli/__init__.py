@@ -1,1 +1,1 @@
-"""What the commands share, and the work of those that have no other home."""
+"""What the commands share: flags, transcript input and output, and the device check."""

@@ -107,8 +107,8 @@ def add_search_flags(flags: argparse.ArgumentParser) -> None:
     add("--hotwords", metavar="FILE", help="words or phrases to favour, one on each line")
     add("--hotword_weight", type=float, metavar="W", help="the bonus for each of their tokens (default: 2)")
     add("--chunk_ms", type=float, metavar="MS", help="the audio in each step of a stream, and so its latency")
-    for side, place in (("left", "before"), ("right", "after")):
-        add(f"--{side}_context_ms", type=float, metavar="MS", help=f"the audio {place} that, for an offline model")
+    add("--left_context_ms", type=float, metavar="MS", help="the audio before that, for an offline model")
+    add("--right_context_ms", type=float, metavar="MS", help="the audio after that, for an offline model")
 
 
 def add_transcript_flags(flags: argparse.ArgumentParser, default_format: str, more: Sequence[str] = ()) -> None:
@@ -144,7 +144,8 @@ def run(
         SystemExit: With 0 after `--help`, and with 2 after an unknown, missing or malformed flag.
     """
     try:
-        arguments = flags.parse_args(_spell_out_overrides(_read_flag_files(sys.argv[1:] if argv is None else argv)))
+        words = _read_flag_files(sys.argv[1:] if argv is None else argv)
+        arguments = flags.parse_args(_spell_out_overrides(words))
         process.set_defaults()
         _log_to_stderr(getattr(arguments, "verbosity", absl_logging.INFO))
         with _logging_the_traceback(), process.collecting_garbage_rarely():
@@ -171,9 +172,8 @@ def _read_flag_files(words: Sequence[str]) -> list[str]:
     except UnicodeDecodeError as error:
         raise UserError("--flagfile: the file is not UTF-8 text. Save it as UTF-8.") from error
     for line in expanded:
-        if line not in words and re.match(
-            r"#|--\w+\s|--flagfile$", line
-        ):  # The parser would take it for a file's name.
+        # The parser would take such a line for a file's name.
+        if line not in words and re.match(r"#|--\w+\s|--flagfile$", line):
             raise UserError(
                 f"--flagfile: cannot read the line {line!r}. Write each flag as --NAME=VALUE on a line of its own, "
                 "and do not indent a comment."

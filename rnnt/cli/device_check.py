@@ -37,9 +37,32 @@ _log = logging.getLogger(__name__)
 
 Arrays = Mapping[str, np.ndarray]
 
-# For numbers, and for transcripts. A wrong kernel or reduction is off by about 1.
+# The tolerances for numbers, and for transcripts. A wrong kernel or reduction is off by about 1.
 _LIMITS = {"float32": (1e-3, 0.0), "mixed_bfloat16": (0.2, 0.1), "mixed_float16": (0.05, 0.1)}
-_SMALL = 0.01  # A gradient below this share of the whole is mostly rounding, as that of attention's key bias is.
+# A gradient below this fraction of the whole is mostly rounding, as that of attention's key bias is.
+_GRADIENT_FLOOR = 0.01
+
+_CLIPS = 8
+_TIMED_UPDATES = 5
+_SEARCHES = {"greedy search": SearchOptions(), "beam search": SearchOptions(beam=4)}
+# The demo's Conformer, with batch norm and a CTC loss, and an LSTM predictor. Updates use no randomness.
+_BINDINGS = (
+    "Transducer.predictor = @LstmPredictor",
+    "LstmPredictor.units = 64",
+    "BATCH_SECONDS = 30",  # All the clips make one update.
+    "DROPOUT = 0.0",
+    "Recipe.optimizer = @AdamW()",
+    "AdamW.learning_rate = @CosineSchedule()",
+    "Recipe.waveform_augmentations = []",
+    "TransducerObjective.augmentation = None",
+    "BatchPlan.speeds = (1.0,)",
+    "Recipe.average_decay = None",
+    "Recipe.loss_scale = 16",  # Low enough that float16 does not skip the first update.
+    "EVAL_DATA = None",
+    "LEARNING_RATE = 5e-3",
+    "WARMUP_STEPS = 10",
+    "TRAIN_STEPS = 150",
+)
 
 
 class Measured(NamedTuple):
@@ -87,62 +110,28 @@ def compare(found: Measured, expected: Measured, precision: str) -> list[Differe
     """Returns the difference in each quantity, with the limit of that precision."""
     limit, word_limit = _LIMITS[precision]
     gradients = expected.gradients
-    floor = _SMALL * _norm(*gradients.values())
+    floor = _GRADIENT_FLOOR * _norm(*gradients.values())
     errors = {name: _norm(found.gradients[name] - own) / max(_norm(own), floor) for name, own in gradients.items()}
     worst = max(errors, key=lambda name: np.nan_to_num(errors[name], nan=math.inf))
     # Adam's first step has the same size for every gradient, even one that is only rounding. So weigh it by that.
-    steps = [[each.changes[name] * own for name, own in gradients.items()] for each in (found, expected)]
+    found_update = [found.changes[name] * gradient for name, gradient in gradients.items()]
+    expected_update = [expected.changes[name] * gradient for name, gradient in gradients.items()]
     moving = [name for name in expected.changes if name not in gradients]
-    statistics = [[each.changes[name] for name in moving] for each in (found, expected)]
     # A fitted model's losses are near 0, where only an absolute error means anything.
     eval_errors = np.abs(found.eval_losses - expected.eval_losses) / np.maximum(expected.eval_losses, 1)
-    return [
+
+    differences = [
         Difference("loss", abs(found.loss / expected.loss - 1), limit / 10),
         Difference("gradients", errors[worst], limit, f"most in {worst}"),
-        Difference("update", _relative(*steps), limit),
-        *([Difference("moving statistics", _relative(*statistics), limit)] if moving else []),
-        Difference("evaluation loss", float(eval_errors.max()), limit),
-        *(_words(name, found.transcripts[name], texts, word_limit) for name, texts in expected.transcripts.items()),
+        Difference("update", _relative_error(found_update, expected_update), limit),
     ]
-
-
-def _words(name: str, found: list[str], expected: list[str], limit: float) -> Difference:
-    """If the CPU's transcripts are empty nothing has been compared, which does not pass."""
-    errors = sum(Levenshtein.distance(ours.split(), its.split()) for ours, its in zip(found, expected, strict=True))
-    words = sum(len(text.split()) for text in expected)
-    return Difference(name, errors / words if words else math.nan, limit, f"{errors} of {words} words")
-
-
-def _relative(found: list[np.ndarray], expected: list[np.ndarray]) -> float:
-    size = _norm(*expected)
-    error = _norm(*(ours - its for ours, its in zip(found, expected, strict=True)))
-    return error / size if size else error
-
-
-def _norm(*arrays: np.ndarray) -> float:
-    return math.sqrt(sum(np.square(array, dtype=np.float64).sum() for array in arrays))
-
-
-_CLIPS, _TIMED_UPDATES = 8, 5
-_SEARCHES = {"greedy search": SearchOptions(), "beam search": SearchOptions(beam=4)}
-# The demo's Conformer, with batch norm and a CTC loss, and an LSTM predictor. Nothing in an update is left to chance.
-_BINDINGS = (
-    "Transducer.predictor = @LstmPredictor",
-    "LstmPredictor.units = 64",
-    "BATCH_SECONDS = 30",  # All the clips make one update.
-    "DROPOUT = 0.0",
-    "Recipe.optimizer = @AdamW()",
-    "AdamW.learning_rate = @CosineSchedule()",
-    "Recipe.waveform_augmentations = []",
-    "TransducerObjective.augmentation = None",
-    "BatchPlan.speeds = (1.0,)",
-    "Recipe.average_decay = None",
-    "Recipe.loss_scale = 16",  # Low enough that float16 does not skip the first update.
-    "EVAL_DATA = None",
-    "LEARNING_RATE = 5e-3",
-    "WARMUP_STEPS = 10",
-    "TRAIN_STEPS = 150",
-)
+    if moving:
+        error = _relative_error([found.changes[name] for name in moving], [expected.changes[name] for name in moving])
+        differences.append(Difference("moving statistics", error, limit))
+    differences.append(Difference("evaluation loss", float(eval_errors.max()), limit))
+    for search, texts in expected.transcripts.items():
+        differences.append(_word_difference(search, found.transcripts[search], texts, word_limit))
+    return differences
 
 
 def config_for(devices: str, precision: str, overrides: Sequence[str]) -> Config:
@@ -156,11 +145,12 @@ def config_for(devices: str, precision: str, overrides: Sequence[str]) -> Config
 def measure_reference(overrides: Sequence[str]) -> Reference:
     """Measures on the CPU in float32.
 
-    The searches get a model that has learnt the clips by heart. An untrained one's choices are near ties, which
+    The searches get a model that has memorised the clips. An untrained one's choices are near ties, which
     rounding would decide.
     """
     parts = _build("cpu", "float32", overrides)
-    trainer, batches = parts.stepper.trainer, _batches(parts)
+    trainer = parts.stepper.trainer
+    batches = _batches(parts)
     initial = trainer.state()
     with parts.config.active():
         first_seconds = _timed_update(parts, batches)
@@ -176,66 +166,10 @@ def measure(devices: str, precision: str, overrides: Sequence[str], reference: R
     return _measure(_build(devices, precision, overrides), reference.initial, reference.fitted)
 
 
-def _build(devices: str, precision: str, overrides: Sequence[str]) -> Parts:
-    lines = files.read_text(files.resolve("rnnt://demo/train.jsonl")).splitlines()[:_CLIPS]
-    rows = [json.loads(line) for line in lines]
-    config, root = config_for(devices, precision, overrides), files.resolve("rnnt://demo")
-    log = logging.getLogger("rnnt.runners")
-    level = log.level
-    log.setLevel(logging.WARNING)  # A run's opening lines would fall between the report's.
-    try:
-        with tempfile.TemporaryDirectory() as unused:
-            return build_parts(config, RunFolder(unused), devices, audio_root=root, train_data=rows)
-    finally:
-        log.setLevel(level)
-
-
-def _batches(parts: Parts) -> list[Batch]:
-    """This host's share of the fullest update. With one clip, every replica but the first would only get filler."""
-    data = parts.stepper.data
-    return data.load(max(data.epoch(0), key=lambda draws: len(draws.indices)))
-
-
-def _measure(parts: Parts, initial: Arrays, fitted: Arrays) -> Measured:
-    trainer, data, batches = parts.stepper.trainer, parts.stepper.data, _batches(parts)
-    with parts.config.active():
-        trainer.restore(initial)
-        seconds = {"first update": _timed_update(parts, batches)}
-        seconds["update"] = statistics.median(_timed_update(parts, batches) for _ in range(_TIMED_UPDATES))
-        trainer.restore(initial)
-        loss = parts.stepper.update(batches).loss
-        gradients, after = trainer.gradients(), trainer.state()
-        weights = (name for name in initial if name.startswith("weights/"))
-        changes = {name.removeprefix("weights/"): after[name] - initial[name] for name in weights}
-
-        trainer.restore(fitted)
-        transcripts = {}
-        for name, options in _SEARCHES.items():
-            backend = ReplicatedBackend(parts.model_recipe, parts.model, options, parts.run.clip_seconds, parts.hosts)
-            evaluator = Evaluator(backend, parts.hosts)
-            evaluator.score(data.corpus)  # It traces, and compiles for these shapes.
-            backend.runner.seconds = 0.0
-            scored = evaluator.score(data.corpus)
-            transcripts[name], seconds[name] = [each.hypothesis for each in scored], backend.runner.seconds
-    return Measured(loss, gradients, changes, np.array([each.loss for each in scored]), transcripts, seconds)
-
-
-def _timed_update(parts: Parts, batches: Sequence[Batch]) -> float:
-    began = time.perf_counter()
-    parts.stepper.update(batches)
-    next(iter(parts.stepper.trainer.trainable_weights.values())).numpy()  # An accelerator may still be at work.
-    return time.perf_counter() - began
-
-
 def cpu_reference(overrides: Sequence[str]) -> Reference:
     """Calls `measure_reference` in a process of its own, in which no op can reach an accelerator or another host."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), process.use_only_the_cpu) as pool:
         return pool.submit(_measure_on_cpu, overrides).result()
-
-
-def _measure_on_cpu(overrides: Sequence[str]) -> Reference:
-    with process.collecting_garbage_rarely():
-        return measure_reference(overrides)
 
 
 def check_devices(devices: str, precisions: Sequence[str] | None, overrides: Sequence[str]) -> Iterator[str]:
@@ -250,20 +184,103 @@ def check_devices(devices: str, precisions: Sequence[str] | None, overrides: Seq
         Failure: After the last line, if a result is too far from the CPU's, or a precision did not run.
         UserError: If a device is absent, or an override is wrong.
     """
-    precisions = precisions or ["float32", "mixed_bfloat16"] + ["mixed_float16"] * (not devices.startswith("tpu"))
+    if not precisions:
+        precisions = ["float32", "mixed_bfloat16"]
+        if not devices.startswith("tpu"):
+            precisions.append("mixed_float16")
     config = config_for(devices, "float32", overrides)
     config.check_values(allow_none=True)
     hosts = Hosts(make_strategy(devices, config.value("Recipe.all_reduce")), Watchdog())
-    yield from filter(lambda _: hosts.is_chief, _report(hosts, devices, precisions, overrides))
+    for line in _report(hosts, devices, precisions, overrides):  # Every host does the work.
+        if hosts.is_chief:
+            yield line
+
+
+def _word_difference(name: str, found: list[str], expected: list[str], limit: float) -> Difference:
+    """If the CPU's transcripts are empty nothing has been compared, which does not pass."""
+    errors = sum(Levenshtein.distance(ours.split(), its.split()) for ours, its in zip(found, expected, strict=True))
+    words = sum(len(text.split()) for text in expected)
+    return Difference(name, errors / words if words else math.nan, limit, f"{errors} of {words} words")
+
+
+def _relative_error(found: list[np.ndarray], expected: list[np.ndarray]) -> float:
+    size = _norm(*expected)
+    error = _norm(*(ours - its for ours, its in zip(found, expected, strict=True)))
+    return error / size if size else error
+
+
+def _norm(*arrays: np.ndarray) -> float:
+    return math.sqrt(sum(np.square(array, dtype=np.float64).sum() for array in arrays))
+
+
+def _build(devices: str, precision: str, overrides: Sequence[str]) -> Parts:
+    lines = files.read_text(files.resolve("rnnt://demo/train.jsonl")).splitlines()[:_CLIPS]
+    rows = [json.loads(line) for line in lines]
+    config = config_for(devices, precision, overrides)
+    root = files.resolve("rnnt://demo")
+    log = logging.getLogger("rnnt.runners")
+    level = log.level
+    log.setLevel(logging.WARNING)  # A run's opening lines would fall between the report's.
+    try:
+        with tempfile.TemporaryDirectory() as unused:
+            return build_parts(config, RunFolder(unused), devices, audio_root=root, train_data=rows)
+    finally:
+        log.setLevel(level)
+
+
+def _batches(parts: Parts) -> list[Batch]:
+    """This host's batches of the largest update. With one clip, every replica but the first would only get filler."""
+    data = parts.stepper.data
+    return data.load(max(data.epoch(0), key=lambda draws: len(draws.indices)))
+
+
+def _measure(parts: Parts, initial: Arrays, fitted: Arrays) -> Measured:
+    trainer = parts.stepper.trainer
+    data = parts.stepper.data
+    batches = _batches(parts)
+    with parts.config.active():
+        trainer.restore(initial)
+        seconds = {"first update": _timed_update(parts, batches)}
+        seconds["update"] = statistics.median(_timed_update(parts, batches) for _ in range(_TIMED_UPDATES))
+        trainer.restore(initial)
+        loss = parts.stepper.update(batches).loss
+        gradients = trainer.gradients()
+        after = trainer.state()
+        weights = (name for name in initial if name.startswith("weights/"))
+        changes = {name.removeprefix("weights/"): after[name] - initial[name] for name in weights}
+
+        trainer.restore(fitted)
+        transcripts = {}
+        for name, options in _SEARCHES.items():
+            backend = ReplicatedBackend(parts.model_recipe, parts.model, options, parts.run.clip_seconds, parts.hosts)
+            evaluator = Evaluator(backend, parts.hosts)
+            evaluator.score(data.corpus)  # It traces, and compiles for these shapes.
+            backend.runner.seconds = 0.0
+            scored = evaluator.score(data.corpus)
+            transcripts[name] = [each.hypothesis for each in scored]
+            seconds[name] = backend.runner.seconds
+    return Measured(loss, gradients, changes, np.array([each.loss for each in scored]), transcripts, seconds)
+
+
+def _timed_update(parts: Parts, batches: Sequence[Batch]) -> float:
+    began = time.perf_counter()
+    parts.stepper.update(batches)
+    next(iter(parts.stepper.trainer.trainable_weights.values())).numpy()  # An accelerator may still be at work.
+    return time.perf_counter() - began
+
+
+def _measure_on_cpu(overrides: Sequence[str]) -> Reference:
+    with process.collecting_garbage_rarely():
+        return measure_reference(overrides)
 
 
 def _report(hosts: Hosts, devices: str, precisions: Sequence[str], overrides: Sequence[str]) -> Iterator[str]:
     tf.config.experimental.enable_tensor_float_32_execution(False)  # Its ten bits would hide a small fault.
-    yield from _machine(hosts.strategy)
+    yield from _describe_machine(hosts.strategy)
     yield from (f"Override: {override}" for override in overrides)
     _log.info("Fitting a small model on the CPU, for reference.")
     reference = cpu_reference(overrides)
-    yield f"\nOne CPU, float32\n{_times(reference.measured)}"
+    yield f"\nOne CPU, float32\n{_describe_times(reference.measured)}"
     failed = []
     for precision in dict.fromkeys(precisions):
         yield f"\n--devices={devices}, {precision}"
@@ -278,8 +295,8 @@ def _report(hosts: Hosts, devices: str, precisions: Sequence[str], overrides: Se
         # A TPU multiplies in bfloat16, whatever the type of the matrices.
         rounding = "mixed_bfloat16" if devices.startswith("tpu") else precision
         differences = compare(measured, reference.measured, rounding)
-        yield from map(_row, differences)
-        yield _times(measured)
+        yield from map(_describe_difference, differences)
+        yield _describe_times(measured)
         failed += [f"{each.name} in {precision}" for each in differences if not each.agrees]
     if failed:
         yield f"\nFAILED: {', '.join(failed)}."
@@ -287,7 +304,7 @@ def _report(hosts: Hosts, devices: str, precisions: Sequence[str], overrides: Se
     yield "\nEverything agrees with the CPU."
 
 
-def _machine(strategy: tf.distribute.Strategy) -> Iterator[str]:
+def _describe_machine(strategy: tf.distribute.Strategy) -> Iterator[str]:
     yield (
         f"rnnt {__version__}, TensorFlow {tf.__version__}, Keras {keras.__version__}, NumPy {np.__version__}, "
         f"Python {platform.python_version()}"
@@ -295,15 +312,16 @@ def _machine(strategy: tf.distribute.Strategy) -> Iterator[str]:
     yield f"{platform.platform()}, {usable_cpus()} CPUs"
     yield f"{describe(strategy)}, {type(strategy).__name__}"
     for gpu in tf.config.get_visible_devices("GPU"):
-        details, built = tf.config.experimental.get_device_details(gpu), tf.sysconfig.get_build_info()
+        details = tf.config.experimental.get_device_details(gpu)
+        built = tf.sysconfig.get_build_info()
         versions = {name: built[name] for name in ("cuda_version", "cudnn_version") if name in built}
         yield f"{gpu.name}: " + ", ".join(f"{name} {value}" for name, value in (details | versions).items())
 
 
-def _row(each: Difference) -> str:
+def _describe_difference(each: Difference) -> str:
     verdict = "ok" if each.agrees else "FAILED"
     return f"  {each.name:<18} {each.value:<8.2g} limit {each.limit:<7g} {verdict:<7}{each.detail}".rstrip()
 
 
-def _times(measured: Measured) -> str:
+def _describe_times(measured: Measured) -> str:
     return "  seconds: " + ", ".join(f"{name} {seconds:.3g}" for name, seconds in measured.seconds.items())

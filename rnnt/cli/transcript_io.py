@@ -24,6 +24,8 @@ from rnnt.system.outputs import STANDARD_OUTPUT, Outputs
 STANDARD_INPUT = "-"
 _MORE_EXTENSIONS = (".3gp", ".avi", ".m4b", ".m4v", ".mka", ".mkv", ".mov", ".weba")
 
+_SUFFIXES = {"text": "txt", "textgrid": "TextGrid"}
+
 
 class Input(NamedTuple):
     """One recording.
@@ -53,9 +55,12 @@ def from_paths(paths: Sequence[str]) -> list[Input]:
     Raises:
         UserError: If a folder holds no audio file.
     """
-    paths = [each for path in paths for each in _expand(path)]
-    stems = ["stdin" if path == STANDARD_INPUT else PurePath(path).stem for path in paths]
-    return list(map(Input, stems if len(set(stems)) == len(set(paths)) else paths, paths))
+    recordings = []
+    for path in paths:
+        recordings += _expand(path)
+    stems = ["stdin" if path == STANDARD_INPUT else PurePath(path).stem for path in recordings]
+    names = stems if len(set(stems)) == len(set(recordings)) else recordings
+    return [Input(name, path) for name, path in zip(names, recordings, strict=True)]
 
 
 def from_corpus(corpus: Corpus) -> Iterator[Input]:
@@ -70,30 +75,14 @@ def files_of(inputs: Iterable[Input]) -> Iterator[str]:
         yield from (utterance.audio_filepath, *origin_files([utterance.origin]))
 
 
-def _is_recording(name: str) -> bool:
-    return audio_paths.is_audio(name) or name.lower().endswith(_MORE_EXTENSIONS)
-
-
-def _expand(path: str) -> list[str]:
-    if path == STANDARD_INPUT or not files.is_dir(files.resolve(path)):
-        return [path]
-    tree = audio_paths.walk(files.resolve(path))
-    if found := [os.path.join(folder, name) for folder, names in tree for name in names if _is_recording(name)]:
-        return found
-    raise UserError(f"{path} holds no audio file. If it is a corpus that lists audio elsewhere, pass --data={path}.")
-
-
-_SUFFIXES = {"text": "txt", "textgrid": "TextGrid"}
-
-
 @dataclasses.dataclass
-class _Live:
-    """What has been printed of a stream that is under way."""
+class _Printed:
+    """What has been printed so far of a live stream."""
 
     shown: Transcript = dataclasses.field(default_factory=lambda: Transcript("", ()))
-    """Of its current utterance."""
+    """The partial transcript of the current utterance."""
     words: int = 0
-    """Of those before."""
+    """The number of words in the finished utterances."""
     characters: int = 0
 
 
@@ -110,7 +99,7 @@ class Output:
         if self._folder is not None and files.exists(self._folder) and not files.is_dir(self._folder):
             raise UserError(f"--output_dir is {self._folder}, which is no folder. Give a folder, or leave it out.")
         self._outputs = outputs or Outputs("transcribe")
-        self._live = _Live()
+        self._printed = _Printed()
         if self._folder is not None:
             files.make_dirs(self._folder)
 
@@ -123,7 +112,8 @@ class Output:
         return inputs if self._folder is None else sorted(inputs, key=self._check)
 
     def _check(self, each: Input) -> bool:
-        path, audio = self._path(each.name), each.utterance().audio_filepath
+        path = self._path(each.name)
+        audio = each.utterance().audio_filepath
         is_sidecar = files.real_path(path) == files.real_path(os.path.splitext(audio)[0] + ".txt")
         return self._outputs.check(path, may_be_same=lambda start: not is_sidecar)
 
@@ -134,68 +124,59 @@ class Output:
     def write(
         self, name: str, fields: Mapping[str, Any], transcript: Transcript, audio: Utterance | None = None
     ) -> None:
-        """A final result. `name` serves CTM and the file, `fields` start JSON, and a TextGrid spans `audio`."""
+        """Writes a final result. `name` is for CTM and the file, `fields` start JSON, and a TextGrid spans `audio`."""
         seconds = _seconds(audio) if audio and self._format == "textgrid" else 0.0
         content = render(transcript, self._format, name, fields, seconds)
         if self._folder is not None:
             self._outputs.write(self._path(name), content)
         else:
-            self.print(content[self._live.characters :] if self._format == "text" else content)
-        self._live = _Live()
+            self.print(content[self._printed.characters :] if self._format == "text" else content)
+        self._printed = _Printed()
 
     def write_partial(self, fields: Mapping[str, Any], transcript: Transcript) -> None:
-        """What is new in a stream's utterance: more text on the same line, or an object with the changed words."""
-        live = self._live
+        """Prints a stream's partial result: more text on the same line, or a JSON object with the changed words."""
+        printed = self._printed
         # The replacement character stands for the first bytes of one that the next token completes.
-        if self._folder is not None or transcript.text == live.shown.text or transcript.text.endswith("\ufffd"):
+        if self._folder is not None or transcript.text == printed.shown.text or transcript.text.endswith("\ufffd"):
             return
         if self._format == "text":
             self._extend_line(transcript)
         elif self._format == "json":
-            pairs = itertools.zip_longest(live.shown.words, transcript.words)
+            pairs = itertools.zip_longest(printed.shown.words, transcript.words)
             first = next(place for place, (old, new) in enumerate(pairs) if old != new)
-            self._print_words({**fields, "partial": True}, live.words + first, transcript.words[first:])
-        live.shown = transcript
+            self._print_words({**fields, "partial": True}, printed.words + first, transcript.words[first:])
+        printed.shown = transcript
 
     def write_utterance(self, fields: Mapping[str, Any], utterance: Transcript) -> None:
-        """The end of a stream's utterance. Later calls of `write_partial` are about the next."""
+        """Prints a stream's utterance at its endpoint. Later calls of `write_partial` are about the next."""
         if self._folder is None and self._format == "text":
             self._extend_line(utterance)
         elif self._folder is None and self._format == "json":
-            self._print_words({**fields, "partial": True, "endpoint": True}, self._live.words, utterance.words)
-        self._live = _Live(words=self._live.words + len(utterance.words), characters=self._live.characters)
+            self._print_words({**fields, "partial": True, "endpoint": True}, self._printed.words, utterance.words)
+        self._printed = _Printed(words=self._printed.words + len(utterance.words), characters=self._printed.characters)
 
     def _extend_line(self, utterance: Transcript) -> None:
-        live = self._live
-        separator = utterance.words[0].separator if live.words and not live.shown.text else ""
-        self.print(new := separator + utterance.text.removeprefix(live.shown.text))
-        live.characters += len(new)
+        printed = self._printed
+        separator = utterance.words[0].separator if printed.words and not printed.shown.text else ""
+        new_text = separator + utterance.text.removeprefix(printed.shown.text)
+        self.print(new_text)
+        printed.characters += len(new_text)
 
     def _print_words(self, fields: Mapping[str, Any], first: int, words: Sequence[Word]) -> None:
         listed = [word_record(word) for word in words]
         self.print(json_line({**fields, "first_word": first, "text": join_words(words), "words": listed}))
 
     def write_failure(self, fields: Mapping[str, Any], error: UserError) -> None:
-        """Keeps the lines of text and JSON in step with the inputs."""
+        """Prints an empty line or a JSON error for a failed input, so that there is still one line per input."""
         if self._folder is None and self._format in ("text", "json"):
             self.print("\n" if self._format == "text" else json_line({**fields, "error": str(error)}))
-        self._live = _Live()
+        self._printed = _Printed()
 
     @staticmethod
     def print(content: str) -> None:
         """Writes to standard output at once."""
         sys.stdout.write(content)
         sys.stdout.flush()
-
-
-def _seconds(audio: Utterance) -> float:
-    """The length of an utterance or a file. It is 0 for a file without samples, and for a pipe, which is gone."""
-    if audio.duration or not (files.is_remote(audio.audio_filepath) or os.path.isfile(audio.audio_filepath)):
-        return audio.duration
-    try:
-        return read_header(audio.audio_filepath).seconds
-    except UserError:
-        return 0.0
 
 
 def manifest_lines(source: Utterance, recognition: Recognition, model: str) -> Iterator[str]:
@@ -209,19 +190,46 @@ def manifest_lines(source: Utterance, recognition: Recognition, model: str) -> I
     path = source.audio_filepath
     source = source._replace(audio_filepath=path if files.is_remote(path) else os.path.abspath(path))
     if recognition.is_long:
-        for number, segment in enumerate(segment for segment in recognition.segments if segment.words):
-            offset, duration = round((source.offset or 0) + segment.start, 3), round(segment.end - segment.start, 3)
-            yield _line(
-                source._replace(id=f"{source.id}-{number:04}", offset=offset, duration=duration), [segment], model
-            )
+        spoken = [segment for segment in recognition.segments if segment.words]
+        for number, segment in enumerate(spoken):
+            offset = round((source.offset or 0) + segment.start, 3)
+            duration = round(segment.end - segment.start, 3)
+            row = source._replace(id=f"{source.id}-{number:04}", offset=offset, duration=duration)
+            yield _labelled_line(row, [segment], model)
     elif recognition.seconds:
-        yield _line(
-            source._replace(duration=source.duration or round(recognition.seconds, 4)), recognition.segments, model
-        )
+        row = source._replace(duration=source.duration or round(recognition.seconds, 4))
+        yield _labelled_line(row, recognition.segments, model)
 
 
-def _line(row: Utterance, segments: list[Segment], model: str) -> str:
-    words = [word for segment in segments for word in segment.words]
+def _is_recording(name: str) -> bool:
+    return audio_paths.is_audio(name) or name.lower().endswith(_MORE_EXTENSIONS)
+
+
+def _expand(path: str) -> list[str]:
+    if path == STANDARD_INPUT or not files.is_dir(files.resolve(path)):
+        return [path]
+    found = []
+    for folder, names in audio_paths.walk(files.resolve(path)):
+        found += [os.path.join(folder, name) for name in names if _is_recording(name)]
+    if found:
+        return found
+    raise UserError(f"{path} holds no audio file. If it is a corpus that lists audio elsewhere, pass --data={path}.")
+
+
+def _seconds(audio: Utterance) -> float:
+    """The length of an utterance or a file. It is 0 for a file without samples, and for a pipe, which is gone."""
+    if audio.duration or not (files.is_remote(audio.audio_filepath) or os.path.isfile(audio.audio_filepath)):
+        return audio.duration
+    try:
+        return read_header(audio.audio_filepath).seconds
+    except UserError:
+        return 0.0
+
+
+def _labelled_line(row: Utterance, segments: list[Segment], model: str) -> str:
+    words: list[Word] = []
+    for segment in segments:
+        words += segment.words
     confidences = [word.confidence for word in words]
     mean = math.prod(confidence ** (1 / len(words)) for confidence in confidences) if words else 0.0
     labels = {"confidence": round(mean, 4), "word_confidences": confidences, "labelled_by": "model", "model": model}
