@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 
 from rnnt.cli import command
 from rnnt.errors import UserError
+from rnnt.metrics import json_line
 from rnnt.system.outputs import Outputs, is_standard_output
 
 if TYPE_CHECKING:
@@ -122,12 +123,11 @@ def _show(flags: argparse.Namespace, results: "list[Scored]") -> None:
 
 def _report(flags: argparse.Namespace, step: int | None, evaluation: "Evaluation") -> None:
     from rnnt.runners.tensorboard import describe_scores
-    from rnnt.scoring.comparison import to_json
     from rnnt.scoring.report import describe_columns, describe_details, make_report
 
     report = make_report(*evaluation, worst=flags.worst)
     if flags.json:
-        print(to_json(report if step is None else {"step": step, **report}), flush=True)
+        print(json_line(report if step is None else {"step": step, **report}), end="", flush=True)
     elif step is None:
         print(describe_scores(report), *describe_details(report), sep="\n", flush=True)
     else:
@@ -135,9 +135,9 @@ def _report(flags: argparse.Namespace, step: int | None, evaluation: "Evaluation
 
 
 def _rows(evaluation: "Evaluation") -> str:
-    from rnnt.scoring.comparison import to_json, utterance_row
+    from rnnt.scoring.comparison import utterance_row
 
-    return "".join(to_json(utterance_row(result, evaluation.normalization)) + "\n" for result in evaluation.results)
+    return "".join(json_line(utterance_row(result, evaluation.normalization)) for result in evaluation.results)
 
 
 if __name__ == "__main__":

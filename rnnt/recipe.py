@@ -96,7 +96,7 @@ class ModelRecipe:
     def build_model(self) -> Transducer:
         """Returns the model with initial weights. Call it within `building`, once the tokenizer is ready."""
         if self.precision == "mixed_bfloat16" and device_type() == "CPU":
-            reason = process.why_slow()
+            reason = process.why_bfloat16_is_slow()
             if reason:
                 _log.warning("mixed_bfloat16 will be slow here, since %s. --gin.PRECISION=float32 is faster.", reason)
         model = self.model(vocabulary=self.tokenizer.size)

@@ -24,13 +24,13 @@ def cpu(tmp_path, monkeypatch):
 
 
 def test_it_is_fast_only_with_the_instructions_and_onednn(cpu, monkeypatch):
-    assert "only on Linux" in process.why_slow()
+    assert "only on Linux" in process.why_bfloat16_is_slow()
     cpu.write_text(SLOW)
-    assert "no bfloat16 instructions" in process.why_slow()
+    assert "no bfloat16 instructions" in process.why_bfloat16_is_slow()
     cpu.write_text(FAST)
-    assert process.why_slow() is None
+    assert process.why_bfloat16_is_slow() is None
     monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
-    assert "TF_ENABLE_ONEDNN_OPTS" in process.why_slow()
+    assert "TF_ENABLE_ONEDNN_OPTS" in process.why_bfloat16_is_slow()
 
 
 def test_a_recognizer_holds_its_matrices_in_it_and_says_where_that_is_slow(cpu, caplog):

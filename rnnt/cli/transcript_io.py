@@ -16,8 +16,9 @@ from rnnt.data.sources import audio_paths
 from rnnt.data.sources.manifest import manifest_line
 from rnnt.decoding.transcript import Transcript, Word, join_words
 from rnnt.errors import UserError
-from rnnt.inference.formats import json_line, render, safe_name, word_record
+from rnnt.inference.formats import render, safe_name, word_record
 from rnnt.inference.transcription import Recognition, Segment
+from rnnt.metrics import json_line
 from rnnt.system import files
 from rnnt.system.outputs import STANDARD_OUTPUT, Outputs
 

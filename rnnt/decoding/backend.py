@@ -19,6 +19,7 @@ from rnnt.decoding.decoder import Hypothesis
 from rnnt.decoding.hotwords import Hotwords, HotwordTables
 from rnnt.decoding.options import SearchOptions
 from rnnt.decoding.search import Search
+from rnnt.errors import UserError
 from rnnt.structs import State
 
 _log = logging.getLogger(__name__)
@@ -81,6 +82,7 @@ class Backend(abc.ABC):
         batch_seconds: The most padded audio that is decoded at a time; 0 for one clip.
         decodes_as_stream: Whether `decode` finds the same as `chunker`, which needs no cuts in a long recording.
         slides: Whether a sliding window was asked for, so that short recordings too must go through `chunker`.
+        moves: The (frames, labels) that each kind of the lattice's arcs advances.
     """
 
     sample_rate: int
@@ -88,6 +90,7 @@ class Backend(abc.ABC):
     batch_seconds = 0.0
     decodes_as_stream = False
     slides = False
+    moves: Sequence[tuple[int, int]] = ((1, 0), (0, 1))
 
     def __init__(
         self,
@@ -111,6 +114,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def decode(self, clips: Sequence[Clip], hotwords: HotwordTables | None = None) -> list[Decoded]:
         """Decodes any number of clips, in batches if it can. Returns their results in the order given."""
+
+    def arcs(self, samples: np.ndarray, tokens: list[int]) -> np.ndarray:
+        """Returns the [T, U+1, K] log-scores of `moves` from each cell of the lattice of a [S] clip and U tokens."""
+        raise UserError("An export cannot align. Give the run folder that it was made from.")
 
     @functools.cached_property
     def chunker(self) -> Chunker:

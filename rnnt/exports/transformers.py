@@ -138,7 +138,7 @@ def _tokenizer(model: ModelFolder) -> Tokenizer:
 
 def _check_same_architecture(model: ModelFolder, origin: PretrainedFolder) -> None:
     settings = (each.config().settings(["ModelRecipe.model"]) for each in (origin, model))
-    changes = [change for change in differences(*settings) if ".dropout: " not in change]
+    changes = [change for change in differences(*settings) if not change.key.endswith(".dropout")]
     if changes:
         raise UserError(f"{model.name} differs from {origin.name} in more than weights: {changes[0]}. {_OTHER_FORMAT}")
 

@@ -11,7 +11,7 @@ from rapidfuzz.distance import Levenshtein
 
 from rnnt.data.audio import read_utterance
 from rnnt.data.corpus import Utterance
-from rnnt.data.text import tokenize
+from rnnt.data.text import TextNormalizer, tokenize
 from rnnt.data.tokenizers import UNKNOWN, Tokenizer
 from rnnt.decoding.backend import Clip
 from rnnt.decoding.decoder import Hypothesis
@@ -54,7 +54,7 @@ def lattice_of(backend: ModelBackend, utterance: Utterance) -> Lattice:
     arcs = backend.arcs(samples, labels)
     with tf.device("CPU"):
         features = model.frontend(Padded(tf.constant(samples[None]), tf.constant([len(samples)]))).values[0]
-        occupancy = _occupancy_graph(tuple(model.joiner.moves))(arcs)
+        occupancy = _occupancy_graph(tuple(backend.moves))(arcs)
     tokens = [backend.tokenizer.pieces[label] for label in labels]
     return Lattice(
         utterance, samples, backend.sample_rate, features.numpy(), tokens, occupancy.numpy(), backend.frame_seconds
@@ -64,11 +64,10 @@ def lattice_of(backend: ModelBackend, utterance: Utterance) -> Lattice:
 def align(transcriber: Transcriber, audio: Audio, text: str, sample_rate: int | None) -> Transcript:
     """Aligns the words of the normalised text. A long recording's words are first divided among its segments."""
     backend = transcriber.backend
-    if not isinstance(backend, ModelBackend):
-        raise UserError("An export cannot align. Give the run folder that it was made from.")
+    normalize = backend.normalizer or TextNormalizer()
     tokenizer = backend.tokenizer
     clips = list(transcriber.open(audio, sample_rate).clips())
-    spans = attach_punctuation(WordSpan(word, slice(0)) for word in backend.recipe.normalizer(text).split())
+    spans = attach_punctuation(WordSpan(word, slice(0)) for word in normalize(text).split())
     words = [span.text for span in spans]
     if words and not clips:
         raise UserError(
@@ -81,7 +80,7 @@ def align(transcriber: Transcriber, audio: Audio, text: str, sample_rate: int | 
     for clip_number, group in itertools.groupby(clip_numbers):
         part = slice(len(timed), len(timed) + len(list(group)))
         tokens = _joined(spellings[part])
-        aligned = best_path(backend.arcs(clips[clip_number].samples, tokens), tokens, backend.model.joiner.moves)
+        aligned = best_path(backend.arcs(clips[clip_number].samples, tokens), tokens, backend.moves)
         timeline = transcriber.timeline(clips[clip_number])
         for span, labels in zip(spans[part], _spans(spellings[part]), strict=True):
             timed.append(timed_word(tokenizer, aligned, span._replace(labels=labels), timeline))

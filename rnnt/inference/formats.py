@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import html
 import itertools
-import json
 import math
 import re
 import unicodedata
@@ -17,6 +16,7 @@ from praatio.utilities import textgrid_io
 from rnnt.data.text import HAN, KANA, THAI, has_unspaced
 from rnnt.decoding.transcript import Transcript, Word, join_words
 from rnnt.errors import UserError
+from rnnt.metrics import json_line
 
 _CUE_LINES = 2
 _CUE_SECONDS = 6.0
@@ -97,12 +97,6 @@ def render(
 def word_record(word: Word) -> dict[str, Any]:
     """Returns a word as JSON has it."""
     return {"word": word.word, "start": word.start, "end": word.end, "confidence": word.confidence}
-
-
-def json_line(record: Mapping[str, Any]) -> str:
-    """Returns a record as one line of JSON, with its newline."""
-    # A file's name need not be valid UTF-8. What then stands for its bytes can only be written as an escape.
-    return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace").decode() + "\n"
 
 
 def safe_name(name: str) -> str:

@@ -63,6 +63,7 @@ class ModelBackend(Backend):
         self.clip_seconds = clip_seconds
         self.sample_rate = model.frontend.sample_rate
         self.frame_seconds = model.frame_seconds
+        self.moves = model.joiner.moves
         self.batch_seconds = recipe.batch_seconds
         self.slides = options.asks_for_window(model.can_stream)
         chunk = None if self.slides else model.chunk_frames(options.chunk_ms)
@@ -100,7 +101,6 @@ class ModelBackend(Backend):
         return self._in_batches(decode_batch, [clip.samples for clip in clips])
 
     def arcs(self, samples: np.ndarray, tokens: list[int]) -> np.ndarray:
-        """Returns the [T, U+1, K] log-scores of each move from each cell of the lattice of a [S] clip and U tokens."""
         arcs, frames = self._arcs_graph(pad([samples], np.float32), pad([tokens], np.int32))
         return arcs.numpy()[0, : int(frames[0]), : len(tokens) + 1]
 

@@ -83,7 +83,7 @@ class CheckpointManager:
         if steps and steps != known:
             changes = self._run.changes()
             with hosts.watchdog.watching("reading a checkpoint", slow=True):
-                _, state = self.checkpoints.first_sound(steps[::-1], self.checkpoints.read)
+                _, state = self.checkpoints.first_readable(steps[::-1], self.checkpoints.read)
             stored = {name: array for name, array in state.items() if name.startswith("weights/")}
             inherited = {f"weights/{name}" for name in (self._run.base or {}).get("weights", ())} - stored.keys()
             shapes = {f"weights/{name}": tuple(weight.shape) for name, weight in trainer.weights.items()}

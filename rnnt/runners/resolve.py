@@ -122,7 +122,7 @@ def length_for(config: Config, sized: Config, pace: Pace, seconds: float, corpus
 def choose_precision(config: Config, strategy: tf.distribute.Strategy) -> Literal["float32", "mixed_bfloat16"]:
     """Returns what PRECISION = 'auto' means for training on these devices, and warns if that is not float32."""
     widths = [config.value(key) or 0 for key in config.settings(["Transducer.encoder"]) if key.endswith(".width")]
-    if _device_type(strategy) != "CPU" or max(widths, default=0) < _WIDE or process.why_slow():
+    if _device_type(strategy) != "CPU" or max(widths, default=0) < _WIDE or process.why_bfloat16_is_slow():
         return "float32"
     _log.warning(
         "This CPU is faster in bfloat16, so PRECISION = 'auto' trains in mixed_bfloat16. The tuned model is stored "

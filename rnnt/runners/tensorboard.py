@@ -15,9 +15,9 @@ from tensorboard.plugins.hparams import api as hparams
 
 from rnnt.inference.alignment import Lattice
 from rnnt.metrics import Row, append_metrics
+from rnnt.runs.checkpoints import as_os_error
 from rnnt.scoring.wer import Scored
 from rnnt.system import files
-from rnnt.system.files import as_os_error
 
 _PICTURE_HEIGHT = 240
 _PICTURE_WIDTH = 720

@@ -6,6 +6,7 @@ The marker is written last and removed first, so a checkpoint without one does n
 
 import collections
 import concurrent.futures
+import contextlib
 import hashlib
 import itertools
 import json
@@ -123,7 +124,7 @@ class Checkpoints:
             cause = str(error).partition("\n")[0]
             raise DamagedCheckpoint(f"The checkpoint {prefix} is damaged: {cause}") from error
 
-    def first_sound(self, steps: list[int], read: Callable[[int], Arrays]) -> tuple[int, Arrays]:
+    def first_readable(self, steps: list[int], read: Callable[[int], Arrays]) -> tuple[int, Arrays]:
         """The first of `steps` that can be read, with a warning for each before it."""
         for step in steps:
             try:
@@ -170,7 +171,7 @@ class Checkpoints:
         which, steps = self.choose(which)
         if ":" in which:
             return self._mean(steps), f"the mean of steps {', '.join(map(str, steps))}"
-        step, arrays = self.first_sound(steps, self._inference_arrays)
+        step, arrays = self.first_readable(steps, self._inference_arrays)
         description = f"step {step}" if which.isdecimal() else f"step {step} ({which})"
         if any(name.startswith("average/") for name in arrays):
             description += ", averaged weights"
@@ -180,7 +181,7 @@ class Checkpoints:
         """Returns a `checkpoint` that names the same weights even if training continues, and their `digest`."""
         which, steps = self.choose(which)
         if ":" not in which:
-            step = self.first_sound(steps, self._inference_arrays)[0]
+            step = self.first_readable(steps, self._inference_arrays)[0]
             which = str(step)
             steps = [step]
         indexes = b"".join(files.read_bytes(f"{self._prefix(step)}.index") for step in steps)  # They hold checksums.
@@ -266,7 +267,7 @@ class CheckpointWriter:
 def _write(prefix: str, arrays: Mapping[str, np.ndarray]) -> None:
     """Writes local files. Looks each array up once, and holds only one shard of them at a time."""
     parts: list[str] = []
-    with files.as_os_error(prefix), tf.device("CPU"):
+    with as_os_error(prefix), tf.device("CPU"):
         for shard in _shards(arrays):
             parts.append(f"{prefix}_part{len(parts)}")
             tf.raw_ops.SaveV2(
@@ -319,3 +320,12 @@ def _read_remote(prefix: str, wanted: Callable[[str], bool]) -> Arrays:
                 reader = tf.compat.v1.train.NewCheckpointReader(local)  # The old one remembers its failure.
                 arrays[name] = reader.get_tensor(name)
         return arrays
+
+
+@contextlib.contextmanager
+def as_os_error(path: str) -> Iterator[None]:
+    """Turns the errors of TensorFlow's own writers into the standard library's."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        raise OSError(f"{path}: {error.message}") from error

@@ -10,7 +10,6 @@ import numpy as np
 from rnnt.data.problems import Problem
 from rnnt.data.sources.manifest import json_rows
 from rnnt.errors import UserError
-from rnnt.metrics import json_line
 from rnnt.scoring.report import bootstrap, confidence_interval, count_kinds, identify, one_line
 from rnnt.scoring.wer import Scored, scoring_normalizer
 from rnnt.system import files
@@ -30,11 +29,6 @@ def utterance_row(result: Scored, normalization: str = "model") -> dict[str, Any
         row["nbest"] = list(map(dataclasses.asdict, result.nbest))
     row["normalization"] = normalization
     return row
-
-
-def to_json(value: Any) -> str:
-    """`json_line` without its newline."""
-    return json_line(value).removesuffix("\n")
 
 
 class _Line(NamedTuple):

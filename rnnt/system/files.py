@@ -296,17 +296,6 @@ def _download_folder(folder: str, local: str) -> None:
             download(source, target)
 
 
-@contextlib.contextmanager
-def as_os_error(path: str) -> Iterator[None]:
-    """Turns the errors of TensorFlow's own writers into the standard library's."""
-    import tensorflow as tf
-
-    try:
-        yield
-    except tf.errors.OpError as error:
-        raise OSError(f"{path}: {error.message}") from error
-
-
 def store_of(path: str) -> Any:
     """The fsspec file system that serves a remote path. Raises `UserError` if its package is not installed."""
     if path.lower().startswith(_WEB):

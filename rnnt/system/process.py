@@ -124,7 +124,7 @@ def _without_notices() -> Iterator[None]:
             original.write(_NOTICES.sub(b"", caught.read()))
 
 
-def why_slow() -> str | None:
+def why_bfloat16_is_slow() -> str | None:
     """Returns the reason why this CPU multiplies bfloat16 no faster than float32, or None if it is faster."""
     if not _CPU_INFO.exists():
         return "TensorFlow has fast bfloat16 kernels for the CPU only on Linux"

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from rnnt.decoding import BeamSearch, GreedySearch, HotwordScorer, NgramScorer
 from rnnt.decoding.arpa import arpa_lines, estimate
-from rnnt.decoding.backend import batch_spec
+from rnnt.decoding.chunker import batch_spec
 from rnnt.decoding.decoder import Hypothesis, unbatch
 from rnnt.decoding.search import search_offline
 from rnnt.models import AdditiveJoiner, HatJoiner, LstmPredictor, StatelessPredictor

@@ -7,7 +7,6 @@ import tensorflow as tf
 from hypothesis import strategies
 
 from rnnt import Recognizer
-from rnnt.data.text import TextNormalizer
 from rnnt.decoding.decoder import Hypothesis
 from rnnt.errors import UserError
 from rnnt.inference import alignment
@@ -87,8 +86,6 @@ def test_every_normalised_word_gets_a_time(recognizer_of, family):
 class Mishearing(tones.ToneEngine):
     """Hears every c as d and no e at all, and puts all that it aligns on a clip's first frame."""
 
-    normalizer = TextNormalizer()
-
     def _read(self, clip):
         found = super()._read(clip)
         heard = zip(self.tokenizer.decode(found.tokens).replace("c", "d").split(), found.frames[::2], strict=True)
@@ -97,8 +94,10 @@ class Mishearing(tones.ToneEngine):
             [token for token, _ in kept], [frame for _, frame in kept], [0.0] * len(kept), [0] * len(kept)
         )
 
-    def align(self, clip, tokens):
-        return Hypothesis(tokens, [0] * len(tokens), [0.0] * len(tokens), [0] * len(tokens))
+    def arcs(self, samples, tokens):
+        arcs = np.zeros([-(-len(samples) // tones.FRAME), len(tokens) + 1, 2])
+        arcs[1:, :, 1] = -1
+        return arcs
 
 
 def test_the_words_of_a_long_recording_find_their_segments_despite_errors():

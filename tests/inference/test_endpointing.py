@@ -114,7 +114,7 @@ def test_the_model_gets_short_clips_and_no_long_pause_and_nothing_grows():
     for _ in range(4):
         ((_, utterance),) = listen(stream, np.concatenate([audio, quiet]), RATE)
         assert utterance.text == " ".join(["a b c d e f"] * 3)
-        sizes.add(len(pickle.dumps([stream._gate, stream._events, stream._clip, stream._text])) // 200)
+        sizes.add(len(pickle.dumps([stream._vad, stream._events, stream._clip, stream._text])) // 200)
     assert len(sizes) == 1 and engine.longest_clip < 4 * RATE and engine.samples < 4 * 1.2 * len(audio)
 
 

@@ -36,7 +36,7 @@ def test_deliberate_changes_are_recorded_and_then_belong_to_the_run(run, tmp_pat
     changes += ["TRAIN_STEPS=14", "EVAL_DATA=None"]
     with pytest.raises(UserError, match="pass --allow_changes"):
         Runner.from_gin([], changes, run, "cpu")
-    with pytest.raises(UserError, match=r"blocks: 1 -> 2\nUndo the change to go on, or choose"):
+    with pytest.raises(UserError, match=r"blocks: 1 -> 2\nUndo the change to resume, or choose"):
         Runner.from_gin([], ["ConformerEncoder.blocks=2"], run, "cpu", allow_changes=True)
     before = support.last_state(run)
     Runner.from_gin([], changes, run, "cpu", allow_changes=True).train()

@@ -1,7 +1,6 @@
 """The end of a run: the scores of its best checkpoint, its tuned n-gram, and advice."""
 
 import dataclasses
-import gzip
 import itertools
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +12,7 @@ import tensorflow as tf
 
 from rnnt.data.corpus import Corpus
 from rnnt.decoding import BeamSearch
-from rnnt.decoding.arpa import arpa_lines, estimate
+from rnnt.decoding.arpa import write_arpa
 from rnnt.decoding.ngram import NgramScorer
 from rnnt.decoding.options import SearchOptions
 from rnnt.metrics import Row, read_metrics
@@ -127,9 +126,8 @@ def write_ngram(path: str, corpus: Corpus, recipe: ModelRecipe, order: int) -> N
         count += len(sentences[-1])
         if count >= _MAX_TOKENS:
             break
-    sections = estimate(filter(None, sentences), order, pieces[1:])
-    arpa = "".join(arpa_lines(sections)).encode()
-    files.write(path, gzip.compress(arpa, compresslevel=6, mtime=0))
+    with files.replacing(path) as file:
+        write_arpa(file, sentences, order, pieces[1:], gzipped=True)
 
 
 class FusionTuner:
