@@ -176,7 +176,7 @@ def _split_into_units(
     return spans, [tokens[span.labels] for span in spans]
 
 
-def _clip_of_each_word(backend: ModelBackend, clips: list[Clip], spellings: list[list[int]]) -> list[int]:
+def _clip_of_each_word(backend: Backend, clips: list[Clip], spellings: list[list[int]]) -> list[int]:
     """The clip of each word: where it or a substitute is recognised, and else between its neighbours."""
     recognized = []
     places = []  # A place is a clip's number plus the fraction of it that has passed.
