@@ -1,11 +1,12 @@
-"""The Keras layer that components derive from, and stable names for their weights."""
+"""The Keras layer that components derive from, and how its weights are made, frozen, named and selected."""
 
 import contextlib
 import contextvars
 import copy
 import fnmatch
+import itertools
 import random
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import keras
@@ -17,6 +18,8 @@ from rnnt.ops.graph import recomputed
 from rnnt.structs import Context
 
 __all__ = ["Module", "named_weights"]
+
+Value = TypeVar("Value")
 
 _INITIALIZING = contextvars.ContextVar("initializing", default=True)
 
@@ -31,8 +34,8 @@ class Module(keras.layers.Layer):
         name: Of the layer in graphs, and in the keys of its dropout. Checkpoints go by attributes instead.
 
     Attributes:
-        recompute: Whether the backward pass runs `call` again, with the same dropout masks, rather than keep its
-            intermediate results. That saves their memory, and costs a forward pass.
+        recompute: Gradient checkpointing: the backward pass runs `call` again, with the same dropout masks, rather
+            than keep its activations. That saves their memory, and costs a forward pass.
     """
 
     recompute = False
@@ -47,19 +50,28 @@ class Module(keras.layers.Layer):
         with tf.name_scope(self.name), contextlib.ExitStack() as scopes:
 
             def scoped(value: Any) -> Any:
-                return scopes.enter_context(value._for_layer(self.name, self)) if isinstance(value, Context) else value
+                if isinstance(value, Context):
+                    return scopes.enter_context(value._for_layer(self.name, self))
+                return value
 
-            inputs = [*map(scoped, arguments)], {name: scoped(value) for name, value in keywords.items()}
-            if not self.recompute:
-                return self.call(*inputs[0], **inputs[1])
-            rewound = [_rewound(value) for value in tf.nest.flatten(inputs)]
+            positional = [scoped(value) for value in arguments]
+            named = {name: scoped(value) for name, value in keywords.items()}
+            if self.recompute:
+                return self._call_with_gradient_checkpointing(positional, named)
+            return self.call(*positional, **named)
 
-            def again(*inputs: Any) -> Any:
-                pairs = zip(rewound, tf.nest.flatten(inputs), strict=True)
-                arguments, keywords = tf.nest.pack_sequence_as(inputs, [_rewound(old) or new for old, new in pairs])
-                return self.call(*arguments, **keywords)
+    def _call_with_gradient_checkpointing(self, positional: list, named: dict[str, Any]) -> Any:
+        contexts = [_snapshot(value) for value in tf.nest.flatten((positional, named))]
 
-            return recomputed(self, lambda arguments, keywords: self.call(*arguments, **keywords), again, inputs)
+        def forward(positional: list, named: dict[str, Any]) -> Any:
+            return self.call(*positional, **named)
+
+        def again(*inputs: Any) -> Any:
+            pairs = zip(contexts, tf.nest.flatten(inputs), strict=True)
+            leaves = [_snapshot(context) or value for context, value in pairs]
+            return forward(*tf.nest.pack_sequence_as(inputs, leaves))
+
+        return recomputed(self, forward, again, (positional, named))
 
     def parameter(self, name: str, shape: Sequence[int], initializer: Any, trainable: bool = True) -> keras.Variable:
         """Makes a float32 weight. Keep it in an attribute, whose name is then its name in checkpoints.
@@ -70,10 +82,10 @@ class Module(keras.layers.Layer):
             initializer: A Keras initializer, or the name of one.
             trainable: False for statistics, which no optimizer updates.
         """
-        defers = is_large(shape) and not _INITIALIZING.get()
-        first = lazy_zeros if defers else initializer
+        is_deferred = is_large(shape) and not _INITIALIZING.get()
+        first = lazy_zeros if is_deferred else initializer
         weight = self.add_weight(name=name, shape=tuple(shape), initializer=first, trainable=trainable, autocast=False)
-        if defers:
+        if is_deferred:
             weight.deferred_initializer = initializer
         return weight
 
@@ -82,7 +94,7 @@ class Module(keras.layers.Layer):
         return tf.cast(tf.convert_to_tensor(value), self.compute_dtype)
 
 
-def _rewound(value: Any) -> Context | None:
+def _snapshot(value: Any) -> Context | None:
     """For a context, a copy that will draw the keys that it draws from now on."""
     if not isinstance(value, Context):
         return None
@@ -94,7 +106,8 @@ def _rewound(value: Any) -> Context | None:
 @contextlib.contextmanager
 def building(precision: str, seed: int) -> Iterator[None]:
     """Layers made within it take this precision, and initial weights from `seed`. Neither leaks out."""
-    policy, state = keras.config.dtype_policy(), random.getstate()
+    policy = keras.config.dtype_policy()
+    state = random.getstate()
     keras.config.set_dtype_policy(precision)
     random.seed(seed)  # Keras's initializers draw their seeds from it.
     try:
@@ -124,7 +137,8 @@ def initialize(weight: keras.Variable) -> None:
 def freeze_weight(weight: keras.Variable) -> None:
     """Keeps training from changing a weight, be it a parameter or a moving statistic."""
     weight.frozen_parameter = weight.trainable or is_frozen_parameter(weight)
-    weight.trainable, weight.frozen = False, True
+    weight.trainable = False
+    weight.frozen = True
 
 
 def is_frozen(weight: keras.Variable) -> bool:
@@ -165,7 +179,8 @@ def _walk(value: Any, path: str, visited: set[int]) -> Iterator[tuple[str, keras
     if isinstance(value, keras.Variable):
         yield path, value
     elif isinstance(value, list | tuple | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in items:
             yield from _walk(item, f"{path}/{key}", visited)
     elif isinstance(value, keras.layers.Layer) and id(value) not in visited:
         visited.add(id(value))
@@ -173,11 +188,11 @@ def _walk(value: Any, path: str, visited: set[int]) -> Iterator[tuple[str, keras
         members = {key: item for key, item in vars(value).items() if not key.startswith("_")}
         if isinstance(value, keras.Model):
             members["layers"] = value.layers
-        yield from ((name, weight) for name, weight in _walk(members, path, visited) if id(weight) in owned)
-        yield from ((f"{path}/{weight.name}", weight) for weight in value.weights)
-
-
-Value = TypeVar("Value")
+        for name, weight in _walk(members, path, visited):
+            if id(weight) in owned:
+                yield name, weight
+        for weight in value.weights:
+            yield f"{path}/{weight.name}", weight
 
 
 def by_part(named: Mapping[str, Value]) -> dict[str, Value]:
@@ -186,41 +201,55 @@ def by_part(named: Mapping[str, Value]) -> dict[str, Value]:
 
 
 def within(part: str, name: str) -> bool:
-    """Says whether a weight or a layer belongs to a part, in which `*` stands for any text."""
+    """Says whether a weight or a layer lies in the submodule `part`, in which `*` stands for any text."""
     return fnmatch.fnmatchcase(f"{name}/", f"{part.rstrip('/')}/*")
 
 
 def select(setting: str, parts: Sequence[str], names: Collection[str], where: str) -> list[str]:
-    """Returns the `names` within any of the `parts`.
+    """Returns the `names` within any of the submodules `parts`.
 
     Args:
-        setting: The attribute of `FineTuning` that names the parts, for the error message.
+        setting: The attribute of `FineTuning` that names the submodules, for the error message.
         where: What the names are of, likewise.
 
     Raises:
-        UserError: If a part holds none of the names.
+        UserError: If a submodule holds none of the names.
     """
+    selected: set[str] = set()
     for part in parts:
-        if not any(within(part, name) for name in names):
-            known = max(
-                (start for name in names for start in _starts(name) if within(start, part)), key=len, default=""
-            )
-            depth = known.count("/") + 1 if known else 0
-            choices = dict.fromkeys(_starts(name)[depth] for name in names if name.startswith(f"{known}/".lstrip("/")))
+        matches = [name for name in names if within(part, name)]
+        if not matches:
             raise UserError(
-                f"FineTuning.{setting} names {part!r}, which is not a part of {where}. "
-                f"Choose from {', '.join(choices) or known}."
+                f"FineTuning.{setting} names {part!r}, which is not a submodule of {where}. "
+                f"Choose from {', '.join(_nearest_submodules(part, names))}."
             )
-    return [name for name in names if any(within(part, name) for part in parts)]
+        selected.update(matches)
+    return [name for name in names if name in selected]
+
+
+def _nearest_submodules(part: str, names: Collection[str]) -> list[str]:
+    """The children of the deepest submodule that exists on the way to `part`."""
+    prefixes = _all_prefixes(names)
+    parent = max((prefix for prefix in prefixes if within(prefix, part)), key=len, default="")
+    children = [prefix for prefix in prefixes if prefix.rpartition("/")[0] == parent]
+    return children or [parent]
 
 
 def whole_parts(names: Collection[str], among: Collection[str]) -> list[str]:
-    """Returns the shortest starts of `names` under which nothing else of `among` lies."""
-    mixed = {start for other in among if other not in names for start in _starts(other)}
-    return list(dict.fromkeys(next(start for start in _starts(name) if start not in mixed) for name in names))
+    """Returns the largest submodules that hold `names` and nothing else of `among`."""
+    mixed = set(_all_prefixes(other for other in among if other not in names))
+    found = []
+    for name in names:
+        found.append(next(prefix for prefix in _prefixes(name) if prefix not in mixed))
+    return list(dict.fromkeys(found))
 
 
-def _starts(name: str) -> list[str]:
+def _all_prefixes(names: Iterable[str]) -> list[str]:
+    """Each once, in order."""
+    return list(dict.fromkeys(itertools.chain.from_iterable(map(_prefixes, names))))
+
+
+def _prefixes(name: str) -> list[str]:
     """`a/b/c` to `a`, `a/b` and `a/b/c`."""
     steps = name.split("/")
     return ["/".join(steps[:count]) for count in range(1, len(steps) + 1)]

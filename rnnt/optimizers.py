@@ -16,6 +16,7 @@ import tensorflow as tf
 from rnnt.config.ranges import BelowOne, Count, Fraction, Natural, NonNegative, Positive, Range
 from rnnt.config.validation import checked
 from rnnt.errors import UserError, did_you_mean
+from rnnt.module import within
 
 __all__ = [
     "Adam",
@@ -35,7 +36,8 @@ Schedule = Callable[[int], float]
 """From the number of updates attempted so far to the next one's learning rate."""
 
 _NO_WARM_UP = (
-    "That schedule's fall is measured in warm-ups. For none, set the optimizer's learning_rate to @CosineSchedule()."
+    "TransformerSchedule decays as sqrt(warmup_steps / step). For no warm-up, set the optimizer's learning_rate to "
+    "@CosineSchedule()."
 )
 
 
@@ -68,7 +70,7 @@ class CosineSchedule:
         peak: The highest learning rate.
         warmup_steps: The number of updates after which it is reached.
         total_steps: The number of updates after which the rate stays on its floor.
-        floor: The last learning rate, as a share of the peak.
+        floor: The last learning rate, as a fraction of the peak.
     """
 
     peak: NonNegative
@@ -93,7 +95,7 @@ class LinearSchedule:
         peak: The highest learning rate.
         warmup_steps: The number of updates after which it is reached.
         total_steps: The number of updates after which the rate would reach zero. It stays at its last value.
-        decay_fraction: The last part of `total_steps`, over which the rate falls.
+        decay_fraction: The last fraction of `total_steps`, over which the rate falls.
     """
 
     peak: NonNegative
@@ -119,8 +121,8 @@ class Weight(NamedTuple):
     shape: tuple[int, ...]
 
     def within(self, part: str) -> bool:
-        """Returns whether the weight belongs to a part such as `encoder` or `encoder/blocks/3`."""
-        return f"{self.name}/".startswith(f"{part.strip('/')}/")
+        """Returns whether the weight lies in a submodule such as `encoder` or `encoder/blocks/3`."""
+        return within(part.lstrip("/"), self.name)
 
 
 class Rule(NamedTuple):
@@ -137,6 +139,7 @@ class Rule(NamedTuple):
     weight_decay: float = 0.0
 
 
+@checked
 class Optimizer:
     """The base of all optimizers.
 
@@ -150,17 +153,12 @@ class Optimizer:
     Attributes:
         slots: The names of the tensors that it keeps for each weight between updates. They start at zero.
         weight_decay: Decoupled decay, per unit of learning rate. It spares vectors: biases and norms.
-
-    Raises:
-        UserError: If `clip_norm` is not positive.
     """
 
     slots: tuple[str, ...] = ()
     weight_decay = 0.0
 
-    def __init__(self, learning_rate: float | Schedule, clip_norm: float | None) -> None:
-        if clip_norm is not None and clip_norm <= 0:
-            raise UserError(f"The optimizer's clip_norm is {clip_norm}. Make it positive, or None for no clipping.")
+    def __init__(self, learning_rate: float | Schedule, clip_norm: Positive | None) -> None:
         self._learning_rate = learning_rate
         self.clip_norm = clip_norm
 
@@ -209,7 +207,8 @@ class Optimizer:
         Returns:
             The direction in the weight's shape, and the new slots. By default those of `direction`.
         """
-        direction, new = self.direction(tf.reshape(gradient, [-1]), [tf.reshape(slot, [-1]) for slot in slots], count)
+        flat_slots = [tf.reshape(slot, [-1]) for slot in slots]
+        direction, new = self.direction(tf.reshape(gradient, [-1]), flat_slots, count)
         return tf.reshape(direction, weight.shape), [tf.reshape(slot, weight.shape) for slot in new]
 
     def slot_shapes(self, weight: Weight) -> Sequence[Sequence[int]]:
@@ -224,7 +223,7 @@ class Sgd(Optimizer):
 
     Args:
         learning_rate: A number, or a function from the step to one.
-        momentum: The share of the velocity that is carried to the next update.
+        momentum: The fraction of the velocity that is carried to the next update.
         clip_norm: The gradient's largest global norm, or None for no clipping.
     """
 
@@ -250,8 +249,8 @@ class Adam(Optimizer):
 
     Args:
         learning_rate: A number, or a function from the step to one.
-        beta_1: The decay of the gradient's moving mean.
-        beta_2: The decay of the moving mean of its square.
+        beta_1: The decay of the gradient's EMA.
+        beta_2: The decay of the EMA of its square.
         epsilon: Added to the root of that square.
         clip_norm: The gradient's largest global norm, or None for no clipping.
     """
@@ -267,7 +266,9 @@ class Adam(Optimizer):
         clip_norm: Positive | None = None,
     ) -> None:
         super().__init__(learning_rate, clip_norm)
-        self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
+        self.beta_1 = beta_1
+        self.beta_2 = beta_2
+        self.epsilon = epsilon
 
     def direction(
         self, gradient: tf.Tensor, slots: Sequence[tf.Tensor], count: tf.Tensor
@@ -286,7 +287,7 @@ class AdamW(Adam):
     It has `Adam`'s settings, and this:
 
     Args:
-        weight_decay: The share by which an update shrinks each matrix, per unit of learning rate.
+        weight_decay: The fraction by which an update shrinks each matrix, per unit of learning rate.
     """
 
     def __init__(
@@ -366,54 +367,54 @@ def _orthogonalized(matrix: tf.Tensor, iterations: int) -> tf.Tensor:
 @gin.register
 @checked
 class ByPart(Optimizer):
-    """Gives parts of a model their own learning rate, weight decay or optimizer.
+    """Gives submodules of a model their own learning rate, weight decay or optimizer.
 
-    A part is the start of weights' names, such as "encoder", "encoder/blocks/0", "predictor", "joiner" or "ctc".
-    Where several parts of one setting hold a weight, the longest counts.
+    A submodule is a prefix of weights' names, such as "encoder", "encoder/blocks/0", "predictor", "joiner" or "ctc".
+    Where several submodules of one setting hold a weight, the longest counts.
 
     Args:
         default: The optimizer of all other weights. Its `clip_norm` applies to the whole gradient, and its learning
             rate is the one that is logged.
-        rate_factors: By part, a factor on the learning rate, as in `{'encoder': 0.1}`.
-        weight_decays: By part, the decay of its matrices.
-        optimizers: By part, another optimizer, with its own schedule.
+        rate_factors: By submodule, a factor on the learning rate, as in `{'encoder': 0.1}`.
+        weight_decays: By submodule, the decay of its matrices.
+        optimizers: By submodule, another optimizer, with its own schedule.
 
     Raises:
-        UserError: If a number is negative, an optimizer has another `clip_norm`, or a part holds no trained weight.
+        UserError: If an optimizer has another `clip_norm`, or a submodule holds no trained weight.
     """
 
     def __init__(
         self,
         default: Optimizer,
-        rate_factors: Mapping[str, float] | None = None,
-        weight_decays: Mapping[str, float] | None = None,
+        rate_factors: Mapping[str, NonNegative] | None = None,
+        weight_decays: Mapping[str, NonNegative] | None = None,
         optimizers: Mapping[str, Optimizer] | None = None,
     ) -> None:
         super().__init__(check_optimizer(default).learning_rate, default.clip_norm)
-        self.default, self.optimizers = default, dict(optimizers or {})
-        self.rate_factors, self.weight_decays = dict(rate_factors or {}), dict(weight_decays or {})
-        for part, number in [*self.rate_factors.items(), *self.weight_decays.items()]:
-            if not isinstance(number, int | float) or not 0 <= number < math.inf:
-                raise UserError(f"ByPart gives {part!r} the value {number!r}. Give a finite number of at least 0.")
+        self.default = default
+        self.optimizers = dict(optimizers or {})
+        self.rate_factors = dict(rate_factors or {})
+        self.weight_decays = dict(weight_decays or {})
         for part, optimizer in self.optimizers.items():
             if check_optimizer(optimizer).clip_norm not in (None, self.clip_norm):
                 raise UserError(
                     f"The optimizer of {part!r} has a clip_norm of {optimizer.clip_norm}, but the whole gradient is "
-                    f"clipped at once, to ByPart.default's {self.clip_norm}. Make them equal, or the part's None."
+                    f"clipped at once, to ByPart.default's {self.clip_norm}. Make them equal, or the submodule's None."
                 )
 
     def rules(self, weights: Sequence[Weight]) -> dict[str, Rule]:
-        optimizers, factors, decays = (
-            _by_weight(setting, getattr(self, setting), weights)
-            for setting in ("optimizers", "rate_factors", "weight_decays")
-        )
+        optimizers = _by_weight("optimizers", self.optimizers, weights)
+        factors = _by_weight("rate_factors", self.rate_factors, weights)
+        decays = _by_weight("weight_decays", self.weight_decays, weights)
         rules: dict[str, Rule] = {}
         for optimizer in (self.default, *self.optimizers.values()):
-            if share := [weight for weight in weights if optimizers.get(weight.name, self.default) is optimizer]:
-                rules |= optimizer.rules(share)
+            own = [weight for weight in weights if optimizers.get(weight.name, self.default) is optimizer]
+            if own:
+                rules |= optimizer.rules(own)
         for name, shape in weights:
             optimizer, factor, decay = rules[name]
-            decay = decays.get(name, decay) if len(shape) > 1 else decay
+            if len(shape) > 1:
+                decay = decays.get(name, decay)
             rules[name] = Rule(optimizer, factor * factors.get(name, 1.0), decay)
         return rules
 
@@ -427,19 +428,21 @@ def check_optimizer(optimizer: object) -> Optimizer:
         raise UserError(
             f"The optimizer is the class {kind.__name__}, not an instance. In gin write @{kind.__name__}()."
         )
-    keras = any(base.__module__.startswith(("keras.", "tf_keras.")) for base in kind.__mro__)
-    cause = "a Keras optimizer, which would sum and clip each replica's gradient again" if keras else "no optimizer"
+    is_keras = any(base.__module__.startswith(("keras.", "tf_keras.")) for base in kind.__mro__)
+    cause = "a Keras optimizer, which would sum and clip each replica's gradient again" if is_keras else "no optimizer"
     raise UserError(
         f"{kind.__name__} is {cause}. Use rnnt.optimizers.Adam, AdamW or Sgd, or subclass rnnt.optimizers.Optimizer."
     )
 
 
 def _by_weight(setting: str, by_part: Mapping, weights: Sequence[Weight]) -> dict:
-    """For each weight that lies in one of the parts, the value of the longest such part."""
+    """For each weight that lies in one of the submodules, the value of the longest such one."""
     values: dict = {}
     for part in sorted(by_part, key=len):
-        if not (names := [weight.name for weight in weights if weight.within(part)]):
-            parts = dict.fromkeys("/".join(weight.name.split("/")[: part.count("/") + 1]) for weight in weights)
+        names = [weight.name for weight in weights if weight.within(part)]
+        if not names:
+            depth = part.count("/") + 1
+            parts = dict.fromkeys("/".join(weight.name.split("/")[:depth]) for weight in weights)
             hint = did_you_mean(part, parts) or f" Choose from {', '.join(parts)}."
             raise UserError(f"ByPart.{setting} names {part!r}, which holds no trained weight.{hint}")
         values |= dict.fromkeys(names, by_part[part])

@@ -1,7 +1,4 @@
-"""Where ops run: the device being traced for, sums over replicas, and large tensors in host memory.
-
-glibc cannot reuse the aligned blocks that TensorFlow's own copies leave, so a model would take twice its size.
-"""
+"""Where ops run and tensors live: the device being traced for, sums over replicas, and large weights on the host."""
 
 import contextlib
 import contextvars
@@ -15,6 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 _log = logging.getLogger(__name__)
+
+_LARGE = 1 << 16  # Numbers in a weight.
+_PASS: contextvars.ContextVar[tf.Graph | None] = contextvars.ContextVar("shared_pass", default=None)
 
 
 def device_type() -> str:
@@ -50,9 +50,6 @@ def _type_of(name: str) -> str:
     return tf.DeviceSpec.from_string(name).device_type.removesuffix("_REPLICATED_CORE")
 
 
-_PASS: contextvars.ContextVar[tf.Graph | None] = contextvars.ContextVar("shared_pass", default=None)
-
-
 @contextlib.contextmanager
 def shared_pass() -> Iterator[None]:
     """In replica context, marks the tracing of a forward and backward pass that all replicas make together."""
@@ -64,7 +61,7 @@ def shared_pass() -> Iterator[None]:
 
 
 def is_shared() -> bool:
-    """Returns whether what is being traced is part of such a pass, and so may call the other functions here."""
+    """Returns whether what is being traced is part of a `shared_pass`, and so may all-reduce over replicas."""
     graph = _PASS.get()
     if graph is not None and graph is not tf.compat.v1.get_default_graph():
         _log.warning(
@@ -87,15 +84,15 @@ def replica_rows(row: tf.Tensor) -> tf.Tensor:
     return replica_sum(tf.where(own[:, None], row, 0.0))
 
 
-_LARGE = 1 << 16  # Numbers in a weight.
-
-
 def is_large(shape: Sequence[int]) -> bool:
     return math.prod(shape) >= _LARGE
 
 
 def assign_large(weight: keras.Variable, array: np.ndarray) -> None:
-    """Does what `weight.assign(array)` does, but with one copy, which then is the weight's memory."""
+    """Does what `weight.assign(array)` does, but with one copy, which then is the weight's memory.
+
+    glibc cannot reuse the aligned blocks that TensorFlow's own copies leave, so a model would take twice its size.
+    """
     if not is_large(array.shape) or array.dtype != np.float32:
         weight.assign(array)
         return

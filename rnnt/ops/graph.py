@@ -10,13 +10,13 @@ import tensorflow as tf
 
 
 def compile_step(function: Callable, *signature: Any) -> tf.types.experimental.PolymorphicFunction:
-    # TensorFlow counts a method's traces over all its instances, and would warn of retracing at the fifth runner.
     """Wraps a step in a `tf.function` that is traced once, whatever shapes it is called with.
 
     Args:
         function: It must use TensorFlow's control flow itself, since AutoGraph is off.
         *signature: A nest of `tf.TensorSpec`s for each of its arguments.
     """
+    # Without the partial, TensorFlow counts a method's traces over all instances, and warns at the fifth runner.
     return tf.function(functools.partial(function), input_signature=signature, autograph=False)
 
 
@@ -48,9 +48,12 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable]]) -> Callable:
 
 def choose_rows(rows: tf.Tensor, chosen: Any, others: Any) -> Any:
     """From two nests of batch-first tensors, the first's values in the [B] `rows`."""
-    return tf.nest.map_structure(
-        lambda a, b: tf.where(tf.reshape(rows, [-1] + [1] * (len(b.shape) - 1)), a, b), chosen, others
-    )
+
+    def choose(one: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
+        condition = tf.reshape(rows, [-1] + [1] * (len(other.shape) - 1))
+        return tf.where(condition, one, other)
+
+    return tf.nest.map_structure(choose, chosen, others)
 
 
 def shaped_like(new: Any, old: Any) -> Any:
@@ -59,7 +62,7 @@ def shaped_like(new: Any, old: Any) -> Any:
 
 
 def recomputed(layer: keras.layers.Layer, forward: Callable, again: Callable, arguments: tuple) -> Any:
-    """Calls `forward(*arguments)`, and takes its gradient from `again(*arguments)` in the backward pass.
+    """Gradient checkpointing: calls `forward(*arguments)`, and differentiates `again(*arguments)` in its place.
 
     Unlike `tf.recompute_grad`, it differentiates no frozen weight, and lets statistics change only in the first call.
 
@@ -92,7 +95,9 @@ def recomputed(layer: keras.layers.Layer, forward: Callable, again: Callable, ar
         return [tf.stop_gradient(results[place]) for place in differentiable], gradient
 
     inputs = *(leaves[place] for place in places), *map(tf.convert_to_tensor, trained)
-    return _replaced(outputs, differentiable, tf.nest.flatten(attached(*inputs))) if inputs else outputs
+    if not inputs:
+        return outputs
+    return _replaced(outputs, differentiable, tf.nest.flatten(attached(*inputs)))
 
 
 def _floats_among(leaves: list) -> list[int]:
@@ -100,8 +105,10 @@ def _floats_among(leaves: list) -> list[int]:
 
 
 def _replaced(nest: Any, places: list[int], values: list[tf.Tensor]) -> Any:
-    new = dict(zip(places, values, strict=False))
-    return tf.nest.pack_sequence_as(nest, [new.get(place, leaf) for place, leaf in enumerate(tf.nest.flatten(nest))])
+    leaves = list(tf.nest.flatten(nest))
+    for place, value in zip(places, values, strict=False):
+        leaves[place] = value
+    return tf.nest.pack_sequence_as(nest, leaves)
 
 
 def _after(x: tf.Tensor, earlier: tf.Tensor) -> tf.Tensor:
@@ -138,8 +145,10 @@ def differentiable_subroutine(
         gradients = tape.gradient(output, sources, upstream, tf.UnconnectedGradients.ZERO)
         return [output, *map(tf.convert_to_tensor, gradients)]
 
-    whole = tf.compat.v1.wrap_function(both_passes, [tf.TensorSpec(x.shape, x.dtype) for x in (examples[0], *examples)])
-    (upstream, *inputs), (output, *gradients) = whole.inputs, whole.outputs
+    signature = [tf.TensorSpec(x.shape, x.dtype) for x in (examples[0], *examples)]
+    whole = tf.compat.v1.wrap_function(both_passes, signature)
+    upstream, *inputs = whole.inputs
+    output, *gradients = whole.outputs
     kept = _read_after(upstream, gradients, inputs)
     forward = subroutine(whole.prune(inputs, [output, *kept]))
     backward = subroutine(whole.prune([upstream, *inputs, *kept], gradients))
@@ -158,17 +167,19 @@ def differentiable_subroutine(
 def _read_after(source: tf.Tensor, results: Sequence[tf.Tensor], given: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """What the ops between `source` and `results` read from the rest of the graph, beyond constants and `given`."""
     operations = source.graph.get_operations()
-    later, needed = {source.op}, {result.op for result in results}
+    later = {source.op}
     for op in operations:  # They are listed after their inputs.
         if not later.isdisjoint(_before(op)):
             later.add(op)
+    needed = {result.op for result in results}
     read = dict.fromkeys(result.ref() for result in results)
     for op in reversed(operations):
         if op in needed and op in later:
             needed.update(_before(op))
             read |= dict.fromkeys(tensor.ref() for tensor in op.inputs)
     known = later | {tensor.op for tensor in given}
-    return [tensor for each in read if (tensor := each.deref()).op not in known and tensor.op.type != "Const"]
+    tensors = [reference.deref() for reference in read]
+    return [tensor for tensor in tensors if tensor.op not in known and tensor.op.type != "Const"]
 
 
 def _before(op: tf.Operation) -> list[tf.Operation]:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from rnnt.ops import devices
-from rnnt.ops.devices import has_cudnn
 from rnnt.ops.graph import custom_gradient
 
 EPSILON = 1e-5
@@ -13,7 +12,9 @@ EPSILON = 1e-5
 
 def layer_norm(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
     """Normalises each of [N, D] rows, then applies the [D] `scale` and `offset`."""
-    return (_fused_layer_norm if has_cudnn() else _layer_norm)(x, scale, offset)
+    if devices.has_cudnn():
+        return _fused_layer_norm(x, scale, offset)
+    return _layer_norm(x, scale, offset)
 
 
 @custom_gradient
@@ -24,8 +25,9 @@ def _layer_norm(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor) -> tuple[tf.T
     unit = centred * inverse
 
     def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        along, shares = upstream * unit, tf.reshape(scale, [-1, 1]) / scale.shape[0]
-        to_x = (upstream * scale - upstream @ shares - unit * (along @ shares)) * inverse
+        along = upstream * unit
+        scaled_mean = tf.reshape(scale, [-1, 1]) / scale.shape[0]
+        to_x = (upstream * scale - upstream @ scaled_mean - unit * (along @ scaled_mean)) * inverse
         return to_x, tf.reduce_sum(along, 0), tf.reduce_sum(upstream, 0)
 
     return tf.nn.bias_add(unit * scale, offset), gradient
@@ -34,9 +36,10 @@ def _layer_norm(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor) -> tuple[tf.T
 @custom_gradient
 def _fused_layer_norm(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor) -> tuple[tf.Tensor, Callable]:
     """TensorFlow has no kernel for it, but it is cuDNN's batch norm of one image that has a channel for each row."""
-    width, rows = scale.shape[0], tf.shape(x)[:1]
-    image, ones = tf.reshape(x, [1, -1, width, 1]), tf.ones(rows)
-    shared = {"x": image, "scale": ones, "epsilon": EPSILON, "data_format": "NCHW", "is_training": True}
+    width = scale.shape[0]
+    rows = tf.shape(x)[:1]
+    image = tf.reshape(x, [1, -1, width, 1])
+    shared = {"x": image, "scale": tf.ones(rows), "epsilon": EPSILON, "data_format": "NCHW", "is_training": True}
     found = tf.raw_ops.FusedBatchNormV3(offset=tf.zeros(rows), mean=[], variance=[], **shared)
     unit = tf.reshape(found.y, [-1, width])
 
@@ -54,7 +57,7 @@ def batch_norm(
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """Normalises each column by its valid rows, on all the replicas that share statistics.
 
-    Sharing costs one all-reduce in each direction.
+    The gradient is by hand, so that sharing costs one all-reduce in each direction.
 
     Args:
         x: [N, D] finite values.
@@ -71,21 +74,25 @@ def batch_norm(
     def differentiable(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor) -> tuple[tuple[tf.Tensor, ...], Callable]:
         counted = tf.cast(valid, tf.float32)[None]
         count = tf.reduce_sum(counted)
-        shares = counted / tf.maximum(count, 1.0)
-        centred = x - (mean := shares @ x)
-        variance = shares @ tf.square(centred)
+        fractions = counted / tf.maximum(count, 1.0)
+        mean = fractions @ x
+        centred = x - mean
+        variance = fractions @ tf.square(centred)
         if is_shared:
             count, mean, variance = _pooled(count, mean, variance)
-            shares, centred = counted / tf.maximum(count, 1.0), x - mean
+            fractions = counted / tf.maximum(count, 1.0)
+            centred = x - mean
         inverse = tf.math.rsqrt(variance + EPSILON)
         unit = centred * inverse
 
         def gradient(upstream: tf.Tensor, *_: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            sums = own = tf.reduce_sum(upstream * unit, 0), tf.reduce_sum(upstream, 0)
+            to_scale = tf.reduce_sum(upstream * unit, 0)
+            to_offset = tf.reduce_sum(upstream, 0)
+            sums = [to_scale, to_offset]
             if is_shared:
-                sums = tf.unstack(devices.replica_sum(tf.stack(own)))
-            through_statistics = tf.reshape(shares, [-1, 1]) * (unit * sums[0] + sums[1])
-            return (upstream - through_statistics) * (inverse * scale), *own
+                sums = tf.unstack(devices.replica_sum(tf.stack(sums)))
+            through_statistics = tf.reshape(fractions, [-1, 1]) * (unit * sums[0] + sums[1])
+            return (upstream - through_statistics) * (inverse * scale), to_scale, to_offset
 
         return (unit * scale + offset, tf.reshape(mean, [-1]), tf.reshape(variance, [-1])), gradient
 
@@ -99,6 +106,7 @@ def _pooled(count: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor) -> tuple[tf.
     each = devices.replica_rows(tf.concat([tf.reshape(count, [1, 1]), mean, variance], axis=1))
     counts, means, variances = tf.split(each, [1, width, width], axis=1)
     count = tf.reduce_sum(counts)
-    shares = counts / tf.maximum(count, 1.0)
-    mean = tf.reduce_sum(shares * means, 0, keepdims=True)
-    return count, mean, tf.reduce_sum(shares * (variances + tf.square(means - mean)), 0, keepdims=True)
+    fractions = counts / tf.maximum(count, 1.0)
+    mean = tf.reduce_sum(fractions * means, 0, keepdims=True)
+    variance = tf.reduce_sum(fractions * (variances + tf.square(means - mean)), 0, keepdims=True)
+    return count, mean, variance
