@@ -1,17 +1,22 @@
 """The interface of a front end, with the normalisation that all of them share."""
 
+from typing import Literal
+
 import numpy as np
 import tensorflow as tf
 
+from rnnt.config.validation import checked
 from rnnt.errors import UserError
 from rnnt.module import Module
 from rnnt.structs import Padded, State
 
-_NORMALIZATIONS = ("global", "utterance")
+Normalization = Literal["global", "utterance"]
+
 _MIN_VARIANCE = 1e-2  # Bands that a corpus leaves empty would otherwise be blown up.
 _DEVIATION_EPSILON = 1e-5
 
 
+@checked
 class Frontend(Module):
     """Turns samples into normalised features, always in float32.
 
@@ -32,7 +37,7 @@ class Frontend(Module):
         delay: The samples by which the frames lag the audio. A stream must run for that long after its last sample.
 
     Raises:
-        UserError: If `normalization` is neither of the two, or does not go with `utterance_variance`.
+        UserError: If `utterance_variance` is set, but `normalization` is not "utterance".
     """
 
     lookahead = 0
@@ -44,17 +49,18 @@ class Frontend(Module):
         sample_rate: int,
         width: int,
         hop: int,
-        normalization: str = "global",
+        normalization: Normalization = "global",
         utterance_variance: bool = False,
     ) -> None:
         super().__init__(name)
         kind = type(self).__name__
-        if normalization not in _NORMALIZATIONS:
-            raise UserError(f"{kind}.normalization is {normalization!r}; choose one of {_NORMALIZATIONS}.")
         if utterance_variance and normalization != "utterance":
             raise UserError(f"{kind}.utterance_variance needs {kind}.normalization = 'utterance'.")
-        self.sample_rate, self.width, self.hop = sample_rate, width, hop
-        self.normalization, self.utterance_variance = normalization, utterance_variance
+        self.sample_rate = sample_rate
+        self.width = width
+        self.hop = hop
+        self.normalization = normalization
+        self.utterance_variance = utterance_variance
         self.mean = self.parameter("mean", [width], "zeros", trainable=False)
         self.variance = self.parameter("variance", [width], "ones", trainable=False)
 
@@ -128,7 +134,7 @@ class Frontend(Module):
             return _centered(features)
         # Exact for a constant band, as in digital silence, where the division would amplify the mean's rounding.
         centered = _centered(Padded(features.values - features.values[:, :1], features.lengths))
-        variance = _sum_over_frames(tf.square(centered.zeroed()), features.lengths - 1)
+        variance = _mean_over_frames(tf.square(centered.zeroed()), features.lengths - 1)
         return Padded(centered.values / (tf.sqrt(variance) + _DEVIATION_EPSILON), features.lengths)
 
     def _standardized(self, features: Padded) -> Padded:
@@ -136,9 +142,9 @@ class Frontend(Module):
 
 
 def _centered(features: Padded) -> Padded:
-    return Padded(features.values - _sum_over_frames(features.zeroed(), features.lengths), features.lengths)
+    return Padded(features.values - _mean_over_frames(features.zeroed(), features.lengths), features.lengths)
 
 
-def _sum_over_frames(values: tf.Tensor, divisors: tf.Tensor) -> tf.Tensor:
+def _mean_over_frames(values: tf.Tensor, divisors: tf.Tensor) -> tf.Tensor:
     """[B, T, D] to [B, 1, D]: the sum divided by the [B] `divisors`, or by 1 where they are less."""
     return tf.reduce_sum(values, 1, keepdims=True) / tf.cast(tf.maximum(divisors, 1), tf.float32)[:, None, None]

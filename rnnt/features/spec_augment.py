@@ -19,7 +19,7 @@ class SpecAugment(Module):
         frequency_masks: How many bands each utterance loses.
         frequency_width: The widest frequency mask, in bins.
         time_masks: How many spans of frames it loses.
-        time_fraction: The longest time mask, as a share of the utterance.
+        time_fraction: The longest time mask, as a fraction of the utterance.
         warp: Stretches the frequency axis by a factor within 1 ± warp, like another vocal tract would.
     """
 
@@ -52,13 +52,16 @@ class SpecAugment(Module):
         bins = values.shape[-1]
         frames = tf.cast(features.lengths, tf.float32)[:, None]
         bands = _spans(keys, 1, self.frequency_masks, float(min(self.frequency_width, bins)), float(bins), bins)
-        spans = _spans(keys, 3, self.time_masks, tf.floor(frames * self.time_fraction), frames, tf.shape(values)[1])
+        longest = tf.floor(frames * self.time_fraction)
+        spans = _spans(keys, 3, self.time_masks, longest, frames, tf.shape(values)[1])
         return Padded(tf.where(bands[:, None, :] | spans[:, :, None], 0.0, values), features.lengths)
 
     def _warped(self, values: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
         bins = tf.range(values.shape[-1], dtype=tf.float32)
-        sources = tf.minimum(bins * (1 + self.warp * (2 * keyed_uniform(keys, 1) - 1)), bins[-1])
-        return values @ tf.nn.relu(1 - tf.abs(bins[:, None] - sources[:, None, :]))
+        factors = 1 + self.warp * (2 * keyed_uniform(keys, 1) - 1)
+        sources = tf.minimum(bins * factors, bins[-1])
+        interpolation = tf.nn.relu(1 - tf.abs(bins[:, None] - sources[:, None, :]))
+        return values @ interpolation
 
 
 def _spans(

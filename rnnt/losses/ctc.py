@@ -20,7 +20,7 @@ class CtcLoss(Loss):
     """The CTC loss of a linear head on the encoder. As an auxiliary loss it helps training on small corpora converge.
 
     `TransducerObjective.ctc_weight` adds it. A row with too few frames for its labels gets a loss of 0. The logged term
-    `ctc_unalignable` is the share of such rows.
+    `ctc_unalignable` is the fraction of such rows.
 
     Args:
         encoder_width: The last dimension of the encoder's output. The objective fills it in.
@@ -54,7 +54,8 @@ def ctc_loss(log_probs: Padded, labels: Padded) -> tf.Tensor:
     """
     ids = tf.pad(labels.zeroed(), [[0, 0], [0, 1]], constant_values=BLANK)
     states = tf.reshape(tf.stack([tf.fill(tf.shape(ids), BLANK), ids], axis=-1), [tf.shape(ids)[0], -1])
-    position, last = tf.range(tf.shape(states)[1]), 2 * labels.lengths[:, None]
+    position = tf.range(tf.shape(states)[1])
+    last = 2 * labels.lengths[:, None]
     may_skip_into = tf.not_equal(states, tf.roll(states, 2, axis=1)) & tf.not_equal(states, BLANK)
 
     @custom_gradient
@@ -67,8 +68,8 @@ def ctc_loss(log_probs: Padded, labels: Padded) -> tf.Tensor:
             for hop, scores in enumerate(by_target)
         ]
         final = tf.equal(position, last) | tf.equal(position, last - 1)
-        total, shares = sum_paths(arcs, [(1, 0), (1, 1), (1, 2)], log_probs.lengths, final)
-        occupancy = tf.add_n([tf.roll(share, hop, axis=2) for hop, share in enumerate(shares)])
+        total, posteriors = sum_paths(arcs, [(1, 0), (1, 1), (1, 2)], log_probs.lengths, final)
+        occupancy = tf.add_n([tf.roll(posterior, hop, axis=2) for hop, posterior in enumerate(posteriors)])
         return -total, lambda upstream: -upstream[:, None, None] * tf.transpose(occupancy[:-1], [1, 0, 2])
 
     return differentiable(tf.gather(log_probs.values, states, axis=2, batch_dims=1))

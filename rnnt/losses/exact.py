@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import gin
 import tensorflow as tf
 
+from rnnt.config.ranges import Count
 from rnnt.config.validation import checked
 from rnnt.losses.base import Loss, Terms
 from rnnt.losses.fused import joint_scores
@@ -27,9 +28,10 @@ class ExactLoss(Loss):
         regularizers: Such as `[@FastEmit()]`. They act in training only.
     """
 
-    def __init__(self, block_size: int | None = None, regularizers: Sequence[Regularizer] = ()) -> None:
+    def __init__(self, block_size: Count | None = None, regularizers: Sequence[Regularizer] = ()) -> None:
         super().__init__("exact_loss")
-        self.block_size, self.regularizers = block_size, tuple(regularizers)
+        self.block_size = block_size
+        self.regularizers = tuple(regularizers)
 
     def call(
         self, encoded: Padded, predicted: tf.Tensor, labels: Padded, joiner: Joiner, context: Context
@@ -60,13 +62,16 @@ def rnnt_loss(
             raise `tf.errors.InvalidArgumentError` then; under XLA, which drops assertions, their rows' loss is NaN.
     """
     logits = tf.cast(tf.convert_to_tensor(logits), tf.float32)
-    labels, frames, counts = (tf.cast(x, tf.int32) for x in (labels, logit_lengths, label_lengths))
+    labels = tf.cast(labels, tf.int32)
+    frames = tf.cast(logit_lengths, tf.int32)
+    counts = tf.cast(label_lengths, tf.int32)
     _check_shapes(logits, labels, frames, counts, blank)
     blank_id = blank % tf.shape(logits)[3]
     targets = Padded(labels, counts)
     is_valid_row = _check_values(logits, targets, frames, blank_id)
 
-    t, u = tf.range(tf.shape(logits)[1])[:, None], tf.range(tf.shape(logits)[2])
+    t = tf.range(tf.shape(logits)[1])[:, None]
+    u = tf.range(tf.shape(logits)[2])
     valid = (t < frames[:, None, None]) & (u <= counts[:, None, None])
     log_probs = tf.nn.log_softmax(tf.where(valid[..., None], logits, 0.0))
     next_labels = tf.broadcast_to(tf.pad(targets.zeroed(), [[0, 0], [0, 1]])[:, None], tf.shape(valid))

@@ -23,9 +23,10 @@ from rnnt.ops.graph import custom_gradient
 from rnnt.structs import Context, Padded
 
 _RESOLUTION = 2.0**-23
-"""float32's epsilon. A cell whose gradient is below this share of its utterance's largest gets no backward pass."""
+"""float32's epsilon. A cell whose gradient is below this fraction of its utterance's largest gets no backward pass."""
 
 _CPU_BLOCK = 1024  # Its logits stay in the cache.
+_LARGEST_BLOCK = 2**15
 _KEPT_LOGITS = 2**25  # 134 MB.
 _ACCELERATOR_LOGITS = 2**25  # Few blocks, since each costs kernel launches.
 
@@ -33,7 +34,8 @@ _ACCELERATOR_LOGITS = 2**25  # Few blocks, since each costs kernel launches.
 def _default_block_size(vocabulary: int) -> int:
     if device_type() == "CPU":
         return _CPU_BLOCK
-    return min(max(_CPU_BLOCK, 2 ** round(math.log2(_ACCELERATOR_LOGITS / vocabulary))), 2**15)
+    power_of_two = 2 ** round(math.log2(_ACCELERATOR_LOGITS / vocabulary))
+    return min(max(_CPU_BLOCK, power_of_two), _LARGEST_BLOCK)
 
 
 def joint_scores(
@@ -67,11 +69,12 @@ def joint_scores(
         raise UserError(f"The loss's block_size is {block_size}; it must be at least 1, or None.")
     prefixes = Padded(predicted, labels.lengths + 1)
     valid = encoded.mask()[:, :, None] & prefixes.mask()[:, None, :]
+    key = tf.random.stateless_uniform([], context.next_key(), None, None, tf.int32) if context.training else None
     blocks = _Blocks(
         joiner,
         cells=valid if cells is None else valid & cells,
         next_labels=tf.pad(labels.zeroed(), [[0, 0], [0, 1]]),
-        key=tf.random.stateless_uniform([], context.next_key(), None, None, tf.int32) if context.training else None,
+        key=key,
         size=block_size or _default_block_size(joiner.vocabulary),
     )
     projections = joiner.project_encoder(encoded.zeroed()), joiner.project_predictor(prefixes.zeroed())
@@ -96,7 +99,8 @@ def cells_that_matter(gradient: tf.Tensor) -> tf.Tensor:
         [B, T, U+1] bool. A cell with NaN or infinity is always selected.
     """
     size = tf.add_n([tf.abs(part) for part in tf.unstack(gradient, axis=-1)])
-    return tf.not_equal(size, 0.0) & ~(size < _RESOLUTION * tf.reduce_max(size, axis=[1, 2], keepdims=True))
+    negligible = size < _RESOLUTION * tf.reduce_max(size, axis=[1, 2], keepdims=True)
+    return tf.not_equal(size, 0.0) & ~negligible
 
 
 class _Kept(NamedTuple):
@@ -108,14 +112,14 @@ class _Kept(NamedTuple):
     logits: tf.TensorArray | None
 
 
-def _standing_in(computed: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
+def _straight_through(computed: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
     """`known`, whose gradient goes to `computed`. XLA then drops whatever only that value needed."""
 
-    def gradient(upstream: tf.Tensor) -> list[tf.Tensor | None]:
-        return [tf.convert_to_tensor(upstream), None]
+    @custom_gradient
+    def differentiable(_: tf.Tensor, value: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+        return tf.identity(value), lambda upstream: [tf.convert_to_tensor(upstream), None]
 
-    known = tf.ensure_shape(tf.cast(known, computed.dtype), computed.shape)
-    return custom_gradient(lambda _, value: (tf.identity(value), gradient))(computed, known)
+    return differentiable(computed, tf.ensure_shape(tf.cast(known, computed.dtype), computed.shape))
 
 
 class _Blocks:
@@ -126,7 +130,10 @@ class _Blocks:
     """
 
     def __init__(self, joiner: Joiner, cells: tf.Tensor, next_labels: tf.Tensor, key: tf.Tensor | None, size: int):
-        self._joiner, self._cells, self._key, self._size = joiner, cells, key, size
+        self._joiner = joiner
+        self._cells = cells
+        self._key = key
+        self._size = size
         self._next_labels = tf.reshape(next_labels, [-1])
         self._wanted = [True, True, *(weight.trainable for weight in joiner.weights)]  # Of the inputs' gradients.
         # A GPU leaves int32 arithmetic to the host, which would wait for the cells of every block.
@@ -137,7 +144,8 @@ class _Blocks:
 
     def forward(self, frames: tf.Tensor, prefixes: tf.Tensor, *weights: tf.Tensor) -> tuple[tf.Tensor, _Kept]:
         order, count, ranks = self._schedule(self._cells)
-        kinds, score = len(self._joiner.moves), self._compiled(self._score)
+        kinds = len(self._joiner.moves)
+        score = self._compiled(self._score)
         keeps = count <= _KEPT_LOGITS // self._joiner.vocabulary
 
         def body(block: tf.Tensor, results: tf.TensorArray, kept: list[tf.TensorArray]) -> tuple:
@@ -166,9 +174,8 @@ class _Blocks:
             sums = self._add_gradients(sums, inputs, upstream, kept.order, tf.where(reads, kept.cells, 0), kept.logits)
             count = tf.where(reads, 0, count)
         totals = iter(self._add_gradients(sums, inputs, upstream, order, count))
-        return [
-            tf.cast(next(totals), x.dtype) if wanted else None for x, wanted in zip(inputs, self._wanted, strict=True)
-        ]
+        pairs = zip(inputs, self._wanted, strict=True)
+        return [tf.cast(next(totals), x.dtype) if wanted else None for x, wanted in pairs]
 
     def _add_gradients(
         self,
@@ -193,11 +200,11 @@ class _Blocks:
                 tf.where(real[:, None], tf.gather(upstream, cells), 0.0),
                 None if logits is None else logits.read(block),
             )
-            return block + 1, [
-                tf.tensor_scatter_nd_add(sums[0], frame_rows[:, None], parts[0]),
-                tf.tensor_scatter_nd_add(sums[1], prefix_rows[:, None], parts[1]),
-                *(total if part is None else total + part for total, part in zip(sums[2:], parts[2:], strict=True)),
-            ]
+            to_frames = tf.tensor_scatter_nd_add(sums[0], frame_rows[:, None], parts[0])
+            to_prefixes = tf.tensor_scatter_nd_add(sums[1], prefix_rows[:, None], parts[1])
+            pairs = zip(sums[2:], parts[2:], strict=True)
+            to_weights = [total if part is None else total + part for total, part in pairs]
+            return block + 1, [to_frames, to_prefixes, *to_weights]
 
         return self._for_each_block(count, body, sums)[1]
 
@@ -212,13 +219,17 @@ class _Blocks:
         Shapes follow from the lattice's shape alone, as XLA needs; the loops stop at the count.
         """
         flags = tf.cast(tf.reshape(wanted, [-1]), self._index)
-        ranks, total = tf.cumsum(flags, exclusive=True), tf.size(flags)
+        ranks = tf.cumsum(flags, exclusive=True)
+        total = tf.size(flags)
         places = tf.cast(tf.cast(tf.range(total), self._index) * flags, tf.int32)  # A GPU sums no int64 by segment.
         order = tf.math.unsorted_segment_sum(places, ranks, (total // self._size + 1) * self._size)
-        return tf.reshape(tf.cast(order, self._index), [-1, self._size]), tf.cast(tf.reduce_sum(flags), tf.int32), ranks
+        order = tf.reshape(tf.cast(order, self._index), [-1, self._size])
+        count = tf.cast(tf.reduce_sum(flags), tf.int32)
+        return order, count, ranks
 
     def _rows(self, cells: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        length, positions = (tf.cast(tf.shape(self._cells)[axis], self._index) for axis in (1, 2))
+        length = tf.cast(tf.shape(self._cells)[1], self._index)
+        positions = tf.cast(tf.shape(self._cells)[2], self._index)
         frame_rows = cells // positions
         return frame_rows, frame_rows // length * positions + cells % positions
 
@@ -233,7 +244,8 @@ class _Blocks:
         """The arcs' scores, and on a CPU the logits too."""
         with self._weights_as(inputs[2:]):
             logits = self._joiner(inputs[0], inputs[1], keys)
-            return [self._joiner.arc_scores(logits, labels), *[tf.cast(logits, tf.float32)] * self._on_cpu]
+            scores = self._joiner.arc_scores(logits, labels)
+        return [scores, tf.cast(logits, tf.float32)] if self._on_cpu else [scores]
 
     def _input_gradients(
         self,
@@ -247,8 +259,11 @@ class _Blocks:
         with tf.GradientTape() as tape, self._weights_as(inputs[2:]):
             tape.watch(wanted)
             logits = self._joiner(inputs[0], inputs[1], keys)
-            scores = self._joiner.arc_scores(logits if known is None else _standing_in(logits, known), labels)
-        return [None if part is None else tf.cast(part, tf.float32) for part in tape.gradient(scores, wanted, upstream)]
+            if known is not None:
+                logits = _straight_through(logits, known)
+            scores = self._joiner.arc_scores(logits, labels)
+        gradients = tape.gradient(scores, wanted, upstream)
+        return [None if gradient is None else tf.cast(gradient, tf.float32) for gradient in gradients]
 
     @staticmethod
     def _compiled(function: Callable) -> Callable:

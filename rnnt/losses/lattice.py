@@ -16,7 +16,7 @@ IMPOSSIBLE = -1e30
 """The score of an arc that no path may take. It is finite, so that differences of scores are never NaN."""
 
 _CHUNK_LAYERS = 64
-_ACCELERATOR_TURN_LAYERS = 8  # A turn of a loop costs several kernels of its own, where a layer is about one.
+_ACCELERATOR_UNROLL = 8  # An iteration of a loop costs several kernels of its own, where a layer is about one.
 
 
 class LatticeScores(NamedTuple):
@@ -49,9 +49,11 @@ def lattice_scores(
 
     @custom_gradient
     def differentiable(arcs: tf.Tensor) -> tuple:
-        length, positions = tf.shape(arcs)[1], tf.shape(arcs)[2]
-        t, u = tf.range(length)[:, None], tf.range(positions)
-        frames_left, labels_left = frames[:, None, None] - t, labels[:, None, None] - u
+        length = tf.shape(arcs)[1]
+        t = tf.range(length)[:, None]
+        u = tf.range(tf.shape(arcs)[2])
+        frames_left = frames[:, None, None] - t
+        labels_left = labels[:, None, None] - u
         layered = []
         for scores, (skipped, emitted) in zip(tf.unstack(arcs, len(moves), axis=-1), moves, strict=True):
             allowed = (skipped + emitted <= frames_left) & (emitted <= labels_left)
@@ -92,13 +94,15 @@ def sum_paths(
         first_layer=tf.concat([tf.zeros_like(last_layer), layers - 1 - last_layer], axis=0),
         sources=tf.concat([origin, tf.reverse(final, [1])], axis=0),
     )
-    alpha, mirrored = sums[:, :batch], sums[:, batch:]
+    alpha = sums[:, :batch]
+    mirrored = sums[:, batch:]
     total = mirrored[-1, :, -1]
     possible = ~(total < IMPOSSIBLE / 2)  # NaN stays NaN.
     alpha -= tf.where(possible, total, -IMPOSSIBLE)[:, None]
-    posteriors = [
-        tf.exp(alpha + arc + tf.reverse(_delay(mirrored, *step), [0, 2])) for arc, step in zip(arcs, steps, strict=True)
-    ]
+    posteriors = []
+    for arc, step in zip(arcs, steps, strict=True):
+        beta = tf.reverse(_delay(mirrored, *step), [0, 2])
+        posteriors.append(tf.exp(alpha + arc + beta))
     if all(advance == 1 for advance, _ in steps):
         # Every path then leaves each layer once. Dividing by that sum removes most rounding of long utterances.
         scale = 1 / tf.maximum(tf.reduce_sum(tf.add_n(posteriors), axis=2, keepdims=True), 0.5)
@@ -113,16 +117,19 @@ def _sweep(arriving: Sequence[tf.Tensor], steps: Moves, first_layer: tf.Tensor, 
     is padded to a power of two and goes through XLA some layers at a time, so only a few shapes are ever compiled.
     """
     layers, batch, nodes = tf.unstack(tf.shape(arriving[0]))
-    size, chunks = batch * nodes, (layers + _CHUNK_LAYERS - 1) // _CHUNK_LAYERS
+    size = batch * nodes
+    chunks = (layers + _CHUNK_LAYERS - 1) // _CHUNK_LAYERS
     widths = tf.constant([2**power for power in range(9, 31)])
     width = tf.reduce_min(tf.where(widths >= size, widths, widths[-1]))
     flat = [tf.reshape(arc, [layers, size]) for arc in arriving]
     starts = tf.pad(tf.reshape(tf.where(sources, first_layer[:, None], -1), [-1]), [[0, width - size]])
-    sweep_chunk = _chunk_sweeper(tuple(steps), 1 if device_type() == "CPU" else _ACCELERATOR_TURN_LAYERS)
+    unrolled_layers = 1 if device_type() == "CPU" else _ACCELERATOR_UNROLL
+    sweep_chunk = _chunk_sweeper(tuple(steps), unrolled_layers)
 
     def body(chunk: tf.Tensor, recent: tf.Tensor, sums: tf.TensorArray) -> tuple:
         rows = tf.minimum(chunk * _CHUNK_LAYERS + tf.range(_CHUNK_LAYERS), layers - 1)
-        arcs = tf.pad(tf.stack([tf.gather(arc, rows) for arc in flat], axis=1), [[0, 0], [0, 0], [0, width - size]])
+        arcs = tf.stack([tf.gather(arc, rows) for arc in flat], axis=1)
+        arcs = tf.pad(arcs, [[0, 0], [0, 0], [0, width - size]])
         found, recent = sweep_chunk(arcs, recent, starts - chunk * _CHUNK_LAYERS)
         return chunk + 1, recent, sums.write(chunk, found[:, :size])
 
@@ -137,29 +144,29 @@ def _sweep(arriving: Sequence[tf.Tensor], steps: Moves, first_layer: tf.Tensor, 
 
 
 @functools.cache
-def _chunk_sweeper(steps: tuple[tuple[int, int], ...], turn_layers: int) -> Callable:
-    depth, turns = max(back for back, _ in steps), _CHUNK_LAYERS // turn_layers
+def _chunk_sweeper(steps: tuple[tuple[int, int], ...], unrolled_layers: int) -> Callable:
+    depth = max(back for back, _ in steps)
+    iterations = _CHUNK_LAYERS // unrolled_layers
 
     def sweep_chunk(arcs: tf.Tensor, recent: tf.Tensor, starts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The sums of a chunk's layers, and of the last `depth` layers, newest first."""
 
         def sum_layer(layer: tf.Tensor, recent: tf.Tensor) -> tf.Tensor:
-            terms = [
-                tf.pad(recent[back - 1], [[shift, 0]], constant_values=IMPOSSIBLE)[: tf.size(starts)]
-                + arcs[layer, kind]
-                for kind, (back, shift) in enumerate(steps)
-            ]
+            terms = []
+            for kind, (back, shift) in enumerate(steps):
+                origins = tf.pad(recent[back - 1], [[shift, 0]], constant_values=IMPOSSIBLE)[: tf.size(starts)]
+                terms.append(origins + arcs[layer, kind])
             return tf.where(tf.equal(starts, layer), 0.0, _log_sum(terms))
 
-        def body(turn: tf.Tensor, recent: tf.Tensor, sums: tf.TensorArray) -> tuple:
+        def body(iteration: tf.Tensor, recent: tf.Tensor, sums: tf.TensorArray) -> tuple:
             found = []
-            for offset in range(turn_layers):
-                found.append(sum_layer(turn * turn_layers + offset, recent))
+            for offset in range(unrolled_layers):
+                found.append(sum_layer(iteration * unrolled_layers + offset, recent))
                 recent = tf.concat([found[-1][None], recent[:-1]], axis=0)
-            return turn + 1, recent, sums.write(turn, tf.concat(found, axis=0))
+            return iteration + 1, recent, sums.write(iteration, tf.concat(found, axis=0))
 
-        start = 0, recent, tf.TensorArray(tf.float32, turns)
-        _, recent, sums = tf.while_loop(lambda turn, *_: turn < turns, body, start)
+        start = 0, recent, tf.TensorArray(tf.float32, iterations)
+        _, recent, sums = tf.while_loop(lambda iteration, *_: iteration < iterations, body, start)
         return tf.reshape(sums.stack(), [_CHUNK_LAYERS, -1]), recent
 
     signature = [

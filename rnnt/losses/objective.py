@@ -67,12 +67,15 @@ class TransducerObjective(Module):
         if context.training and self.augmentation is not None:
             features = self.augmentation(features, batch.keys)
         encoded = self.model.encoder(features, context)
-        inputs = encoded, self.model.predict(batch.labels, context), batch.labels, self.model.joiner, context
+        predicted = self.model.predict(batch.labels, context)
+        inputs = encoded, predicted, batch.labels, self.model.joiner, context
         loss, terms = self.loss(*inputs)
         if self.ctc is not None:
             ctc, ctc_terms = self.ctc(*inputs)
-            loss, terms = loss + self.ctc_weight * ctc, terms | ctc_terms
+            loss += self.ctc_weight * ctc
+            terms = terms | ctc_terms
         for auxiliary in self.auxiliary_losses:
             more, more_terms = auxiliary(batch, encoded, context)
-            loss, terms = loss + more, terms | more_terms
+            loss += more
+            terms = terms | more_terms
         return LossOutput(loss, batch.weights, terms)

@@ -1,11 +1,12 @@
 """The pruned transducer loss (Kuang et al. 2022)."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import gin
 import tensorflow as tf
 
-from rnnt.config.ranges import Natural, NonNegative
+from rnnt.config.ranges import BelowOne, Count, Natural, NonNegative, Range
 from rnnt.config.validation import checked
 from rnnt.errors import UserError
 from rnnt.losses.base import Loss, Terms
@@ -31,15 +32,15 @@ class PrunedLoss(Loss):
         vocabulary: The number of tokens, with the blank.
         band: Label positions kept on each frame. An utterance with too many labels a frame gets a wider one.
         simple_weight: The weight of the simple joiner's own loss, after the warm-up.
-        predictor_smoothing: The share of the simple joiner's scores that comes from the predictor alone.
-        encoder_smoothing: The share that comes from the encoder and a unigram prior alone.
+        predictor_smoothing: The fraction of the simple joiner's scores that comes from the predictor alone.
+        encoder_smoothing: The fraction that comes from the encoder and a unigram prior alone.
         warmup_steps: Over this many updates the pruned term's weight rises from 0.1 to 1, and the simple term's falls
             from 1 to `simple_weight`, since the band is poor at first.
         block_size: As in `ExactLoss`.
         regularizers: As in `ExactLoss`. They act on both lattices.
 
     Raises:
-        UserError: If `band` is below 2, or the smoothing shares are negative or add up to 1 or more.
+        UserError: If the two smoothing fractions add up to 1 or more.
     """
 
     def __init__(
@@ -47,22 +48,24 @@ class PrunedLoss(Loss):
         encoder_width: int,
         predictor_width: int,
         vocabulary: int,
-        band: int = 5,
+        band: Annotated[int, Range(at_least=2, advice="A narrower band lets no label through.")] = 5,
         simple_weight: NonNegative = 0.5,
-        predictor_smoothing: float = 0.25,
-        encoder_smoothing: float = 0.0,
+        predictor_smoothing: BelowOne = 0.25,
+        encoder_smoothing: BelowOne = 0.0,
         warmup_steps: Natural = 2000,
-        block_size: int | None = None,
+        block_size: Count | None = None,
         regularizers: Sequence[Regularizer] = (),
     ) -> None:
         super().__init__("pruned_loss")
-        if band < 2:
-            raise UserError(f"PrunedLoss.band is {band}, which lets no label through; make it at least 2.")
-        if min(predictor_smoothing, encoder_smoothing) < 0 or predictor_smoothing + encoder_smoothing >= 1:
-            raise UserError("PrunedLoss's two smoothing shares must be at least 0, and add up to less than 1.")
-        self.band, self.block_size, self.regularizers = band, block_size, tuple(regularizers)
-        self.simple_weight, self.warmup_steps = simple_weight, warmup_steps
-        self.predictor_smoothing, self.encoder_smoothing = predictor_smoothing, encoder_smoothing
+        if predictor_smoothing + encoder_smoothing >= 1:
+            raise UserError("PrunedLoss's predictor_smoothing and encoder_smoothing must add up to less than 1.")
+        self.band = band
+        self.simple_weight = simple_weight
+        self.predictor_smoothing = predictor_smoothing
+        self.encoder_smoothing = encoder_smoothing
+        self.warmup_steps = warmup_steps
+        self.block_size = block_size
+        self.regularizers = tuple(regularizers)
         self.from_encoder = TokenLogits("from_encoder", encoder_width, vocabulary, gain=0.25)
         self.from_predictor = Linear("from_predictor", predictor_width, vocabulary, gain=0.25)
 
@@ -102,7 +105,8 @@ class PrunedLoss(Loss):
         # As in the paper, am is the acoustic side (the encoder) and lm the language side (the predictor).
         am = _minus_max(self.from_encoder(encoded.zeroed()))
         lm = _minus_max(self.from_predictor(prefixes.zeroed()))
-        am_mass, lm_mass = tf.exp(am), tf.exp(lm)
+        am_mass = tf.exp(am)
+        lm_mass = tf.exp(lm)
         next_labels = tf.pad(labels.zeroed(), [[0, 0], [0, 1]])
         tokens = tf.stack([tf.fill(tf.shape(next_labels), BLANK), next_labels], axis=-1)  # [B, U+1, 2]
 
@@ -133,8 +137,10 @@ def choose_band(occupancy: tf.Tensor, frames: tf.Tensor, labels: tf.Tensor, band
     Returns:
         [B, T, U+1] bool, true on a band that holds much of the occupancy and at least one whole path.
     """
-    t, u = tf.range(tf.shape(occupancy)[1]), tf.range(tf.shape(occupancy)[2])
-    frames, labels = tf.maximum(frames, 1)[:, None], labels[:, None]
+    t = tf.range(tf.shape(occupancy)[1])
+    u = tf.range(tf.shape(occupancy)[2])
+    frames = tf.maximum(frames, 1)[:, None]
+    labels = labels[:, None]
     climb = tf.maximum(band - 1, (labels + frames - 1) // frames)  # [B, 1] labels that one frame may emit
     highest = tf.maximum(labels - climb, 0)
 
@@ -164,9 +170,10 @@ def _suffix_max(values: tf.Tensor) -> tf.Tensor:
         ahead = tf.gather(best, tf.minimum(tf.range(length) + reach, length - 1), axis=1)
         return 2 * reach, tf.ensure_shape(tf.maximum(best, ahead), values.shape)
 
-    # A GPU gathers int32 values itself but leaves their maximum to the host, which would wait in every turn.
-    start = 1, tf.cast(values, tf.int64 if op_by_op_on_gpu() else values.dtype)
-    return tf.cast(tf.while_loop(lambda reach, _: reach < length, body, start)[1], values.dtype)
+    # A GPU gathers int32 values itself but leaves their maximum to the host, which would wait in every iteration.
+    dtype = tf.int64 if op_by_op_on_gpu() else values.dtype
+    _, best = tf.while_loop(lambda reach, _: reach < length, body, (1, tf.cast(values, dtype)))
+    return tf.cast(best, values.dtype)
 
 
 def _pick(scores: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:

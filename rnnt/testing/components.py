@@ -22,6 +22,9 @@ from rnnt.structs import BLANK, Context, Padded, State
 from rnnt.testing.harness import Harness, checking, noise, relaxed, require, require_close, with_nan_padding
 
 _FRAMES = 24
+_LONGEST = 40
+_SIZES = {"encoder_width": 6, "predictor_width": 5, "vocabulary": 7}
+_SMALL_JOINER = functools.partial(AdditiveJoiner, width=8)
 
 
 def check_frontend(make: Callable[[], Frontend]) -> None:
@@ -47,7 +50,7 @@ def check_frontend(make: Callable[[], Frontend]) -> None:
     with checking("silence gives finite features"):
         require(np.isfinite(extract(Padded(0 * audio.values, audio.lengths)).zeroed()).all(), "some are not")
     with checking("padding and batch mates change no valid frame"):
-        together = extract(_with_nan_padding(audio)).zeroed()
+        together = extract(with_nan_padding(audio)).zeroed()
         for row, length in enumerate(audio.lengths.numpy()):
             alone = extract(Padded(audio.values[row : row + 1, :length], tf.constant([length])))
             require_close(alone.lengths[0], features.lengths[row], 0)
@@ -73,15 +76,12 @@ def _example(hop: int) -> Padded:
     return Padded(tf.constant(samples, tf.float32), tf.constant(lengths))
 
 
-def _with_nan_padding(audio: Padded) -> Padded:
-    return Padded(tf.where(audio.mask(), audio.values, np.nan), audio.lengths)
-
-
 def _check_statistics(frontend: Frontend, extract: Callable[[Padded], Padded], audio: Padded) -> None:
     unscaled = frontend.unscaled(audio)
     if frontend.normalization == "utterance":
         require(np.abs(np.sum(unscaled.zeroed(), axis=1)).max() < 1e-2, "an utterance keeps a mean")
-    mean, variance = np.linspace(-2, 2, frontend.width), np.linspace(0.5, 3, frontend.width)
+    mean = np.linspace(-2, 2, frontend.width)
+    variance = np.linspace(0.5, 3, frontend.width)
     frontend.set_statistics(mean, variance)
     expected = Padded(tf.constant((unscaled.values.numpy() - mean) / variance**0.5), unscaled.lengths)
     require_close(extract(audio).zeroed(), expected.zeroed())
@@ -103,20 +103,20 @@ def _check_streaming(frontend: Frontend, whole: Padded, audio: Padded) -> None:
 
 
 def _stream(frontend: Frontend, audio: Padded, chunk: int) -> Padded:
-    advance, end = chunk * frontend.hop, audio.values.shape[1] + frontend.delay
-    window, batch_size = advance + frontend.lookahead, audio.values.shape[0]
-    samples = _with_nan_padding(Padded(tf.pad(audio.values, [[0, 0], [0, frontend.delay + window]]), audio.lengths))
-    state, step, parts = frontend.initial_state(batch_size), tf.function(frontend.step, autograph=False), []
-    for start in range(0, end, advance):
+    batch_size, length = audio.values.shape
+    advance = chunk * frontend.hop
+    window = advance + frontend.lookahead
+    samples = with_nan_padding(Padded(tf.pad(audio.values, [[0, 0], [0, frontend.delay + window]]), audio.lengths))
+    state = frontend.initial_state(batch_size)
+    step = tf.function(frontend.step, autograph=False)
+    parts = []
+    for start in range(0, length + frontend.delay, advance):
         lengths = tf.clip_by_value(audio.lengths - start, 0, window)
         features, state = step(Padded(samples.values[:, start : start + window], lengths), state)
         parts.append(features)
     require(step.experimental_get_tracing_count() == 1, "the state changes its shape")
     require(all(part.shape[0] == batch_size for part in tf.nest.flatten(state)), "the state is not batch-first")
     return Padded(tf.concat([part.values for part in parts], axis=1), sum(part.lengths for part in parts))
-
-
-_LONGEST = 40
 
 
 def check_encoder(make: Callable[..., Encoder], input_width: int = 10) -> None:
@@ -141,8 +141,8 @@ def check_encoder(make: Callable[..., Encoder], input_width: int = 10) -> None:
     every_length = noise(list(range(_LONGEST + 1)), _LONGEST + 3, input_width)
     with checking("an input of T frames gives ceil(T / stride) frames of its width"):
         encoded = encoder(every_length, Context())
-        require_close(encoded.lengths, [-(-length // encoder.stride) for length in range(_LONGEST + 1)], 0)
-        require_close(encoded.values.shape[1:], [-(-(_LONGEST + 3) // encoder.stride), encoder.width], 0)
+        require_close(encoded.lengths, [math.ceil(length / encoder.stride) for length in range(_LONGEST + 1)], 0)
+        require_close(encoded.values.shape[1:], [math.ceil((_LONGEST + 3) / encoder.stride), encoder.width], 0)
     with checking("padding and batch mates change no valid frame"):
         together = harness.evaluate(with_nan_padding(every_length))
         for length in range(1, _LONGEST + 1):
@@ -164,8 +164,8 @@ def _encode(encoder: Encoder, features: Padded, context: Context) -> tf.Tensor:
 
 def _check_filler(encoder: Encoder, example: Padded) -> None:
     """Batch statistics must not count padding. Dropout would hide that, so an encoder with dropout is skipped."""
-    tight, other_step = (_in_training(encoder, example, step) for step in (0, 1))
-    if tf.reduce_all(tight == other_step):
+    tight = _in_training(encoder, example, step=0)
+    if tf.reduce_all(tight == _in_training(encoder, example, step=1)):
         loose = Padded(tf.pad(example.values, [[0, 2], [0, 17], [0, 0]]), tf.pad(example.lengths, [[0, 2]]))
         require_close(_in_training(encoder, loose, 0)[: tight.shape[0], : tight.shape[1]], tight)
 
@@ -175,9 +175,12 @@ def _in_training(encoder: Encoder, features: Padded, step: int) -> tf.Tensor:
 
 
 def _check_stream(encoder: StreamingEncoder, chunk: int, input_width: int) -> None:
-    size, steps = chunk * encoder.stride, 24 // chunk
+    size = chunk * encoder.stride
+    steps = _FRAMES // chunk
     features = with_nan_padding(noise([steps * size, steps * size - 1, size + 1, 0], steps * size, input_width))
-    state, outputs, lengths = encoder.initial_state(4), [], 0
+    state = encoder.initial_state(4)
+    outputs = []
+    lengths = 0
     step = tf.function(encoder.step, autograph=False)
     for start in range(0, steps * size, size):
         piece = Padded(features.values[:, start : start + size], tf.clip_by_value(features.lengths - start, 0, size))
@@ -211,7 +214,8 @@ def check_predictor(make: Callable[..., Predictor], vocabulary: int = 7) -> None
     example = Padded(tokens[:, :9], tf.constant([9, 1, 4]))
     harness = Harness(lambda: make(vocabulary=vocabulary), _predict, example)
     predictor = harness.layer
-    whole, final = predictor(tokens, state := predictor.initial_state(3), Context())
+    state = predictor.initial_state(3)
+    whole, final = predictor(tokens, state, Context())
     with checking("each token gives one output of its width, and the state is batch-first"):
         require_close(whole.shape, [3, _LONGEST, predictor.width], 0)
         require(all(part.shape[0] == 3 for part in tf.nest.flatten(state)), "a state's first axis is another")
@@ -232,10 +236,6 @@ def check_predictor(make: Callable[..., Predictor], vocabulary: int = 7) -> None
 def _predict(predictor: Predictor, tokens: Padded, context: Context) -> tf.Tensor:
     outputs, _ = predictor(tokens.values, predictor.initial_state(tf.shape(tokens.values)[0]), context)
     return Padded(outputs, tokens.lengths).zeroed()
-
-
-_SIZES = {"encoder_width": 6, "predictor_width": 5, "vocabulary": 7}
-_SMALL_JOINER = functools.partial(AdditiveJoiner, width=8)
 
 
 class _Inputs(NamedTuple):

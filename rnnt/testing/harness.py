@@ -38,12 +38,13 @@ def require_close(actual: Any, expected: Any, tolerance: float = 2e-4) -> None:
     Args:
         actual: An array or tensor of any numeric type.
         expected: Likewise.
-        tolerance: The largest difference allowed, as a share of the largest expected magnitude or of 1 if that is more.
+        tolerance: The largest difference allowed, as a fraction of the largest expected magnitude, or of 1 if larger.
 
     Raises:
         AssertionError: If they differ.
     """
-    actual, expected = (np.asarray(x).astype(np.float32) for x in (actual, expected))
+    actual = np.asarray(actual).astype(np.float32)
+    expected = np.asarray(expected).astype(np.float32)
     require(actual.shape == expected.shape, f"the shape is {actual.shape}, and should be {expected.shape}")
     scale = np.abs(expected).max(initial=1.0)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=False)
@@ -56,8 +57,9 @@ def noise(lengths: list[int], steps: int, width: int, seed: int = 0) -> Padded:
 
 
 def with_nan_padding(x: Padded) -> Padded:
-    """Returns a [B, T, D] float batch with NaN in its padding, so that any use of the padding shows."""
-    return Padded(tf.where(x.mask()[..., None], x.values, np.nan), x.lengths)
+    """Returns a [B, T] or [B, T, D] float batch with NaN in its padding, so that any use of the padding shows."""
+    mask = x.mask() if len(x.values.shape) == 2 else x.mask()[..., None]
+    return Padded(tf.where(mask, x.values, np.nan), x.lengths)
 
 
 def relaxed(inputs: Any) -> Any:
@@ -96,7 +98,9 @@ class Harness:
     """
 
     def __init__(self, make: Callable[[], keras.layers.Layer], apply: Apply, example: Any) -> None:
-        self._make, self._apply, self._example = make, apply, example
+        self._make = make
+        self._apply = apply
+        self._example = example
         self.layer = self._build("float32", seed=0)
         with checking("it can be built and called in float32"):
             apply(self.layer, example, Context())
@@ -166,6 +170,7 @@ class Harness:
         with tf.GradientTape() as tape, keras.StatelessScope(initialize_variables=False):
             tape.watch(floats)
             output = tf.cast(self._apply(layer, inputs, Context(training=True)), tf.float32)
-        upstream = tf.reshape(tf.sin(tf.cast(tf.range(1, tf.size(output) + 1), tf.float32)), tf.shape(output))
+        places = tf.cast(tf.range(1, tf.size(output) + 1), tf.float32)
+        upstream = tf.reshape(tf.sin(places), tf.shape(output))
         gradients = tape.gradient(output, sources | floats, upstream, tf.UnconnectedGradients.ZERO)
         return output, {name: tf.convert_to_tensor(gradient) for name, gradient in gradients.items()}

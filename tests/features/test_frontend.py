@@ -8,10 +8,8 @@ from rnnt.config.config import Config, shipped_configs
 from rnnt.errors import UserError
 from rnnt.features import Frontend, LogMel
 from rnnt.models import stack_frames
-from rnnt.module import Module
-from rnnt.structs import Context, Padded
+from rnnt.structs import Padded
 from rnnt.testing.components import check_frontend
-from tests.models.test_components import small_model
 
 NEMO = {"mel_scale": "slaney", "centered": True}
 
@@ -92,14 +90,3 @@ def test_a_flawed_front_end_is_caught(flaw, claim):
 def test_a_front_end_without_a_state_says_that_it_cannot_stream():
     with pytest.raises(UserError, match="Frontend has no initial_state"):
         Frontend("plain", 16000, 4, 4).check_streams()
-
-
-def test_a_front_end_that_only_derives_from_module_still_serves():
-    class Blocks(Module):
-        sample_rate, hop, width = 16000, 10, 10
-
-        def call(self, audio):
-            return stack_frames(Padded(audio.values[..., None], audio.lengths), 10)
-
-    model = small_model(frontend=lambda: Blocks("blocks"), blocks=1)
-    assert model.encode(Padded(tf.ones([1, 400]), tf.constant([400])), Context()).values.shape == (1, 10, 8)
