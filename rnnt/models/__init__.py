@@ -1,4 +1,4 @@
-"""The transducer, its parts, and their interfaces."""
+"""The transducer, its submodules, and their interfaces."""
 
 from rnnt.models.base import Encoder, Joiner, Predictor, StreamingEncoder
 from rnnt.models.encoders import (

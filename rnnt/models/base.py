@@ -1,4 +1,4 @@
-"""The three parts of a transducer, as interfaces."""
+"""The interfaces of a transducer's encoder, predictor and joiner."""
 
 import tensorflow as tf
 

@@ -1,16 +1,19 @@
 """Joiners: from an encoder frame and a token history to logits."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import gin
 import tensorflow as tf
 
-from rnnt.config.ranges import BelowOne, Size
+from rnnt.config.ranges import BelowOne, Natural, Size
 from rnnt.config.validation import checked
 from rnnt.errors import UserError
 from rnnt.models.base import Joiner
-from rnnt.models.layers import Linear, TokenLogits, check_rate
+from rnnt.models.layers import Linear, TokenLogits
 from rnnt.ops.random import keyed_uniform
+
+Activation = Literal["tanh", "relu"]
 
 _ACTIVATIONS = {"tanh": tf.tanh, "relu": tf.nn.relu}
 
@@ -27,9 +30,6 @@ class AdditiveJoiner(Joiner):
         width: J, to which both inputs are projected.
         dropout: The rate, on the hidden layer.
         activation: "tanh" or "relu".
-
-    Raises:
-        UserError: If the activation is unknown, or the rate is out of range.
     """
 
     def __init__(
@@ -39,13 +39,12 @@ class AdditiveJoiner(Joiner):
         vocabulary: int,
         width: Size = 320,
         dropout: BelowOne = 0.0,
-        activation: str = "tanh",
+        activation: Activation = "tanh",
     ) -> None:
         super().__init__("joiner", vocabulary)
-        if activation not in _ACTIVATIONS:
-            raise UserError(f"{type(self).__name__}.activation is {activation!r}; choose one of {tuple(_ACTIVATIONS)}.")
-        self.width, self._activation = width, _ACTIVATIONS[activation]
-        self.rate = check_rate(f"{type(self).__name__}.dropout", dropout)
+        self.width = width
+        self.rate = dropout
+        self._activation = _ACTIVATIONS[activation]
         self.from_encoder = Linear("from_encoder", encoder_width, width)
         self.from_predictor = Linear("from_predictor", predictor_width, width, bias=False)
         self.to_logits = TokenLogits("to_logits", width, vocabulary)
@@ -76,9 +75,9 @@ class HatJoiner(AdditiveJoiner):
         encoder_width: int,
         predictor_width: int,
         vocabulary: int,
-        width: int = 320,
-        dropout: float = 0.0,
-        activation: str = "tanh",
+        width: Size = 320,
+        dropout: BelowOne = 0.0,
+        activation: Activation = "tanh",
     ) -> None:
         super().__init__(encoder_width, predictor_width, vocabulary, width, dropout, activation)
         self.to_logits.expect_blanks(rivals=1)
@@ -113,7 +112,7 @@ class TdtJoiner(AdditiveJoiner):
             Otherwise it advances by its likeliest other duration.
 
     Raises:
-        UserError: As `AdditiveJoiner`, and if `durations` do not rise from 0 and 1.
+        UserError: If `durations` do not rise from 0 and 1.
     """
 
     def __init__(
@@ -123,16 +122,19 @@ class TdtJoiner(AdditiveJoiner):
         vocabulary: int,
         width: Size = 320,
         dropout: BelowOne = 0.0,
-        durations: Sequence[int] = (0, 1, 2, 3, 4),
-        activation: str = "tanh",
+        durations: Sequence[Natural] = (0, 1, 2, 3, 4),
+        activation: Activation = "tanh",
         zero_duration_blank: bool = False,
     ) -> None:
-        if list(durations[:2]) != [0, 1] or list(durations) != sorted({int(duration) for duration in durations}):
+        if list(durations[:2]) != [0, 1] or list(durations) != sorted(set(durations)):
             raise UserError(f"TdtJoiner.durations is {durations}. Give rising whole numbers that begin with 0 and 1.")
         super().__init__(encoder_width, predictor_width, vocabulary + len(durations), width, dropout, activation)
-        self.vocabulary, self.durations = vocabulary, tuple(durations)
+        self.vocabulary = vocabulary
+        self.durations = tuple(durations)
         self.zero_duration_blank = zero_duration_blank
-        self.moves = (*((frames, 0) for frames in durations[1:]), *((frames, 1) for frames in durations))
+        blank_moves = [(frames, 0) for frames in durations[1:]]
+        label_moves = [(frames, 1) for frames in durations]
+        self.moves = (*blank_moves, *label_moves)
 
     def log_probs(self, logits: tf.Tensor) -> tf.Tensor:
         return tf.nn.log_softmax(logits[..., : self.vocabulary])
@@ -141,5 +143,6 @@ class TdtJoiner(AdditiveJoiner):
         return tf.nn.log_softmax(logits[..., self.vocabulary :])
 
     def arc_scores(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        tokens, durations = super().arc_scores(logits[:, : self.vocabulary], labels), self.duration_log_probs(logits)
+        tokens = super().arc_scores(logits[:, : self.vocabulary], labels)
+        durations = self.duration_log_probs(logits)
         return tf.concat([tokens[:, :1] + durations[:, 1:], tokens[:, 1:] + durations], axis=1)

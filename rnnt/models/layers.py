@@ -6,7 +6,6 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from rnnt.errors import UserError
 from rnnt.module import Module, is_frozen
 from rnnt.ops.devices import device_type, lazy_zeros
 from rnnt.ops.graph import custom_gradient
@@ -38,7 +37,7 @@ class Linear(Module):
         self._adapter_scale = 0.0
 
     def add_adapter(self, rank: int, scale: float, initializer: keras.initializers.Initializer) -> None:
-        """Adds `scale` times the product of two thin matrices to the kernel. The second starts at zero."""
+        """Adds a LoRA adapter to the kernel: `scale` times a product of two thin matrices, one of them zero."""
         inputs, outputs = self.kernel.shape
         self.adapter_down = self.parameter("adapter_down", [inputs, rank], initializer)
         self.adapter_up = self.parameter("adapter_up", [rank, outputs], "zeros")
@@ -55,7 +54,7 @@ class Linear(Module):
             self.kernel.assign(tf.cast(old.value, dtype))
 
     def matrix(self) -> tf.Tensor:
-        """Returns the [inputs, outputs] kernel with any adapter added, for a layer that multiplies by it itself."""
+        """Returns the [inputs, outputs] kernel with any LoRA adapter added, for a layer that does its own product."""
         if not self._adapter_scale:
             return self.cast(self.kernel)
         change = self._adapter_scale * tf.matmul(self.adapter_down, self.adapter_up)
@@ -64,7 +63,8 @@ class Linear(Module):
     def call(self, x: tf.Tensor) -> tf.Tensor:
         inputs, outputs = self.kernel.shape
         if x.shape.rank != 2:
-            y = tf.reshape(self.call(tf.reshape(x, [-1, inputs])), tf.concat([tf.shape(x)[:-1], [outputs]], 0))
+            rows = self.call(tf.reshape(x, [-1, inputs]))
+            y = tf.reshape(rows, tf.concat([tf.shape(x)[:-1], [outputs]], 0))
             return tf.ensure_shape(y, [*x.shape[:-1], outputs])
         x = self.cast(x)
         if is_frozen(self.kernel) and self.kernel.dtype != self.compute_dtype:
@@ -130,16 +130,10 @@ class LayerNorm(Module):
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         if x.shape.rank != 2:
-            return tf.reshape(self.call(tf.reshape(x, [-1, x.shape[-1]])), tf.shape(x))
+            rows = self.call(tf.reshape(x, [-1, x.shape[-1]]))
+            return tf.reshape(rows, tf.shape(x))
         weights = (tf.convert_to_tensor(weight) for weight in (self.scale, self.offset))
         return self.cast(layer_norm(tf.cast(x, tf.float32), *weights))
-
-
-@custom_gradient
-def swish(x: tf.Tensor) -> tuple[tf.Tensor, Callable]:
-    """x * sigmoid(x), with a gradient of three passes where TensorFlow's takes six."""
-    gate = tf.sigmoid(x)
-    return x * gate, lambda upstream: (tf.raw_ops.SigmoidGrad(y=gate, dy=x) + gate) * upstream
 
 
 class MaskedBatchNorm(Module):
@@ -174,16 +168,17 @@ class MaskedBatchNorm(Module):
         return self.cast((x - self.mean) * factor + self.offset)
 
 
+@custom_gradient
+def swish(x: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+    """x * sigmoid(x), with a gradient of three passes where TensorFlow's takes six."""
+    gate = tf.sigmoid(x)
+    return x * gate, lambda upstream: (tf.raw_ops.SigmoidGrad(y=gate, dy=x) + gate) * upstream
+
+
 def latest(x: tf.Tensor, count: int) -> tf.Tensor:
     """The last `count` steps of [B, T, D] `x`, with a static shape: what a stream carries on."""
-    return tf.ensure_shape(x[:, -count:] if count else x[:, :0], [None, count, x.shape[2]])
-
-
-def check_rate(setting: str, rate: float) -> float:
-    """Returns a dropout rate, or raises a `UserError` that names its `setting`."""
-    if not 0 <= rate < 1:
-        raise UserError(f"{setting} is {rate}, but a dropout rate must be at least 0 and below 1.")
-    return rate
+    steps = x[:, -count:] if count else x[:, :0]
+    return tf.ensure_shape(steps, [None, count, x.shape[2]])
 
 
 def dropout(x: tf.Tensor, rate: float, context: Context, gain: float = 1.0) -> tf.Tensor:
@@ -193,7 +188,7 @@ def dropout(x: tf.Tensor, rate: float, context: Context, gain: float = 1.0) -> t
 
     Args:
         x: [..., D] values, of a known D.
-        rate: The share of them that becomes zero, at least 0 and below 1.
+        rate: The fraction of them that becomes zero, at least 0 and below 1.
         context: Of the calling layer. Outside training nothing is dropped.
         gain: A factor for the result, which costs nothing extra here.
 
@@ -202,8 +197,10 @@ def dropout(x: tf.Tensor, rate: float, context: Context, gain: float = 1.0) -> t
     """
     if not context.training or rate == 0:
         return x if gain == 1 else gain * x
-    drop = _dropped_by_products if device_type() == "CPU" else _dropped
-    return drop(x, rate, gain / (1 - rate), context.next_key())
+    factor = gain / (1 - rate)
+    if device_type() == "CPU":
+        return _dropped_by_products(x, rate, factor, context.next_key())
+    return _dropped(x, rate, factor, context.next_key())
 
 
 def _dropped(x: tf.Tensor, rate: float, factor: float, key: tf.Tensor) -> tf.Tensor:
@@ -213,7 +210,11 @@ def _dropped(x: tf.Tensor, rate: float, factor: float, key: tf.Tensor) -> tf.Ten
     def masked(values: tf.Tensor) -> tf.Tensor:
         return tf.ensure_shape(tf.where(retained, values * factor, tf.zeros((), x.dtype)), x.shape)
 
-    return custom_gradient(lambda x: (masked(x), lambda upstream: masked(tf.convert_to_tensor(upstream))))(x)
+    @custom_gradient
+    def differentiable(x: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+        return masked(x), lambda upstream: masked(tf.convert_to_tensor(upstream))
+
+    return differentiable(x)
 
 
 def _dropped_by_products(x: tf.Tensor, rate: float, factor: float, key: tf.Tensor) -> tf.Tensor:
@@ -227,7 +228,9 @@ def _dropped_by_products(x: tf.Tensor, rate: float, factor: float, key: tf.Tenso
     columns, rows = tf.split(tf.bitwise.bitwise_or(numbers, 1), [width, -1])
     retained = tf.reshape(rows, [-1, 1]) * columns >= tf.constant(int(rate * 2**32), tf.uint32)
     mask = tf.cast(retained, x.dtype) * factor
-    return _masked(x, mask if x.shape.rank == 2 else tf.reshape(mask, tf.shape(x)))
+    if x.shape.rank != 2:
+        mask = tf.reshape(mask, tf.shape(x))
+    return _masked(x, mask)
 
 
 @custom_gradient

@@ -5,9 +5,8 @@ import tensorflow as tf
 
 from rnnt.config.ranges import BelowOne, Natural, Size
 from rnnt.config.validation import checked
-from rnnt.errors import UserError
 from rnnt.models.base import Predictor
-from rnnt.models.layers import Embedding, Linear, check_rate, dropout
+from rnnt.models.layers import Embedding, Linear, dropout
 from rnnt.models.lstm import Lstm
 from rnnt.structs import BLANK, Context, State
 
@@ -25,9 +24,6 @@ class LstmPredictor(Predictor):
         dropout: The rate, on each layer's input and on the output.
         projection: The width to which each layer's output is projected, or None.
         layer_norm: Normalises each gate's input.
-
-    Raises:
-        UserError: If the rate is out of range.
     """
 
     def __init__(
@@ -42,7 +38,7 @@ class LstmPredictor(Predictor):
     ) -> None:
         super().__init__("lstm_predictor", projection or units)
         embedding_width = embedding_width or self.width
-        self.rate = check_rate("LstmPredictor.dropout", dropout)
+        self.rate = dropout
         self.embedding = Embedding("embedding", vocabulary, embedding_width)
         self.lstms = [
             Lstm(f"lstm_{i}", self.width if i else embedding_width, units, projection, layer_norm)
@@ -53,7 +49,8 @@ class LstmPredictor(Predictor):
         return tuple(lstm.initial_state(batch_size) for lstm in self.lstms)
 
     def call(self, tokens: tf.Tensor, state: State, context: Context) -> tuple[tf.Tensor, State]:
-        x, new_state = self.embedding(tokens), []
+        x = self.embedding(tokens)
+        new_state = []
         for lstm, before in zip(self.lstms, state, strict=True):
             x, after = lstm(dropout(x, self.rate, context), before)
             new_state.append(after)
@@ -70,17 +67,12 @@ class StatelessPredictor(Predictor):
         width: Of the embedding and of the output.
         history: How many tokens it sees.
         dropout: The rate, on the output.
-
-    Raises:
-        UserError: If `history` is below 1, or the rate is out of range.
     """
 
     def __init__(self, vocabulary: int, width: Size = 256, history: Size = 2, dropout: BelowOne = 0.1) -> None:
         super().__init__("stateless_predictor", width)
-        if history < 1:
-            raise UserError(f"StatelessPredictor.history is {history}; it must be at least 1.")
         self.history = history
-        self.rate = check_rate("StatelessPredictor.dropout", dropout)
+        self.rate = dropout
         self.embedding = Embedding("embedding", vocabulary, width)
         self.mix = Linear("mix", history * width, width)
 
@@ -90,7 +82,8 @@ class StatelessPredictor(Predictor):
 
     def call(self, tokens: tf.Tensor, state: State, context: Context) -> tuple[tf.Tensor, State]:
         tokens = tf.cast(tokens, state.dtype)
-        count, known = tf.shape(tokens)[1], tf.concat([state, tokens], axis=1)
+        count = tf.shape(tokens)[1]
+        known = tf.concat([state, tokens], axis=1)
         recent = [self.embedding(known[:, i : i + count]) for i in range(1, self.history + 1)]
         outputs = tf.nn.relu(self.mix(tf.concat(recent, axis=-1)))
         return dropout(outputs, self.rate, context), tf.ensure_shape(known[:, count:], state.shape)

@@ -20,11 +20,11 @@ class CannotStream(UserError):
 @gin.register
 @checked
 class Transducer(Module):
-    """Builds its parts from factories such as `@ConformerEncoder`, and hands each the sizes that follow from others.
+    """Builds its submodules from factories such as `@ConformerEncoder`, and hands each the sizes that others set.
 
     Args:
         vocabulary: V, the number of tokens with the blank.
-        frontend: Builds a `Frontend`, or another `Module` with its attributes and methods, from no arguments.
+        frontend: Builds a `Frontend` from no arguments.
         encoder: Builds an `Encoder` from `input_width`.
         predictor: Builds a `Predictor` from `vocabulary`.
         joiner: Builds a `Joiner` from `encoder_width`, `predictor_width` and `vocabulary`.
@@ -58,7 +58,9 @@ class Transducer(Module):
     def predict(self, labels: Padded, context: Context) -> tf.Tensor:
         """[B, U] labels to [B, U+1, D]: position u has seen the first u labels."""
         tokens = tf.pad(labels.zeroed(), [[0, 0], [1, 0]], constant_values=BLANK)
-        return self.predictor(tokens, self.predictor.initial_state(tf.shape(tokens)[0]), context)[0]
+        state = self.predictor.initial_state(tf.shape(tokens)[0])
+        predicted, _ = self.predictor(tokens, state, context)
+        return predicted
 
     @property
     def can_stream(self) -> bool:

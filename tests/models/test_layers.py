@@ -6,7 +6,7 @@ import tensorflow as tf
 from keras import layers
 
 from rnnt.models import LayerNorm, attention, dropout
-from rnnt.models.attention import SelfAttention, fewer_waves
+from rnnt.models.attention import SelfAttention, position_interpolation
 from rnnt.models.depthwise import DepthwiseConv
 from rnnt.models.layers import MaskedBatchNorm
 from rnnt.models.lstm import Lstm
@@ -139,23 +139,26 @@ def test_attention_equals_its_definition(positions, shift_from, monkeypatch):
     assert_same_function(lambda x: layer(x, layer.view(tf.ones([3, 5], bool))), plain, normal(15, 8), layer.weights)
 
 
-@pytest.mark.parametrize(("frames", "waves"), [(1, 14), (250, 38), (3000, 57)])
-def test_fewer_waves_give_the_same_codes_at_every_distance(frames, waves):
-    speeds, distances = (10000.0 ** -np.linspace(0, 1, 72, endpoint=False)).astype("f"), np.arange(-frames, frames + 1)
-    fewer, matrix = fewer_waves(speeds, tf.constant(frames))
+@pytest.mark.parametrize(("frames", "count"), [(1, 14), (250, 38), (3000, 57)])
+def test_interpolated_frequencies_give_the_same_encodings_at_every_distance(frames, count):
+    frequencies, distances = (
+        (10000.0 ** -np.linspace(0, 1, 72, endpoint=False)).astype("f"),
+        np.arange(-frames, frames + 1),
+    )
+    fewer, matrix = position_interpolation(frequencies, tf.constant(frames))
 
-    def codes(speeds):
-        angles = distances[:, None] * np.asarray(speeds, float)
+    def codes(frequencies):
+        angles = distances[:, None] * np.asarray(frequencies, float)
         return np.concatenate([np.sin(angles), np.cos(angles)], 1)
 
-    assert len(fewer) == waves
-    np.testing.assert_allclose(codes(fewer) @ matrix.numpy().T, codes(speeds), atol=3e-6)
+    assert len(fewer) == count
+    np.testing.assert_allclose(codes(fewer) @ matrix.numpy().T, codes(frequencies), atol=3e-6)
 
 
-def test_attention_with_fewer_waves_is_the_same():
+def test_attention_with_interpolated_frequencies_is_the_same():
     layer, mask = SelfAttention("attention", 144, 4, "relative"), tf.sequence_mask([40, 25])
     short, whole = layer.view(mask, training=True), layer.view(mask)
-    assert short.codes.shape[1] < 0.4 * whole.codes.shape[1]
+    assert short.encodings.shape[1] < 0.4 * whole.encodings.shape[1]
     assert_same_function(lambda x: layer(x, short), lambda x: layer(x, whole), normal(80, 144), layer.weights)
 
 

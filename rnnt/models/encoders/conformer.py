@@ -1,46 +1,52 @@
-"""One block of the Conformer.
+"""The Conformer encoder (Gulati et al. 2020), offline and streaming.
 
-A batch is one [B * T, D] matrix here: most layers treat each frame alone, and need no reshaping then.
+Within the blocks a batch is one [B * T, D] matrix: most layers treat each frame alone, and need no reshaping then.
+On a CPU, blocks that differ only in their weights are traced once, which shortens the start-up.
 """
 
 import dataclasses
 import inspect
 import zlib
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import gin
 import keras
 import tensorflow as tf
 
-from rnnt.config.ranges import BelowOne, Size
+from rnnt.config.ranges import BelowOne, Count, Size
 from rnnt.config.validation import checked
 from rnnt.errors import UserError
-from rnnt.models.attention import Memory, SelfAttention, View
+from rnnt.models.attention import Memory, Positions, SelfAttention, View
 from rnnt.models.base import Encoder, StreamingEncoder
 from rnnt.models.depthwise import DepthwiseConv, Tiling
 from rnnt.models.encoders.subsampling import ConvSubsampling, DepthwiseSubsampling
-from rnnt.models.layers import LayerNorm, Linear, MaskedBatchNorm, check_rate, dropout, latest, swish
+from rnnt.models.layers import LayerNorm, Linear, MaskedBatchNorm, dropout, latest, swish
 from rnnt.module import Module, is_frozen, layers_within
 from rnnt.ops.devices import device_type, under_xla
 from rnnt.ops.graph import differentiable_subroutine, subroutine
 from rnnt.ops.random import keyed_uniform
 from rnnt.structs import Context, Padded
 
-_NORMS = ("layer", "batch")
+ConvolutionNorm = Literal["layer", "batch"]
+
+_OFFLINE = 2**24  # A chunk longer than any utterance.
+_FEWEST_LAYERS = 3  # To share a trace. Making a function costs about as much as tracing a layer.
 
 
 class BlockSizes(NamedTuple):
+    """The encoder's settings that each block needs."""
+
     width: int
     heads: int
     kernel_size: int
     expansion: int
-    positions: str
-    convolution_norm: str
+    positions: Positions
+    convolution_norm: ConvolutionNorm
     dropout: float
+    biases: bool
+    depthwise_bias: bool
     causal: bool
-    biases: bool = True
-    depthwise_bias: bool = False
 
 
 class Layout(NamedTuple):
@@ -53,13 +59,15 @@ class Layout(NamedTuple):
 
 
 class BlockState(NamedTuple):
+    """What one block carries from a stream's chunk to the next."""
+
     attention: Memory
     convolution: tf.Tensor
     """[B, kernel size - 1, D]"""
 
 
 class ConformerBlock(Module):
-    """Its four branches start with outputs of standard deviation `gain`."""
+    """Feed-forward, attention, convolution and feed-forward. Each starts with outputs of deviation `gain`."""
 
     def __init__(self, name: str, sizes: BlockSizes, gain: float) -> None:
         super().__init__(name)
@@ -75,16 +83,17 @@ class ConformerBlock(Module):
 
     def call(self, x: tf.Tensor, layout: Layout, context: Context) -> tf.Tensor:
         x = _add(x, dropout(self.first(x, context), self.rate, context, gain=0.5))
-        x = _add(x, dropout(self.attention(self.attention_norm(x), layout.attention), self.rate, context))
+        attended = self.attention(self.attention_norm(x), layout.attention)
+        x = _add(x, dropout(attended, self.rate, context))
         x = _add(x, dropout(self.convolution(x, layout, context), self.rate, context))
         x = _add(x, dropout(self.last(x, context), self.rate, context, gain=0.5))
         return self.norm(x)
 
     def initial_state(self, batch_size: tf.Tensor | int, history: int) -> BlockState:
         width, size = self.convolution.depthwise.kernel.shape
-        keys, values, past = (
-            tf.zeros([batch_size, n, width], self.compute_dtype) for n in (history, history, size - 1)
-        )
+        keys = tf.zeros([batch_size, history, width], self.compute_dtype)
+        values = tf.zeros([batch_size, history, width], self.compute_dtype)
+        past = tf.zeros([batch_size, size - 1, width], self.compute_dtype)
         return BlockState(Memory(keys, values), past)
 
     def step(self, x: tf.Tensor, view: View, state: BlockState) -> tuple[tf.Tensor, BlockState]:
@@ -94,7 +103,8 @@ class ConformerBlock(Module):
         x += attended
         filtered, past = self.convolution.step(x, state.convolution)
         x += filtered
-        return self.norm(x + 0.5 * self.last(x, Context())), BlockState(memory, past)
+        x += 0.5 * self.last(x, Context())
+        return self.norm(x), BlockState(memory, past)
 
 
 def _add(x: tf.Tensor, branch: tf.Tensor) -> tf.Tensor:
@@ -110,26 +120,27 @@ class _FeedForward(Module):
         self.contract = Linear("contract", sizes.expansion * sizes.width, sizes.width, sizes.biases, gain)
 
     def call(self, x: tf.Tensor, context: Context) -> tf.Tensor:
-        return self.contract(dropout(swish(self.expand(self.norm(x))), self.rate, context))
+        hidden = swish(self.expand(self.norm(x)))
+        return self.contract(dropout(hidden, self.rate, context))
 
 
 class _Convolution(Module):
     def __init__(self, sizes: BlockSizes, gain: float) -> None:
         super().__init__("convolution")
-        width, norm = sizes.width, sizes.convolution_norm
-        if norm not in _NORMS:
-            raise UserError(f"The Conformer's convolution_norm is {norm!r}; choose one of {_NORMS}.")
+        width = sizes.width
         self.norm = LayerNorm("norm", width)
         self.signal = Linear("signal", width, width, sizes.biases)
         self.gate = Linear("gate", width, width, sizes.biases)
         before = sizes.kernel_size - 1 if sizes.causal else None
         self.depthwise = DepthwiseConv("depthwise", width, sizes.kernel_size, before)
         self.depthwise_bias = self.parameter("depthwise_bias", [width], "zeros") if sizes.depthwise_bias else None
-        self.inner_norm = (LayerNorm if norm == "layer" else MaskedBatchNorm)("inner_norm", width)
+        make_norm = LayerNorm if sizes.convolution_norm == "layer" else MaskedBatchNorm
+        self.inner_norm = make_norm("inner_norm", width)
         self.mix = Linear("mix", width, width, sizes.biases, gain)
 
     def call(self, x: tf.Tensor, layout: Layout, context: Context) -> tf.Tensor:
-        return self._mixed(self.depthwise(self._gated(x), layout.convolution, context.training), layout.valid, context)
+        filtered = self.depthwise(self._gated(x), layout.convolution, context.training)
+        return self._mixed(filtered, layout.valid, context)
 
     def step(self, x: tf.Tensor, past: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         filtered, past = self.depthwise.step(self._gated(x), past)
@@ -142,36 +153,34 @@ class _Convolution(Module):
     def _mixed(self, x: tf.Tensor, valid: tf.Tensor | None, context: Context) -> tf.Tensor:
         if self.depthwise_bias is not None:
             x = tf.nn.bias_add(x, self.cast(self.depthwise_bias))
-        batch_norm = isinstance(self.inner_norm, MaskedBatchNorm)
-        return self.mix(swish(self.inner_norm(x, valid, context) if batch_norm else self.inner_norm(x)))
-
-
-_OFFLINE = 2**24  # A chunk longer than any utterance.
+        is_batch_norm = isinstance(self.inner_norm, MaskedBatchNorm)
+        x = self.inner_norm(x, valid, context) if is_batch_norm else self.inner_norm(x)
+        return self.mix(swish(x))
 
 
 class _Conformer(Encoder):
     def __init__(self, subsampling: Module, blocks: int, sizes: BlockSizes) -> None:
         super().__init__("conformer", sizes.width, subsampling.stride)
-        if blocks < 1:
-            raise UserError(f"{type(self).__name__}.blocks is {blocks}; it must be at least 1.")
-        self.rate = check_rate(f"{type(self).__name__}.dropout", sizes.dropout)
+        self.rate = sizes.dropout
         self.subsampling = subsampling
         self.blocks = [ConformerBlock(f"block_{i}", sizes, gain=min(1.0, 2 / blocks**0.5)) for i in range(blocks)]
-        self._exported = False
+        self._exporting = False
 
     def prepare_for_export(self) -> None:
         """Traces each block by itself, so that a converter sees its weights as constants."""
-        self._exported = True
+        self._exporting = True
 
     def _encode(self, frames: Padded, context: Context, visible: tf.Tensor | None = None) -> Padded:
-        mask, first = frames.mask(), self.blocks[0]
+        mask = frames.mask()
+        first = self.blocks[0]
         view = first.attention.view(mask, visible, training=context.training)
         layout = Layout(tf.reshape(mask, [-1]), view, first.convolution.depthwise.tiling(mask))
         x = dropout(tf.reshape(frames.values, [-1, self.width]), self.rate, context)
-        if not self._exported:
-            return self._unflatten(run_stack(self.blocks, x, layout, context), frames)
-        for block in self.blocks:
-            x = block(x, layout, context)
+        if self._exporting:
+            for block in self.blocks:
+                x = block(x, layout, context)
+        else:
+            x = run_stack(self.blocks, x, layout, context)
         return self._unflatten(x, frames)
 
     def _unflatten(self, x: tf.Tensor, like: Padded) -> Padded:
@@ -187,7 +196,7 @@ class ConformerEncoder(_Conformer):
         input_width: Of a frame of features. The model supplies it.
         width: Of every block, and of the output.
         blocks: How many there are.
-        heads: Of the attention. Each must get an even share of `width`.
+        heads: Of the attention. Each must get an even number of the `width` channels.
         kernel_size: Of the depthwise convolution, in encoder frames.
         expansion: How many times wider a feed-forward module's hidden layer is.
         positions: "relative" or "rotary".
@@ -198,7 +207,7 @@ class ConformerEncoder(_Conformer):
         depthwise_bias: Whether the depthwise convolution has one.
 
     Raises:
-        UserError: If a choice is unknown, or a size or the rate is out of range.
+        UserError: If `width` is no multiple of twice the `heads`.
     """
 
     def __init__(
@@ -209,15 +218,25 @@ class ConformerEncoder(_Conformer):
         heads: Size = 4,
         kernel_size: Size = 32,
         expansion: Size = 4,
-        positions: str = "relative",
-        convolution_norm: str = "layer",
+        positions: Positions = "relative",
+        convolution_norm: ConvolutionNorm = "layer",
         dropout: BelowOne = 0.1,
         subsampling: Callable[..., Module] = ConvSubsampling,
         biases: bool = True,
         depthwise_bias: bool = False,
     ) -> None:
-        sizes = BlockSizes(width, heads, kernel_size, expansion, positions, convolution_norm, dropout, causal=False)
-        sizes = sizes._replace(biases=biases, depthwise_bias=depthwise_bias)
+        sizes = BlockSizes(
+            width,
+            heads,
+            kernel_size,
+            expansion,
+            positions,
+            convolution_norm,
+            dropout,
+            biases,
+            depthwise_bias,
+            causal=False,
+        )
         super().__init__(subsampling(input_width=input_width, width=width), blocks, sizes)
 
     def call(self, features: Padded, context: Context) -> Padded:
@@ -226,7 +245,7 @@ class ConformerEncoder(_Conformer):
         return self._encode(self.subsampling(features), context)
 
 
-class _Stream(NamedTuple):
+class _StreamState(NamedTuple):
     features: tf.Tensor
     """[B, stride, input_width] the last ones, for the subsampling"""
     elapsed: tf.Tensor
@@ -248,7 +267,7 @@ class StreamingConformerEncoder(_Conformer, StreamingEncoder):
         always_chunked: Attends in chunks of `default_chunk` offline too, for a model that was trained on no others.
 
     Raises:
-        UserError: As `ConformerEncoder`, and if `history` or a chunk is below 1.
+        UserError: As `ConformerEncoder`, and if `training_chunks` is empty.
     """
 
     def __init__(
@@ -259,27 +278,36 @@ class StreamingConformerEncoder(_Conformer, StreamingEncoder):
         heads: Size = 4,
         kernel_size: Size = 15,
         expansion: Size = 4,
-        positions: str = "relative",
-        convolution_norm: str = "layer",
+        positions: Positions = "relative",
+        convolution_norm: ConvolutionNorm = "layer",
         dropout: BelowOne = 0.1,
         subsampling: Callable[..., Module] = ConvSubsampling,
-        history: int = 64,
-        training_chunks: Sequence[int | None] = (2, 4, 8, 16, 32, None, None),
-        default_chunk: int = 8,
+        history: Count = 64,
+        training_chunks: Sequence[Count | None] = (2, 4, 8, 16, 32, None, None),
+        default_chunk: Count = 8,
         biases: bool = True,
         depthwise_bias: bool = False,
         always_chunked: bool = False,
     ) -> None:
-        sizes = BlockSizes(width, heads, kernel_size, expansion, positions, convolution_norm, dropout, causal=True)
-        sizes = sizes._replace(biases=biases, depthwise_bias=depthwise_bias)
+        sizes = BlockSizes(
+            width,
+            heads,
+            kernel_size,
+            expansion,
+            positions,
+            convolution_norm,
+            dropout,
+            biases,
+            depthwise_bias,
+            causal=True,
+        )
         super().__init__(subsampling(input_width=input_width, width=width), blocks, sizes)
         self._chunks = [_OFFLINE if chunk is None else chunk for chunk in training_chunks]
-        if min(self._chunks, default=0) < 1 or min(default_chunk, history) < 1:
-            raise UserError(
-                "StreamingConformerEncoder's history, default_chunk and training_chunks must be at least 1 frame, "
-                "and there must be a training chunk."
-            )
-        self.input_width, self.history, self.default_chunk = input_width, history, default_chunk
+        if not self._chunks:
+            raise UserError("StreamingConformerEncoder.training_chunks is empty. Give at least one chunk size.")
+        self.input_width = input_width
+        self.history = history
+        self.default_chunk = default_chunk
         self.always_chunked = always_chunked
 
     def call(self, features: Padded, context: Context) -> Padded:
@@ -292,20 +320,21 @@ class StreamingConformerEncoder(_Conformer, StreamingEncoder):
         offsets = places - (places // chunk * chunk)[:, None]
         return self._encode(frames, context, visible=(offsets >= -self.history) & (offsets < chunk))
 
-    def initial_state(self, batch_size: tf.Tensor | int) -> _Stream:
+    def initial_state(self, batch_size: tf.Tensor | int) -> _StreamState:
         blocks = tuple(block.initial_state(batch_size, self.history) for block in self.blocks)
-        return _Stream(self._silence(batch_size), tf.zeros([batch_size], tf.int32), blocks)
+        return _StreamState(self._silence(batch_size), tf.zeros([batch_size], tf.int32), blocks)
 
-    def step(self, features: Padded, state: _Stream) -> tuple[Padded, _Stream]:
+    def step(self, features: Padded, state: _StreamState) -> tuple[Padded, _StreamState]:
         frames, last_features = self._subsample(features, state.features, state.elapsed)
         cached = tf.range(self.history, 0, -1) <= state.elapsed[:, None]
         view = self.blocks[0].attention.view(tf.concat([cached, frames.mask()], axis=1), history=self.history)
-        x, blocks = tf.reshape(frames.values, [-1, self.width]), []
+        x = tf.reshape(frames.values, [-1, self.width])
+        blocks = []
         for block, before in zip(self.blocks, state.blocks, strict=True):
             x, after = block.step(x, view, before)
             blocks.append(after)
         elapsed = tf.minimum(state.elapsed + frames.lengths, max(self.history, 2))
-        return self._unflatten(x, frames), _Stream(last_features, elapsed, tuple(blocks))
+        return self._unflatten(x, frames), _StreamState(last_features, elapsed, tuple(blocks))
 
     def _chunk(self, context: Context) -> tf.Tensor | int | None:
         if context.chunk is not None:
@@ -323,18 +352,19 @@ class StreamingConformerEncoder(_Conformer, StreamingEncoder):
         """Subsamples features that follow those `before` and [B] `elapsed` frames, and returns the last ones too."""
         joined = tf.concat([before, self.cast(features.zeroed())], axis=1)
         extended = Padded(joined, features.lengths + self.stride)
-        if delay := getattr(self.subsampling, "delay", 0):
+        delay = getattr(self.subsampling, "delay", 0)
+        if delay:
             frames = self.subsampling(extended, tf.maximum(delay + self.stride * (1 - elapsed), 0))
         else:
             frames = self.subsampling(extended)
         return Padded(frames.values[:, 1:], frames.lengths - 1), latest(joined, self.stride)
 
 
-_FEWEST_LAYERS = 3  # Making a function costs about as much as tracing a layer.
-
-
 def run_stack(layers: Sequence[Module], x: tf.Tensor, shared: Any, context: Context) -> tf.Tensor:
     """Passes `x` through each `layer(x, shared, context)` in turn.
+
+    In a CPU's graph, like layers call one function with their weights as arguments. A layer that updates batch
+    statistics is traced by itself.
 
     Args:
         layers: Each keeps the shape and type of `x`.
@@ -342,17 +372,21 @@ def run_stack(layers: Sequence[Module], x: tf.Tensor, shared: Any, context: Cont
         shared: A nest of tensors that need no gradient.
         context: The caller's. Each layer draws other random keys from it.
     """
-    plain = tf.executing_eagerly() or under_xla() or device_type() != "CPU" or not context._scope.by_layer
+    in_cpu_graph = not tf.executing_eagerly() and not under_xla() and device_type() == "CPU"
+    shares_traces = in_cpu_graph and len(layers) >= _FEWEST_LAYERS
     functions: dict[Hashable, Callable] = {}
-    step, shard = (tf.cast(each, tf.int32) for each in (context.step, context.shard))
+    step = tf.cast(context.step, tf.int32)
+    shard = tf.cast(context.shard, tf.int32)
     for layer in layers:
-        if plain or len(layers) < _FEWEST_LAYERS or (context.training and _has_moving_statistics(layer)):
+        if not shares_traces or (context.training and _has_moving_statistics(layer)):
             x = layer(x, shared, context)
             continue
         with tf.name_scope(layer.name):
+            # The function has its first layer's name in its random keys, so each layer's own goes into the shard.
             own_shard = tf.bitwise.bitwise_xor(shard, zlib.crc32(layer.name.encode()) >> 1)
             inputs = [x, *map(tf.convert_to_tensor, layer.variables), step, own_shard, *tf.nest.flatten(shared)]
-            if (kind := _kind(layer)) not in functions:
+            kind = _kind(layer)
+            if kind not in functions:
                 functions[kind] = _as_subroutine(layer, shared, context, inputs)
             x = functions[kind](*inputs)
     return x
@@ -370,9 +404,8 @@ def _as_subroutine(layer: Module, shared: Any, context: Context, examples: Seque
 
     if not context.training:
         return subroutine(call)
-    return differentiable_subroutine(
-        call, examples, [0, *(1 + i for i, each in enumerate(variables) if each.trainable)]
-    )
+    trained = [place for place, variable in enumerate(variables, start=1) if variable.trainable]
+    return differentiable_subroutine(call, examples, [0, *trained])
 
 
 def _has_moving_statistics(layer: Module) -> bool:
@@ -383,10 +416,13 @@ def _kind(layer: Module) -> Hashable:
     """Equal for layers with the same classes, settings and forms of weights. A function counts as a setting."""
     of_keras = vars(keras.layers.Layer(name="empty")).keys()
 
-    def settings(part: keras.layers.Layer) -> tuple:
-        own = ((name, value) for name, value in vars(part).items() if name not in of_keras)
-        plain = (item for item in own if isinstance(item[1], int | float | str) or inspect.isroutine(item[1]))
-        return type(part), part.compute_dtype, part.trainable, *plain
+    def settings(submodule: keras.layers.Layer) -> tuple:
+        found = [type(submodule), submodule.compute_dtype, submodule.trainable]
+        for name, value in vars(submodule).items():
+            is_setting = isinstance(value, int | float | str) or inspect.isroutine(value)
+            if is_setting and name not in of_keras:
+                found.append((name, value))
+        return tuple(found)
 
     forms = ((tuple(each.shape), each.dtype, each.trainable, is_frozen(each)) for each in layer.variables)
     return *map(settings, layers_within(layer)), *forms

@@ -11,7 +11,7 @@ from rnnt.config.validation import checked
 from rnnt.errors import UserError
 from rnnt.models.base import Encoder
 from rnnt.models.depthwise import DepthwiseConv, Tiling
-from rnnt.models.layers import Linear, MaskedBatchNorm, check_rate, dropout, swish
+from rnnt.models.layers import Linear, MaskedBatchNorm, dropout, swish
 from rnnt.module import Module
 from rnnt.structs import Context, Padded
 
@@ -33,27 +33,29 @@ class ContextNetEncoder(Encoder):
         dropout: The rate, on each block's output.
 
     Raises:
-        UserError: If a size is below 1, or the rate is out of range.
+        UserError: If there is no stage, or `alpha` leaves one without channels.
     """
 
     def __init__(
         self,
         input_width: int,
         alpha: Positive = 0.5,
-        stages: Sequence[tuple[int, int, int]] = _PAPER,
+        stages: Sequence[tuple[Size, Size, Size]] = _PAPER,
         layers: Size = 5,
         channels: Size = 640,
         kernel_size: Size = 5,
         dropout: BelowOne = 0.1,
     ) -> None:
-        if not stages or layers < 1 or any(len(stage) != 3 or min(alpha * stage[0], *stage) < 1 for stage in stages):
-            raise UserError(
-                "ContextNetEncoder needs layers, and stages of (channels, blocks, stride), each at least 1."
-            )
+        if not stages or any(alpha * size < 1 for size, _, _ in stages):
+            raise UserError("ContextNetEncoder needs at least one stage, and alpha * channels >= 1 in each.")
         super().__init__("contextnet", round(alpha * channels), math.prod(stride for _, _, stride in stages))
-        self.rate = check_rate("ContextNetEncoder.dropout", dropout)
-        middle = [(size, 1 if i else stride) for size, count, stride in stages for i in range(count)]
-        plan, width, blocks = [(stages[0][0], 1), *middle, (channels, 1)], input_width, []
+        self.rate = dropout
+        plan = [(stages[0][0], 1)]  # Each block's channels and stride.
+        for size, count, stride in stages:
+            plan += [(size, stride)] + [(size, 1)] * (count - 1)
+        plan.append((channels, 1))
+        width = input_width
+        blocks = []
         for i, (size, stride) in enumerate(plan):
             inner = 0 < i < len(plan) - 1
             widths = [width] + [round(alpha * size)] * (layers if inner else 1)
@@ -62,12 +64,14 @@ class ContextNetEncoder(Encoder):
         self.blocks = blocks
 
     def call(self, features: Padded, context: Context) -> Padded:
-        x, tiling = Padded(self.cast(features.zeroed()), features.lengths), None
+        x = Padded(self.cast(features.zeroed()), features.lengths)
+        tiling = None
         for block in self.blocks:
             tiling = tiling or block.convolutions[0].depthwise.tiling(x.mask())
             x = block(x, tiling, context)
             x = Padded(dropout(x.values, self.rate, context), x.lengths)
-            tiling = tiling if block.stride == 1 else None
+            if block.stride > 1:
+                tiling = None
         return x
 
 
@@ -84,7 +88,8 @@ class _Block(Module):
     def call(self, x: Padded, tiling: Tiling, context: Context) -> Padded:
         y = x
         for convolution in self.convolutions:
-            y = convolution(y, tiling, self.stride if convolution is self.convolutions[-1] else 1, context)
+            stride = self.stride if convolution is self.convolutions[-1] else 1
+            y = convolution(y, tiling, stride, context)
         values = self.excitation(y)
         if self.shortcut is not None:
             values = swish(values + self.shortcut(_every(self.stride, x), context))
@@ -119,14 +124,16 @@ class _SqueezeExcitation(Module):
 
     def __init__(self, width: int) -> None:
         super().__init__("excitation")
-        self.squeeze = Linear("squeeze", width, -(-width // 8))
-        self.excite = Linear("excite", -(-width // 8), width)
+        bottleneck = math.ceil(width / 8)
+        self.squeeze = Linear("squeeze", width, bottleneck)
+        self.excite = Linear("excite", bottleneck, width)
 
     def call(self, x: Padded) -> tf.Tensor:
         counts = tf.cast(tf.maximum(x.lengths, 1), tf.float32)[:, None]
         # Without `keepdims` a GPU would work out the gradient's shape, and the host would wait for it.
         mean = tf.squeeze(tf.reduce_sum(tf.cast(x.zeroed(), tf.float32), axis=1, keepdims=True), 1) / counts
-        return x.values * tf.sigmoid(self.excite(swish(self.squeeze(mean))))[:, None]
+        gates = tf.sigmoid(self.excite(swish(self.squeeze(mean))))
+        return x.values * gates[:, None]
 
 
 def _every(stride: int, x: Padded) -> Padded:

@@ -8,7 +8,7 @@ from rnnt.config.validation import checked
 from rnnt.errors import UserError
 from rnnt.models.base import StreamingEncoder
 from rnnt.models.encoders.subsampling import stack_frames
-from rnnt.models.layers import check_rate, dropout
+from rnnt.models.layers import dropout
 from rnnt.models.lstm import Lstm
 from rnnt.structs import Context, Padded, State
 
@@ -30,7 +30,7 @@ class LstmEncoder(StreamingEncoder):
         dropout: The rate, on each layer's output.
 
     Raises:
-        UserError: If a count is below 1, no layer follows the reduction, or the rate is out of range.
+        UserError: If no layer follows the reduction.
     """
 
     def __init__(
@@ -40,25 +40,27 @@ class LstmEncoder(StreamingEncoder):
         projection: Natural | None = 640,
         layers: Size = 8,
         layer_norm: bool = True,
-        stack: int = 3,
-        reduction: int = 2,
-        reduce_after: int = 2,
+        stack: Size = 3,
+        reduction: Size = 2,
+        reduce_after: Size = 2,
         dropout: BelowOne = 0.1,
     ) -> None:
         super().__init__("lstm_encoder", projection or units, stack * reduction)
-        if min(stack, reduction) < 1 or not 1 <= reduce_after < layers:
-            raise UserError(
-                "LstmEncoder's stack, reduction and reduce_after must be at least 1, and reduce_after below its layers."
-            )
-        self.rate = check_rate("LstmEncoder.dropout", dropout)
-        self._joined = [{0: stack, reduce_after: reduction}.get(i, 1) for i in range(layers)]
+        if reduce_after >= layers:
+            raise UserError(f"LstmEncoder.reduce_after is {reduce_after}, but must be below its {layers} layers.")
+        self.rate = dropout
+        self._joined = [1] * layers  # For each layer, the frames that make one of its inputs.
+        self._joined[0] = stack
+        self._joined[reduce_after] = reduction
         self.lstms = [
             Lstm(f"lstm_{i}", joined * (self.width if i else input_width), units, projection, layer_norm)
             for i, joined in enumerate(self._joined)
         ]
 
     def call(self, features: Padded, context: Context) -> Padded:
-        return self._encode(features, self.initial_state(tf.shape(features.values)[0]), context)[0]
+        state = self.initial_state(tf.shape(features.values)[0])
+        encoded, _ = self._encode(features, state, context)
+        return encoded
 
     def initial_state(self, batch_size: tf.Tensor | int) -> State:
         return tuple(lstm.initial_state(batch_size) for lstm in self.lstms)
@@ -67,9 +69,11 @@ class LstmEncoder(StreamingEncoder):
         return self._encode(features, state, Context())
 
     def _encode(self, x: Padded, state: State, context: Context) -> tuple[Padded, State]:
-        x, new_state = Padded(x.zeroed(), x.lengths), []
+        x = Padded(x.zeroed(), x.lengths)
+        new_state = []
         for lstm, joined, before in zip(self.lstms, self._joined, state, strict=True):
-            x = stack_frames(x, joined) if joined > 1 else x
+            if joined > 1:
+                x = stack_frames(x, joined)
             values, after = lstm(x.values, before)
             x = Padded(dropout(values, self.rate, context), x.lengths)
             new_state.append(after)

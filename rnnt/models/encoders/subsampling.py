@@ -1,5 +1,6 @@
 """The first stage of an encoder, which lowers the frame rate."""
 
+import math
 from collections.abc import Callable
 
 import gin
@@ -16,6 +17,7 @@ from rnnt.ops.graph import custom_gradient
 from rnnt.structs import Padded
 
 _PIECE_FRAMES = 16
+_STRIDES = [1, 2, 2, 1]
 
 
 def stack_frames(x: Padded, factor: int) -> Padded:
@@ -57,13 +59,16 @@ class _Subsampling(Module):
         super().__init__("subsampling")
         if stride < 2 or stride & (stride - 1):
             raise UserError(f"{type(self).__name__}.stride is {stride}; choose 2, 4, 8 or a higher power of two.")
-        self.stride, self.masked, self.delay = stride, masked or causal, stride - 1 if causal else 0
-        self._exported = False
+        self.stride = stride
+        self.masked = masked or causal
+        self.delay = stride - 1 if causal else 0
+        self._exporting = False
         self._padding = ((0, 0), (1, 0), (2 if causal else 1, 1), (0, 0))
-        self.convolutions = [_StridedConv("convolution_0", channels, inputs=1)] + [
-            later(f"convolution_{i}", channels) for i in range(1, stride.bit_length() - 1)
-        ]
-        self.projection = Linear("projection", -(-(input_width + self.delay) // stride) * channels, width)
+        stages = stride.bit_length() - 1
+        first = _StridedConv("convolution_0", channels, inputs=1)
+        self.convolutions = [first, *(later(f"convolution_{i}", channels) for i in range(1, stages))]
+        bands = math.ceil((input_width + self.delay) / stride)
+        self.projection = Linear("projection", bands * channels, width)
 
     def call(self, features: Padded, starts: tf.Tensor | None = None, in_pieces: bool = False) -> Padded:
         """Turns [B, T, input_width] features into [B, ceil(T / stride), width] frames.
@@ -76,23 +81,37 @@ class _Subsampling(Module):
         """
         stacked = stack_frames(Padded(self.cast(features.values), features.lengths), self.stride)
         x = tf.reshape(stacked.values, [tf.shape(stacked.values)[0], -1, features.values.shape[-1], 1])
-        starts = tf.zeros_like(features.lengths) + self.delay if starts is None else starts
-        convolved = self._convolved_in_pieces if in_pieces and self.masked and not self._exported else self._convolved
-        return Padded(self.projection(convolved(x, starts, features.lengths)), stacked.lengths)
+        if starts is None:
+            starts = tf.zeros_like(features.lengths) + self.delay
+        if in_pieces and self.masked and not self._exporting:
+            x = self._convolved_in_pieces(x, starts, features.lengths)
+        else:
+            x = self._convolved(x, starts, features.lengths)
+        return Padded(self.projection(x), stacked.lengths)
 
     def prepare_for_export(self) -> None:
         """Keeps to plain convolutions: the converters take no loop over pieces, and would quantise a product."""
-        self._exported = True
+        self._exporting = True
 
     def _convolved(self, x: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
         """[B, T * stride, input_width, 1] to [B, T, bands * channels]."""
-        merges = len(self.convolutions) > 1 and not self._exported and device_type() == "CPU"
-        for stage, convolution in enumerate(self.convolutions):
-            if not (merges and stage == 1):
-                x = tf.pad(_zeroed_outside(x, starts, ends) if self.masked else x, self._padding)
-            starts, ends = starts // 2, (ends + 1) // 2
-            x = self._first_stage_padded(x, starts, ends) if merges and stage == 0 else convolution(x)
+        x = self._masked_and_padded(x, starts, ends)
+        first, *later = self.convolutions
+        starts, ends = _halved(starts, ends)
+        if later and not self._exporting and device_type() == "CPU":
+            x = later.pop(0)(self._first_stage_padded(x, starts, ends))
+            starts, ends = _halved(starts, ends)
+        else:
+            x = first(x)
+        for convolution in later:
+            x = convolution(self._masked_and_padded(x, starts, ends))
+            starts, ends = _halved(starts, ends)
         return tf.reshape(x, [tf.shape(x)[0], -1, x.shape[2] * x.shape[3]])
+
+    def _masked_and_padded(self, x: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
+        if self.masked:
+            x = _zeroed_outside(x, starts, ends)
+        return tf.pad(x, self._padding)
 
     def _first_stage_padded(self, x: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
         """The first convolution of padded `x` as one matrix product, masked and padded for the second.
@@ -100,32 +119,51 @@ class _Subsampling(Module):
         Its output is a pass's largest tensor, and this writes it once: each patch ends in a 1 for the bias, and
         padding is a patch of zeros. Besides, oneDNN's own kernels for one input channel are slow.
         """
-        first, width = self.convolutions[0], x.shape[2]
-        frames = [x[:, :-1:2, :, 0], x[:, 1::2, :, 0], x[:, 2::2, :, 0]]
-        rows = tf.pad(tf.concat(frames, 2), [[0, 0], [0, 0], [0, 1]], constant_values=1)
-        rows = tf.pad(_zeroed_outside(rows, starts, ends) if self.masked else rows, [[0, 0], self._padding[1], [0, 1]])
-        taps = np.arange(0, width - 2, 2)[:, None] + (width * np.arange(3)[:, None] + np.arange(3)).ravel()
+        batch = tf.shape(x)[0]
+        width = x.shape[2]
+        # Each row gets three input frames, a 1 and a 0. Slices with a step would take several times as long.
+        frames = tf.squeeze(x, 3)
+        first_two = tf.reshape(frames[:, :-1], [batch, -1, 2 * width])
+        last_two = tf.reshape(frames[:, 1:], [batch, -1, 2 * width])
+        rows = tf.concat([first_two, last_two[:, :, width:]], 2)
+        rows = tf.pad(rows, [[0, 0], [0, 0], [0, 1]], constant_values=1)
+        if self.masked:
+            rows = _zeroed_outside(rows, starts, ends)
+        rows = tf.pad(rows, [[0, 0], self._padding[1], [0, 1]])
+
+        patch = (width * np.arange(3)[:, None] + np.arange(3)).ravel()
+        taps = np.arange(0, width - 2, 2)[:, None] + patch
         taps = np.pad(taps, [(0, 0), (0, 1)], constant_values=3 * width)
         taps = np.pad(taps, [self._padding[2], (0, 0)], constant_values=3 * width + 1)
+        patches = tf.reshape(tf.gather(rows, taps.astype(np.int32), axis=2), [-1, 10])
+
+        first = self.convolutions[0]
         kernel = self.cast(tf.concat([tf.reshape(first.kernel, [9, -1]), first.bias[None]], 0))
-        y = tf.nn.relu(tf.reshape(tf.gather(rows, taps.astype(np.int32), axis=2), [-1, 10]) @ kernel)
-        return tf.reshape(y, [tf.shape(x)[0], -1, len(taps), kernel.shape[1]])
+        return tf.reshape(tf.nn.relu(patches @ kernel), [batch, -1, len(taps), kernel.shape[1]])
 
     def _convolved_in_pieces(self, x: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
         """What `_convolved` gives. Each piece starts one output frame early, for its context."""
-        batch, length, size = tf.shape(x)[0], tf.shape(x)[1], _PIECE_FRAMES * self.stride
+        batch = tf.shape(x)[0]
+        length = tf.shape(x)[1]
+        size = _PIECE_FRAMES * self.stride
         count = (length + size - 1) // size
         x = tf.pad(x, [[0, 0], [self.stride, count * size - length], [0, 0], [0, 0]])
 
         def convolve(index: tf.Tensor) -> tf.Tensor:
-            row, first = index // count, index % count * size
+            row = index // count
+            first = index % count * size
             piece = tf.slice(x, [row, first, 0, 0], [1, size + self.stride, x.shape[2], 1])
-            start, end = (edge[row, None] + self.stride - first for edge in (starts, ends))
+            start = starts[row, None] + self.stride - first
+            end = ends[row, None] + self.stride - first
             return self._convolved(piece, start, end)[0, 1:]
 
         at_once = 1 if tf.executing_eagerly() else 2
         pieces = tf.map_fn(convolve, tf.range(batch * count), parallel_iterations=at_once, fn_output_signature=x.dtype)
         return tf.reshape(pieces, [batch, -1, self.projection.kernel.shape[0]])[:, : length // self.stride]
+
+
+def _halved(starts: tf.Tensor, ends: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    return starts // 2, (ends + 1) // 2
 
 
 def _zeroed_outside(x: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
@@ -150,7 +188,7 @@ class ConvSubsampling(_Subsampling):
         UserError: If `stride` is no power of two.
     """
 
-    def __init__(self, input_width: int, width: int, stride: int = 4, channels: Natural | None = None) -> None:
+    def __init__(self, input_width: int, width: int, stride: Size = 4, channels: Natural | None = None) -> None:
         super().__init__(input_width, width, stride, channels or width, _StridedConv)
 
 
@@ -176,7 +214,7 @@ class DepthwiseSubsampling(_Subsampling):
         self,
         input_width: int,
         width: int,
-        stride: int = 8,
+        stride: Size = 8,
         channels: Size = 256,
         masked: bool = False,
         causal: bool = False,
@@ -207,11 +245,9 @@ class _SeparableConv(Module):
         self.mix = Linear("mix", channels, channels, gain=2**0.5)
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        widens = x.dtype != tf.float32 and device_type() == "CPU"
-        return tf.nn.relu(self.mix((_with_float32_gradient if widens else _depthwise)(x, self.cast(self.kernel))))
-
-
-_STRIDES = [1, 2, 2, 1]
+        is_half_on_cpu = x.dtype != tf.float32 and device_type() == "CPU"
+        convolve = _with_float32_gradient if is_half_on_cpu else _depthwise
+        return tf.nn.relu(self.mix(convolve(x, self.cast(self.kernel))))
 
 
 def _depthwise(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
