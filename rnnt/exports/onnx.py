@@ -1,4 +1,8 @@
-"""The matrices of a large encoder, which go round the converter: neither its graphs nor an ONNX file hold 2 GB."""
+"""ONNX exports: converts traced functions with tf2onnx, quantizes them to int8, and loads them in ONNX Runtime.
+
+A large encoder's matrices bypass the converter, since protobuf holds at most 2 GB. They have a quantizer of their own,
+which withstands outlier channels. All other weights go through ONNX Runtime's, whose products are one fused kernel.
+"""
 
 import math
 import os
@@ -20,10 +24,20 @@ from rnnt.exports.runtimes import Call, Traced, hushed, unreadable
 from rnnt.system import files
 
 FILE = "encoder.weights"
+"""The ONNX external data of a large encoder."""
 
+_OPSET = 18
+# Of tf2onnx's passes, the one on transposes fails on these graphs. A runtime does that work when it loads a model.
+_PASSES = {
+    "constants": optimizer.ConstFoldOptimizer,
+    "duplicates": optimizer.MergeDuplicatedNodesOptimizer,
+    "identities": optimizer.IdentityOptimizer,
+    "chains": optimizer.BackToBackOptimizer,
+}
 _INLINE_BYTES = 1_800_000_000  # Leaves room for the rest of a model.
 _ALIGNMENT = 1 << 16  # Lets a runtime map the file, on Windows too.
-_ZERO, _STEPS = 128, 127
+_ZERO_POINT = 128
+_STEPS = 127  # On either side of the zero point.
 _ROTATED_CHANNELS = 64
 
 
@@ -59,22 +73,20 @@ class LargeWeights:
         return tf.function(call, input_signature=[*function.input_signature, *specs], autograph=False)
 
     def attach(self, graph: onnx.GraphProto, quantize: bool) -> None:
-        """Gives those inputs their values. With `quantize`, each that is only a product's right side gets bytes."""
+        """Gives those inputs their values. With `quantize`, each that is only a product's right side is int8."""
         names = [each.name for each in graph.input if each.name in self._variables]
         del graph.input[len(graph.input) - len(names) :]
-        products = {node.input[1] for node in graph.node if node.op_type == "MatMul"}
-        others = {x for node in graph.node for i, x in enumerate(node.input) if (node.op_type, i) != ("MatMul", 1)}
-        rounded = (products - others).intersection(names) if quantize else set()
+        rounded = _right_operands(graph).intersection(names) if quantize else set()
         for name in names:
             matrix = self._variables[name].numpy()
             if name in rounded:
-                graph.initializer.extend(_in_bytes(name, matrix))
+                graph.initializer.extend(_rotated_int8_weights(name, matrix))
             elif self._is_external and not quantize:
                 graph.initializer.append(self._external(name, matrix))
             else:
                 graph.initializer.append(numpy_helper.from_array(matrix, name))
         if rounded:
-            _multiply_in_bytes(graph, {name: self._variables[name].shape[0] for name in rounded})
+            _use_rotated_int8_products(graph, {name: self._variables[name].shape[0] for name in rounded})
 
     def _external(self, name: str, matrix: np.ndarray) -> TensorProto:
         if name not in self._offsets:
@@ -89,78 +101,12 @@ class LargeWeights:
         return tensor
 
 
-def _rotation(width: int) -> np.ndarray:
-    """The Hadamard matrix that mixes the channels of a row so wide in blocks. It is its own inverse."""
-    matrix = np.ones([1, 1])
-    while len(matrix) < math.gcd(width, _ROTATED_CHANNELS):
-        matrix = np.block([[matrix, matrix], [matrix, -matrix]]) / math.sqrt(2)
-    return matrix.astype(np.float32)
-
-
-def _in_bytes(name: str, matrix: np.ndarray) -> list[TensorProto]:
-    """Rotated, and unsigned as in `onnx_int8`, with a scale for each column."""
-    rotation = _rotation(len(matrix))
-    matrix = (rotation @ matrix.reshape(-1, len(rotation), matrix.shape[1])).reshape(matrix.shape)
-    scales = np.maximum(np.abs(matrix).max(0), 1e-30) / _STEPS
-    steps = (np.rint(matrix / scales) + _ZERO).astype(np.uint8)
-    return [numpy_helper.from_array(steps, name), numpy_helper.from_array(scales, f"{name}/scales")]
-
-
-def _multiply_in_bytes(graph: onnx.GraphProto, widths: Mapping[str, int]) -> None:
-    """Rewrites the products with the matrices of those names, whose left sides are so wide.
-
-    A few channels of a large model are many times louder than the rest, and would leave those only a few steps. So
-    both sides are first rotated, which spreads them out and keeps the product (Ashkboos et al. 2024). Then each row
-    gets a scale of its own. ONNX Runtime's quantizer does neither, and makes a transcript depend on its batch.
-    """
-    constants: dict[str, Any] = {"zero": np.uint8(_ZERO), "step": np.float32(1 / _STEPS), "one": np.float32(1)}
-    constants |= {"tiny": np.float32(1e-30), "last_axis": np.array([-1], np.int64)}
-    for width in set(widths.values()):
-        rotation = constants[f"rotation_{width}"] = _rotation(width)
-        constants[f"blocks_{width}"] = np.array([-1, len(rotation)], np.int64)
-    graph.initializer.extend(numpy_helper.from_array(np.asarray(x), f"int8/{name}") for name, x in constants.items())
-    nodes: list[onnx.NodeProto] = []
-    inputs: dict[str, tuple[str, str]] = {}
-
-    def add(op: str, *operands: str, **attributes: Any) -> str:
-        nodes.append(helper.make_node(op, operands, [f"int8/{len(nodes)}"], **attributes))
-        return nodes[-1].output[0]
-
-    for node in graph.node:
-        if node.op_type != "MatMul" or node.input[1] not in widths:
-            nodes.append(node)
-            continue
-        rows, matrix = node.input
-        if rows not in inputs:
-            blocks = add("Reshape", rows, f"int8/blocks_{widths[matrix]}")
-            rotated = add("Reshape", add("MatMul", blocks, f"int8/rotation_{widths[matrix]}"), add("Shape", rows))
-            largest = add("Max", add("ReduceMax", add("Abs", rotated), "int8/last_axis"), "int8/tiny")
-            scales = add("Mul", largest, "int8/step")
-            inputs[rows] = add("QuantizeLinear", add("Div", rotated, scales), "int8/one", "int8/zero"), scales
-        steps, scales = inputs[rows]
-        product = add("Cast", add("MatMulInteger", steps, matrix, "int8/zero", "int8/zero"), to=TensorProto.FLOAT)
-        nodes.append(helper.make_node("Mul", [add("Mul", product, f"{matrix}/scales"), scales], node.output))
-    rewritten = onnx.GraphProto(node=nodes)
-    del graph.node[:]
-    graph.node.extend(rewritten.node)
-
-
-_OPSET = 18
-# Of tf2onnx's passes, the one on transposes fails on these graphs. A runtime does that work when it loads a model.
-_PASSES = {
-    "constants": optimizer.ConstFoldOptimizer,
-    "duplicates": optimizer.MergeDuplicatedNodesOptimizer,
-    "identities": optimizer.IdentityOptimizer,
-    "chains": optimizer.BackToBackOptimizer,
-}
-
-
 def write(functions: Traced, folder: str, quantize: bool, large: Sequence[keras.Variable] = ()) -> None:
+    """Writes each function to `folder` as NAME.onnx. The `large` matrices bypass the converter."""
     weights = LargeWeights(large, folder)
     for name, function in functions.items():
-        files.write(
-            os.path.join(folder, f"{name}.onnx"), convert(name, function, weights, quantize).SerializeToString()
-        )
+        model = convert(name, function, weights, quantize)
+        files.write(os.path.join(folder, f"{name}.onnx"), model.SerializeToString())
 
 
 def convert(
@@ -169,12 +115,15 @@ def convert(
     """Returns a traced function as a model, with int8 matrices if `quantize`."""
     with hushed():
         model = _convert(name, large.as_inputs(function))
-        model = quantized(model) if quantize else model
+        if quantize:
+            model = _quantize_dynamically(model)
     large.attach(model.graph, quantize)
     return model
 
 
 def load(folder: str) -> Callable[[str], Call]:
+    """Returns a function that opens one of the export's models by name."""
+
     def function(name: str) -> Call:
         try:
             session = _session(folder, f"{name}.onnx")
@@ -187,13 +136,35 @@ def load(folder: str) -> Callable[[str], Call]:
 
 
 def _session(folder: str, name: str) -> onnxruntime.InferenceSession:
-    options, providers = onnxruntime.SessionOptions(), ["CPUExecutionProvider"]
+    providers = ["CPUExecutionProvider"]
+    options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Its errors still arrive, as exceptions.
     model = files.read_bytes(os.path.join(folder, name))
     if FILE.encode() not in model:
         return onnxruntime.InferenceSession(unsigned(model), options, providers)
     with files.local_copy(folder) as local:
         return onnxruntime.InferenceSession(os.path.join(local, name), options, providers)
+
+
+def unsigned(serialized: bytes) -> bytes:
+    """Adds 128 to an older export's signed weights and to their zero points, which leaves their values as they are.
+
+    The runtime's own switch for this, `session.x64quantprecision`, fails to load our `stream` functions.
+    """
+    if b"MatMulInteger" not in serialized:  # A float model, which takes seconds to parse if it is large.
+        return serialized
+    model = onnx.load_from_string(serialized)
+    graphs = list(_graphs(model.graph))
+    operands: set[str] = set()
+    for graph in graphs:
+        operands.update(*(node.input for node in graph.node if node.op_type == "MatMulInteger"))
+    signed = []
+    for graph in graphs:
+        signed += [x for x in graph.initializer if x.name in operands and x.data_type == x.INT8]
+    for tensor in signed:
+        shifted = numpy_helper.to_array(tensor).astype(np.int16) + _ZERO_POINT
+        tensor.CopyFrom(numpy_helper.from_array(shifted.astype(np.uint8), tensor.name))
+    return model.SerializeToString() if signed else serialized
 
 
 def _convert(name: str, function: tf.types.experimental.PolymorphicFunction) -> onnx.ModelProto:
@@ -222,7 +193,7 @@ def _translate(function: tf.types.experimental.PolymorphicFunction) -> Any:
         return tfonnx.process_tf_graph(
             graph,
             opset=_OPSET,
-            custom_op_handlers={"RFFT": (_rfft, []), "Real": (_part, []), "Imag": (_part, [])},
+            custom_op_handlers={"RFFT": (_rfft, []), "Real": (_complex_part, []), "Imag": (_complex_part, [])},
             input_names=list(inputs),
             output_names=list(outputs),
             tensors_to_rename=inputs | outputs,
@@ -235,7 +206,7 @@ def _rfft(graph: Any, node: Any, *_: Any) -> None:
     _replace(graph, node, "DFT", [real], axis=graph.get_rank(node.input[0]) - 1, onesided=1)
 
 
-def _part(graph: Any, node: Any, *_: Any) -> None:
+def _complex_part(graph: Any, node: Any, *_: Any) -> None:
     _replace(graph, node, "Gather", [node.input[0], _constant(graph, node, int(node.type == "Imag"))], axis=-1)
 
 
@@ -244,21 +215,23 @@ def _constant(graph: Any, node: Any, value: int | list[int]) -> str:
 
 
 def _replace(graph: Any, node: Any, op: str, inputs: list[str], **attributes: int) -> None:
-    outputs, shape = node.output, [*node.output_shapes[0], *[2] * (op == "DFT")]
+    outputs = node.output
+    shape = list(node.output_shapes[0])
+    if op == "DFT":
+        shape.append(2)
     graph.remove_node(node.name)
-    graph.make_node(
-        op, inputs, attributes, name=node.name, outputs=outputs, shapes=[shape], dtypes=[onnx.TensorProto.FLOAT]
-    )
+    graph.make_node(op, inputs, attributes, name=node.name, outputs=outputs, shapes=[shape], dtypes=[TensorProto.FLOAT])
 
 
-def quantized(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Returns the model with its constant matrices in bytes."""
+def _quantize_dynamically(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Returns the model with int8 constant matrices and embeddings, in loops too, by ONNX Runtime's quantizer."""
     _sink_weights(model.graph)
     with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "model.onnx")
         # One scale for each matrix: ONNX Runtime cannot run per-channel scales on attention's stacks of matrices.
         quantization.quantize_dynamic(
             model,
-            path := os.path.join(folder, "model.onnx"),
+            path,
             ["MatMul", "Gather"],
             weight_type=quantization.QuantType.QUInt8,
             extra_options={"EnableSubgraph": True},
@@ -268,30 +241,11 @@ def quantized(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def unsigned(serialized: bytes) -> bytes:
-    """Adds 128 to an older export's signed weights and to their zero points, which leaves their values as they are.
-
-    The runtime's own switch for this, `session.x64quantprecision`, fails to load our `stream` functions.
-    """
-    if b"MatMulInteger" not in serialized:  # A float model, which takes seconds to parse if it is large.
-        return serialized
-    model = onnx.load_from_string(serialized)
-    graphs = list(_graphs(model.graph))
-    operands = {
-        name for graph in graphs for node in graph.node if node.op_type == "MatMulInteger" for name in node.input
-    }
-    signed = [x for graph in graphs for x in graph.initializer if x.name in operands and x.data_type == x.INT8]
-    for tensor in signed:
-        shifted = onnx.numpy_helper.to_array(tensor).astype(np.int16) + 128
-        tensor.CopyFrom(onnx.numpy_helper.from_array(shifted.astype(np.uint8), tensor.name))
-    return model.SerializeToString() if signed else serialized
-
-
 def _sink_weights(graph: onnx.GraphProto) -> None:
     """TensorFlow hands a loop its weights as variables, which the quantizer overlooks. This makes them constants."""
     matrices = {weight.name: weight for weight in graph.initializer if len(weight.dims) > 1}
     for loop in (node for node in graph.node if node.op_type == "Loop"):
-        body = onnx.helper.get_node_attr_value(loop, "body")
+        body = helper.get_node_attr_value(loop, "body")
         for k in reversed(range(len(loop.input) - 2)):  # The count and the condition come first.
             name = body.input[2 + k].name
             unchanged = body.output[1 + k].name == name
@@ -305,13 +259,91 @@ def _sink_weights(graph: onnx.GraphProto) -> None:
 
 
 def _reads(graph: onnx.GraphProto) -> set[str]:
-    graphs = list(_graphs(graph))
-    inputs = {name for each in graphs for node in each.node for name in node.input}
-    return inputs | {output.name for each in graphs for output in each.output}
+    """The names of the tensors that the graph or a subgraph consumes or returns."""
+    names: set[str] = set()
+    for each in _graphs(graph):
+        names.update(*(node.input for node in each.node))
+        names.update(output.name for output in each.output)
+    return names
 
 
 def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     """The graph, and the bodies of its loops and branches at any depth."""
     yield graph
-    for attribute in (attribute for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
-        yield from _graphs(attribute.g)
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _graphs(attribute.g)
+
+
+def _right_operands(graph: onnx.GraphProto) -> set[str]:
+    """The tensors that are read as the right side of matrix products, and in no other way."""
+    operands = set()
+    others = set()
+    for node in graph.node:
+        for place, name in enumerate(node.input):
+            if node.op_type == "MatMul" and place == 1:
+                operands.add(name)
+            else:
+                others.add(name)
+    return operands - others
+
+
+def _rotation(width: int) -> np.ndarray:
+    """The Hadamard matrix that mixes the channels of a row so wide in blocks. It is its own inverse."""
+    matrix = np.ones([1, 1])
+    while len(matrix) < math.gcd(width, _ROTATED_CHANNELS):
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]]) / math.sqrt(2)
+    return matrix.astype(np.float32)
+
+
+def _rotated_int8_weights(name: str, matrix: np.ndarray) -> list[TensorProto]:
+    """The rotated matrix with a scale for each column. It is unsigned, since signed products overflow without VNNI."""
+    rotation = _rotation(len(matrix))
+    matrix = (rotation @ matrix.reshape(-1, len(rotation), matrix.shape[1])).reshape(matrix.shape)
+    scales = np.maximum(np.abs(matrix).max(0), 1e-30) / _STEPS
+    steps = (np.rint(matrix / scales) + _ZERO_POINT).astype(np.uint8)
+    return [numpy_helper.from_array(steps, name), numpy_helper.from_array(scales, f"{name}/scales")]
+
+
+def _use_rotated_int8_products(graph: onnx.GraphProto, widths: Mapping[str, int]) -> None:
+    """Rewrites the products with the matrices of those names, whose left sides are so wide.
+
+    A large model has a few outlier channels, which would leave the others only a few quantization steps. So
+    both sides are first rotated, which spreads them out and keeps the product (Ashkboos et al. 2024). Then each row
+    gets a scale of its own. ONNX Runtime's quantizer does neither, and makes a transcript depend on its batch.
+    """
+    constants: dict[str, Any] = {"zero": np.uint8(_ZERO_POINT), "step": np.float32(1 / _STEPS), "one": np.float32(1)}
+    constants |= {"tiny": np.float32(1e-30), "last_axis": np.array([-1], np.int64)}
+    for width in set(widths.values()):
+        rotation = _rotation(width)
+        constants[f"rotation_{width}"] = rotation
+        constants[f"blocks_{width}"] = np.array([-1, len(rotation)], np.int64)
+    graph.initializer.extend(numpy_helper.from_array(np.asarray(x), f"int8/{name}") for name, x in constants.items())
+    nodes: list[onnx.NodeProto] = []
+    inputs: dict[str, tuple[str, str]] = {}
+
+    def add(op: str, *operands: str, **attributes: Any) -> str:
+        nodes.append(helper.make_node(op, operands, [f"int8/{len(nodes)}"], **attributes))
+        return nodes[-1].output[0]
+
+    for node in graph.node:
+        if node.op_type != "MatMul" or node.input[1] not in widths:
+            nodes.append(node)
+            continue
+        rows, matrix = node.input
+        if rows not in inputs:
+            blocks = add("Reshape", rows, f"int8/blocks_{widths[matrix]}")
+            blocks = add("MatMul", blocks, f"int8/rotation_{widths[matrix]}")
+            rotated = add("Reshape", blocks, add("Shape", rows))
+            largest = add("ReduceMax", add("Abs", rotated), "int8/last_axis")
+            scales = add("Mul", add("Max", largest, "int8/tiny"), "int8/step")
+            steps = add("QuantizeLinear", add("Div", rotated, scales), "int8/one", "int8/zero")
+            inputs[rows] = steps, scales
+        steps, scales = inputs[rows]
+        product = add("MatMulInteger", steps, matrix, "int8/zero", "int8/zero")
+        product = add("Mul", add("Cast", product, to=TensorProto.FLOAT), f"{matrix}/scales")
+        nodes.append(helper.make_node("Mul", [product, scales], node.output))
+    rewritten = onnx.GraphProto(node=nodes)
+    del graph.node[:]
+    graph.node.extend(rewritten.node)
