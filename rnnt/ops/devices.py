@@ -2,10 +2,12 @@
 
 import contextlib
 import contextvars
+import functools
 import logging
 import math
 import mmap
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -13,6 +15,7 @@ import tensorflow as tf
 
 _log = logging.getLogger(__name__)
 
+_CPU_INFO = Path("/proc/cpuinfo")
 _LARGE = 1 << 16  # Numbers in a weight.
 _PASS: contextvars.ContextVar[tf.Graph | None] = contextvars.ContextVar("shared_pass", default=None)
 
@@ -41,9 +44,23 @@ def has_cudnn() -> bool:
     return op_by_op_on_gpu() and tf.test.is_built_with_cuda()
 
 
+def convolves_one_row_slowly() -> bool:
+    """Returns whether a convolution over a batch of one would get oneDNN's reference kernel, hundreds of times slower.
+
+    oneDNN 3.14 falls back on it where a CPU has AVX2 but no AVX-512, as AMD's have before Zen 4.
+    """
+    return _has_only_avx2() and device_type() == "CPU" and not under_xla()
+
+
 def on_host() -> contextlib.AbstractContextManager:
     """A scope for small ops whose results the host needs, and would wait for if a GPU computed them."""
     return tf.device("CPU:0") if op_by_op_on_gpu() else contextlib.nullcontext()
+
+
+@functools.cache
+def _has_only_avx2() -> bool:
+    flags = _CPU_INFO.read_text().split() if _CPU_INFO.exists() else []
+    return "avx2" in flags and "avx512f" not in flags
 
 
 def _type_of(name: str) -> str:

@@ -1,9 +1,12 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from rnnt.models import ConvSubsampling, DepthwiseSubsampling
 from rnnt.module import building
+from rnnt.ops import devices
 from rnnt.structs import Padded
 
 RNG = np.random.default_rng(0)
@@ -42,3 +45,16 @@ def test_depthwise_gradients_in_bfloat16_are_near_those_in_float32():
             results.append(passes(DepthwiseSubsampling(16, 6, stride=4, channels=8), features))
     for exact, rounded in zip(*results, strict=True):
         assert np.linalg.norm(rounded - exact) < 0.15 * np.linalg.norm(exact)
+
+
+def test_a_cpu_without_avx512_convolves_no_batch_of_one(monkeypatch):
+    layer = ConvSubsampling(8, 6, channels=4)
+    features = Padded(tf.constant(RNG.normal(size=(1, 13, 8)), tf.float32), tf.constant([11]))
+    results = []
+    for only_avx2, rows in [(False, 1), (True, 2)]:
+        monkeypatch.setattr(devices, "_has_only_avx2", mock.Mock(return_value=only_avx2))
+        with mock.patch.object(tf.nn, "conv2d", wraps=tf.nn.conv2d) as convolution:
+            results.append(passes(layer, features))
+        assert convolution.call_args.args[0].shape[0] == rows
+    for plain, with_filler in zip(*results, strict=True):
+        np.testing.assert_allclose(with_filler, plain, rtol=1e-4, atol=1e-5)

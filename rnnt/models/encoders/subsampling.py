@@ -12,7 +12,7 @@ from rnnt.config.validation import checked
 from rnnt.errors import UserError
 from rnnt.models.layers import Linear, scaled_uniform
 from rnnt.module import Module
-from rnnt.ops.devices import device_type
+from rnnt.ops.devices import convolves_one_row_slowly, device_type
 from rnnt.ops.graph import custom_gradient
 from rnnt.structs import Padded
 
@@ -85,6 +85,8 @@ class _Subsampling(Module):
             starts = tf.zeros_like(features.lengths) + self.delay
         if in_pieces and self.masked and not self._exporting:
             x = self._convolved_in_pieces(x, starts, features.lengths)
+        elif isinstance(self.convolutions[-1], _StridedConv) and not self._exporting and convolves_one_row_slowly():
+            x = self._convolved_in_two_rows(x, starts, features.lengths)
         else:
             x = self._convolved(x, starts, features.lengths)
         return Padded(self.projection(x), stacked.lengths)
@@ -140,6 +142,17 @@ class _Subsampling(Module):
         first = self.convolutions[0]
         kernel = self.cast(tf.concat([tf.reshape(first.kernel, [9, -1]), first.bias[None]], 0))
         return tf.reshape(tf.nn.relu(patches @ kernel), [batch, -1, len(taps), kernel.shape[1]])
+
+    def _convolved_in_two_rows(self, x: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
+        """What `_convolved` gives. A batch of one gets a second, empty row for the purpose."""
+        batch = tf.shape(x)[0]
+        filler = [0, tf.maximum(2 - batch, 0)]
+        x = tf.pad(x, [filler, [0, 0], [0, 0], [0, 0]])
+        x = self._convolved(x, tf.pad(starts, [filler]), tf.pad(ends, [filler]))
+        rows = tf.slice(
+            x, [0, 0, 0], [batch, -1, -1]
+        )  # Unlike `x[:batch]`, its gradient copies nothing if that is all.
+        return tf.ensure_shape(rows, [None, None, x.shape[2]])
 
     def _convolved_in_pieces(self, x: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
         """What `_convolved` gives. Each piece starts one output frame early, for its context."""
