@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from rnnt import Runner
+from rnnt.models import Linear
+from rnnt.module import Module, building
 from rnnt.optimizers import AdamW, CosineSchedule, LinearSchedule, Muon, TransformerSchedule, Weight
+from rnnt.runners import LossScale, TrainRunner, make_strategy
+from rnnt.structs import LossOutput
 from tests import support
 
 
@@ -47,22 +50,37 @@ def test_muon_takes_the_encoders_matrices_alone():
     assert [rules[name].weight_decay for name in shapes] == [0.3, 0, 0.3, 0.3, 0.3, 0.3]
 
 
-@pytest.mark.slow
-def test_muon_is_the_same_on_replicas_with_micro_batches_and_near_it_in_float16(tiny, tmp_path):
-    def first_change(devices, *overrides):
-        settings = ["Recipe.optimizer=@Muon()", "DROPOUT=0", "EVAL_DATA=None", "Recipe.loss_scale=16", *overrides]
-        runner = Runner.from_gin([tiny], settings, tmp_path / str(len(overrides)) / devices[-1], devices)
-        weight = runner.trainer.trainable_weights["model/encoder/blocks/0/first/expand/kernel"]
-        before = weight.numpy()
-        runner.train(1)
-        copies = runner._hosts.strategy.experimental_local_results(weight.value)
-        np.testing.assert_array_equal(copies[0], copies[-1])
-        return (before - weight.numpy()) / runner.recipe.optimizer.learning_rate(0)
+class Regression(Module):
+    """One matrix for Muon, and one bias for AdamW."""
 
-    alone = first_change("cpu")
+    def __init__(self):
+        super().__init__("regression")
+        self.encoder = Linear("encoder", 6, 10)
+
+    def call(self, rows, context):
+        errors = tf.cast(self.encoder(rows), tf.float32) - tf.sin(tf.tile(rows, [1, 2])[:, :10] * 3)
+        return LossOutput(tf.reduce_sum(tf.square(errors), 1), tf.ones(tf.shape(rows)[:1]), {})
+
+
+def test_muon_is_the_same_on_replicas_with_micro_batches_and_near_it_in_float16():
+    rows = np.random.default_rng(0).normal(size=(32, 6)).astype("f")
+
+    def first_change(devices, batches, precision="float32"):
+        strategy = make_strategy(devices)
+        with strategy.scope(), building(precision, 0):
+            model = Regression()
+        trainer = TrainRunner(model, model, Muon(AdamW(0.1)), tf.TensorSpec([None, 6]), strategy, LossScale(16.0))
+        weight = model.encoder.kernel
+        before = weight.numpy()
+        assert trainer.update(np.split(rows, batches)).applied
+        copies = strategy.experimental_local_results(weight.value)
+        np.testing.assert_array_equal(copies[0], copies[-1])
+        return (before - weight.numpy()) / 0.1
+
+    alone = first_change("cpu", batches=1)
     assert 0.1 < np.sqrt(np.mean(alone**2)) < 0.25  # Adam's first update is 1 everywhere.
-    np.testing.assert_allclose(first_change("cpu:2", "ACCUMULATION_STEPS=2"), alone, atol=2e-3)
-    halved = first_change("cpu:2", "PRECISION=mixed_float16", "ACCUMULATION_STEPS=1")
+    np.testing.assert_allclose(first_change("cpu:2", batches=4), alone, atol=2e-3)
+    halved = first_change("cpu:2", batches=2, precision="mixed_float16")
     assert np.linalg.norm(halved - alone) < 0.15 * np.linalg.norm(alone)
 
 

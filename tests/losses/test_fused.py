@@ -66,7 +66,9 @@ def test_loss_and_gradients_equal_unfused_autodiff_whatever_is_in_the_padding(bl
     def fused():
         return example.differentiate(example.through(ExactLoss(block_size)))
 
-    assert_all_close(fused() if mode == "eager" else tf.function(fused, jit_compile=mode == "xla")(), expected)
+    assert_all_close(
+        fused() if mode == "eager" else tf.function(fused, jit_compile=mode == "xla", autograph=False)(), expected
+    )
 
 
 def test_a_lattice_whose_logits_are_too_many_to_keep_has_the_same_gradients(monkeypatch):

@@ -17,7 +17,8 @@ def test_a_band_as_wide_as_the_labels_gives_the_exact_loss(jit):
     expected = example.differentiate(example.unfused)
     example.spoil_padding()
     loss = PrunedLoss(6, 7, 9, band=5, simple_weight=0.0, warmup_steps=0, encoder_smoothing=0.1)
-    assert_all_close(tf.function(lambda: example.differentiate(example.through(loss)), jit_compile=jit)(), expected)
+    pruned = tf.function(lambda: example.differentiate(example.through(loss)), jit_compile=jit, autograph=False)
+    assert_all_close(pruned(), expected)
 
 
 def test_a_narrow_band_sums_the_paths_inside_it():

@@ -5,7 +5,7 @@ import tensorflow as tf
 from rnnt.data.loader import pad
 from rnnt.errors import UserError
 from rnnt.features import LogMel
-from rnnt.losses import ExactLoss, PrunedLoss, TransducerObjective
+from rnnt.losses import PrunedLoss, TransducerObjective
 from rnnt.models import (
     AdditiveJoiner,
     ConformerEncoder,
@@ -102,10 +102,10 @@ def test_a_model_says_why_it_cannot_use_a_chunk():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loss", [ExactLoss, PrunedLoss])
-def test_every_weight_gets_a_gradient_and_xla_gives_the_same(loss):
+def test_every_weight_gets_a_gradient_and_xla_gives_the_same():
+    """With the pruned loss, which makes the exact loss's two calls and has weights besides."""
     objective = TransducerObjective(
-        small_model(LstmPredictor, blocks=1, convolution_norm="batch"), loss, ctc_weight=0.3
+        small_model(LstmPredictor, blocks=1, convolution_norm="batch"), PrunedLoss, ctc_weight=0.3
     )
     rng, gradients = np.random.default_rng(0), []
     audio = pad([rng.normal(size=count) for count in (6000, 4100, 0)], np.float32)
@@ -118,3 +118,23 @@ def test_every_weight_gets_a_gradient_and_xla_gives_the_same(loss):
     for name, gradient in gradients[0].items():
         assert gradient.any(), name
         np.testing.assert_allclose(gradients[1][name], gradient, rtol=1e-3, atol=1e-4, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: ConformerEncoder(8, positions="absolute"), "positions is 'absolute', but it takes one of"),
+        (lambda: ConformerEncoder(8, width=6, heads=2), "even width"),
+        (lambda: StreamingConformerEncoder(8, training_chunks=[0]), "training_chunks is"),
+        (lambda: StreamingConformerEncoder(8, 8, 1, 2, training_chunks=[]), "training_chunks is empty"),
+        (lambda: LstmEncoder(8, layers=2, reduce_after=2), "below its 2 layers"),
+        (lambda: StatelessPredictor(6, dropout=1.0), "dropout is 1.0"),
+        (lambda: AdditiveJoiner(8, 8, 6, activation="gelu"), "one of 'tanh', 'relu'"),
+        (lambda: LogMel(delay_frames=-1), "delay_frames is -1"),
+        (lambda: PrunedLoss(8, 8, 6, band=1), "lets no label through"),
+        (lambda: PrunedLoss(8, 8, 6, encoder_smoothing=0.8), "add up to less than 1"),
+    ],
+)
+def test_a_wrong_setting_is_refused_without_gin_too(make, message):
+    with pytest.raises(UserError, match=message):
+        make()

@@ -13,18 +13,19 @@ from rnnt.testing import check_encoder, check_loss, check_predictor
 
 P = functools.partial
 BLOCK = {"width": 8, "blocks": 1, "heads": 2, "kernel_size": 4, "expansion": 1}
+# The two Conformers share their blocks, so these three cover each choice of positions, norm and subsampling.
 ENCODERS = {
-    "conformer": P(models.ConformerEncoder, **BLOCK, subsampling=P(models.ConvSubsampling, channels=3)),
     "fastconformer": P(
         models.ConformerEncoder,
         **BLOCK,
-        positions="rotary",
         convolution_norm="batch",
         dropout=0,
         subsampling=P(models.DepthwiseSubsampling, channels=6, masked=True),
         biases=False,
     ),
-    "streaming": P(models.StreamingConformerEncoder, **BLOCK, history=5),
+    "streaming": P(
+        models.StreamingConformerEncoder, **BLOCK, history=5, subsampling=P(models.ConvSubsampling, channels=3)
+    ),
     "streaming_rotary": P(
         models.StreamingConformerEncoder,
         **BLOCK,
@@ -35,7 +36,7 @@ ENCODERS = {
         subsampling=P(models.DepthwiseSubsampling, channels=6, causal=True),
     ),
     "lstm": P(models.LstmEncoder, units=12, projection=6, layers=2, stack=2, reduction=3, reduce_after=1),
-    "contextnet": P(models.ContextNetEncoder, stages=[(12, 1, 2), (16, 1, 3)], layers=2, channels=10, dropout=0),
+    "contextnet": P(models.ContextNetEncoder, stages=[(16, 1, 3)], layers=2, channels=10, dropout=0),
 }
 PREDICTORS = {
     "lstm": P(models.LstmPredictor, units=8, layers=2),
