@@ -1,20 +1,23 @@
-"""Where ops run: the device being traced for, sums over replicas, and large tensors in host memory.
-
-glibc cannot reuse the aligned blocks that TensorFlow's own copies leave, so a model would take twice its size.
-"""
+"""Where ops run and tensors live: the device being traced for, sums over replicas, and large weights on the host."""
 
 import contextlib
 import contextvars
+import functools
 import logging
 import math
 import mmap
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 _log = logging.getLogger(__name__)
+
+_CPU_INFO = Path("/proc/cpuinfo")
+_LARGE = 1 << 16  # Numbers in a weight.
+_PASS: contextvars.ContextVar[tf.Graph | None] = contextvars.ContextVar("shared_pass", default=None)
 
 
 def device_type() -> str:
@@ -41,16 +44,27 @@ def has_cudnn() -> bool:
     return op_by_op_on_gpu() and tf.test.is_built_with_cuda()
 
 
+def convolves_one_row_slowly() -> bool:
+    """Returns whether a convolution over a batch of one would get oneDNN's reference kernel, hundreds of times slower.
+
+    oneDNN 3.14 falls back on it where a CPU has AVX2 but no AVX-512, as AMD's have before Zen 4.
+    """
+    return _has_only_avx2() and device_type() == "CPU" and not under_xla()
+
+
 def on_host() -> contextlib.AbstractContextManager:
     """A scope for small ops whose results the host needs, and would wait for if a GPU computed them."""
     return tf.device("CPU:0") if op_by_op_on_gpu() else contextlib.nullcontext()
 
 
+@functools.cache
+def _has_only_avx2() -> bool:
+    flags = _CPU_INFO.read_text().split() if _CPU_INFO.exists() else []
+    return "avx2" in flags and "avx512f" not in flags
+
+
 def _type_of(name: str) -> str:
     return tf.DeviceSpec.from_string(name).device_type.removesuffix("_REPLICATED_CORE")
-
-
-_PASS: contextvars.ContextVar[tf.Graph | None] = contextvars.ContextVar("shared_pass", default=None)
 
 
 @contextlib.contextmanager
@@ -64,7 +78,7 @@ def shared_pass() -> Iterator[None]:
 
 
 def is_shared() -> bool:
-    """Returns whether what is being traced is part of such a pass, and so may call the other functions here."""
+    """Returns whether what is being traced is part of a `shared_pass`, and so may all-reduce over replicas."""
     graph = _PASS.get()
     if graph is not None and graph is not tf.compat.v1.get_default_graph():
         _log.warning(
@@ -87,15 +101,15 @@ def replica_rows(row: tf.Tensor) -> tf.Tensor:
     return replica_sum(tf.where(own[:, None], row, 0.0))
 
 
-_LARGE = 1 << 16  # Numbers in a weight.
-
-
 def is_large(shape: Sequence[int]) -> bool:
     return math.prod(shape) >= _LARGE
 
 
 def assign_large(weight: keras.Variable, array: np.ndarray) -> None:
-    """Does what `weight.assign(array)` does, but with one copy, which then is the weight's memory."""
+    """Does what `weight.assign(array)` does, but with one copy, which then is the weight's memory.
+
+    glibc cannot reuse the aligned blocks that TensorFlow's own copies leave, so a model would take twice its size.
+    """
     if not is_large(array.shape) or array.dtype != np.float32:
         weight.assign(array)
         return
