@@ -22,7 +22,7 @@ from rnnt.exports import verify
 from rnnt.exports.folder import ExportFolder, Settings
 from rnnt.exports.functions import Functions
 from rnnt.exports.runtimes import Traced, runtime_of
-from rnnt.models import Transducer
+from rnnt.models import ConvSubsampling, Transducer
 from rnnt.models.layers import Linear
 from rnnt.module import layers_within
 from rnnt.pretrained.open import open_model
@@ -116,7 +116,7 @@ def export(
         probes = make_probes(functions.trace(), settings, run.recipe.tokenizer.size)
     with tempfile.TemporaryDirectory() as staged:
         with run.config.active():
-            _prepare_layers(run.model)
+            _prepare_layers(run.model, format)
             portable = functions.trace()
             _log.info("Converting %s.", ", ".join(portable))
             write(portable, staged, quantize, _large_matrices(run.model))
@@ -194,10 +194,12 @@ def _large_matrices(model: Transducer) -> list[keras.Variable]:
     return kernels if 4 * model.encoder.count_params() >= _LARGE_BYTES else []
 
 
-def _prepare_layers(model: keras.layers.Layer) -> None:
+def _prepare_layers(model: keras.layers.Layer, format: str) -> None:
     """A layer whose fastest form for training suits no converter has a `prepare_for_export` method."""
     for layer in layers_within(model):
-        if hasattr(layer, "prepare_for_export"):
+        # A SavedModel runs in TensorFlow, where oneDNN can take a hundred times as long for the plain form.
+        keeps_form = format == "saved_model" and isinstance(layer, ConvSubsampling)
+        if hasattr(layer, "prepare_for_export") and not keeps_form:
             layer.prepare_for_export()
 
 

@@ -13,7 +13,7 @@ from rnnt.data.audio import read_utterance
 from rnnt.data.corpus import Utterance
 from rnnt.data.text import TextNormalizer, tokenize
 from rnnt.data.tokenizers import UNKNOWN, Tokenizer
-from rnnt.decoding.backend import Clip
+from rnnt.decoding.backend import Backend, Clip
 from rnnt.decoding.decoder import Hypothesis
 from rnnt.decoding.transcript import Transcript, Word, WordSpan, attach_punctuation, split_unspaced, timed_word
 from rnnt.errors import UserError

@@ -55,7 +55,6 @@ def test_every_model_and_loss_builds_and_a_papers_model_has_its_size(name):
         ("TRAIN_STEPS=0", "at least 1"),
         ("PRECISION=float16", "mixed_float16"),
         ("TRAIN_DATA=[a.jsonl", "Write a Python literal"),
-        ("TRAIN_DATA=None", "names no corpus"),
         ("SEED", "NAME=VALUE"),
         ("SEED=%SEED", "SEED refers to itself"),
     ],

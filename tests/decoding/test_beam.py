@@ -90,7 +90,7 @@ def test_each_token_comes_with_its_frame_and_its_probability_there():
     found = tf.nest.map_structure(lambda x: x.numpy()[0], compiled(BeamSearch(5), model)(encoded)[0])
     lattice = oracles.Lattice(model, encoded, 0)
     assert found.lengths.min() > 1
-    for tokens, length, frames, log_probs in zip(*found, strict=True):
+    for tokens, length, frames, log_probs in zip(*found[:4], strict=True):
         text = tuple(tokens[:length].tolist())
         assert not tokens[length:].any() and (np.diff(frames[:length]) >= 0).all()
         expected = [lattice.after(text[:u])[frames[u], text[u]] for u in range(length)]

@@ -11,7 +11,7 @@ from rnnt.decoding.decoder import Hypothesis
 from rnnt.errors import UserError
 from rnnt.inference import alignment
 from rnnt.inference.alignment import best_path
-from rnnt.inference.recording import Recording
+from rnnt.inference.transcription import Transcriber
 from rnnt.losses import lattice_scores
 from rnnt.structs import Context, Padded
 from tests.inference import test_long_form as tones
@@ -102,10 +102,11 @@ class Mishearing(tones.ToneEngine):
 
 def test_the_words_of_a_long_recording_find_their_segments_despite_errors():
     letters, starts, parts = zip(*tones.speak(400, 3, 0), strict=True)
-    recording = Recording(np.concatenate(parts), tones.RATE, tones.RATE, segment_seconds=5)
+    transcriber, audio = Transcriber(Mishearing()), np.concatenate(parts)
+    recording = transcriber.open(audio, tones.RATE)
     clip_starts = np.array([clip.start / tones.RATE for clip in recording.clips()])
     homes = clip_starts[np.searchsorted(clip_starts, starts, "right") - 1]
-    words = alignment.align(Mishearing(), recording, " ".join(letters)).words
+    words = alignment.align(transcriber, audio, " ".join(letters), tones.RATE).words
     at_home = np.isclose([word.start for word in words], homes)
     unheard = np.array(letters) == "e"  # At a segment's edge, nothing says on which side such a word belongs.
     assert at_home[~unheard].mean() > 0.99 and at_home[unheard].mean() > 0.5
