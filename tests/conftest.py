@@ -7,6 +7,7 @@ process.set_defaults()  # As in the commands, whose results some tests compare b
 
 import os
 import signal
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -53,10 +54,28 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def trained(tiny, tmp_path_factory):
-    """A runner that has finished the tiny config. Tests must not change its folder."""
+def light(tiny):
+    """The same config with an objective of two weights, for tests of hooks, resuming and signals."""
+    path = Path(tiny).with_name("light.gin")
+    path.write_text(f"include '{tiny}'\nimport tests.runners.faults\nRecipe.objective = @TwoWeights\n")
+    return str(path)
+
+
+def _finished(config, folder):
     from rnnt import Runner
 
-    runner = Runner.from_gin([tiny], model_dir=tmp_path_factory.mktemp("trained") / "run", devices="cpu")
+    runner = Runner.from_gin([config], model_dir=folder / "run", devices="cpu")
     runner.train()
     return runner
+
+
+@pytest.fixture(scope="session")
+def trained(tiny, tmp_path_factory):
+    """A runner that has finished the tiny config. Tests must not change its folder."""
+    return _finished(tiny, tmp_path_factory.mktemp("trained"))
+
+
+@pytest.fixture(scope="session")
+def lightly_trained(light, tmp_path_factory):
+    """Likewise for the light config."""
+    return _finished(light, tmp_path_factory.mktemp("lightly_trained"))

@@ -40,8 +40,8 @@ def test_a_mistake_gives_one_message_and_no_traceback(tmp_path):
     )
 
 
-def test_a_dry_run_reports_and_writes_nothing(tiny, tmp_path):
-    flags = f"--gin_file={tiny}", "--gin_bindings=BATCH_SECONDS=8", "--gin_param", "SEED=3", "--dry_run"
+def test_a_dry_run_reports_and_writes_nothing(light, tmp_path):
+    flags = f"--gin_file={light}", "--gin_bindings=BATCH_SECONDS=8", "--gin_param", "SEED=3", "--dry_run"
     printed, logged = support.run("rnnt.train", *flags, cwd=tmp_path)
     assert [line.split(":")[0] for line in printed.splitlines()][:3] == ["Parameters", "Data", "Costliest batch"]
     assert "s an update" in printed and not list(tmp_path.iterdir())

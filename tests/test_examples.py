@@ -46,8 +46,8 @@ def test_an_example_is_short_and_needs_no_private_name(path):
 
 
 @pytest.mark.slow
-def test_early_stopping_ends_a_run_that_does_not_learn_and_leaves_it_ended(tiny, tmp_path, capsys):
-    runner = example("early_stopping").main(tmp_path, tiny, ["LEARNING_RATE=0", "EVAL_EVERY=2"])
+def test_early_stopping_ends_a_run_that_does_not_learn_and_leaves_it_ended(light, tmp_path, capsys):
+    runner = example("early_stopping").main(tmp_path, light, ["LEARNING_RATE=0", "EVAL_EVERY=2"])
     runner.train()
     assert capsys.readouterr().out == "Ended at step 6 of 12.\n" * 2
     assert [row["step"] for row in support.metrics(tmp_path, "custom")] == [2, 4, 6]

@@ -22,6 +22,7 @@ from rnnt.runners.hooks.final_report import write_ngram
 from rnnt.runs.folder import RunFolder
 from tests import support
 from tests.inference import runs
+from tests.runners import faults  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
@@ -116,8 +117,8 @@ def test_two_workers_renew_a_deleted_outcome_with_the_same_result(finished, work
         assert (chief.finish()[0], other.finish()[0]) == (finished.printed, "")
 
 
-def test_two_workers_agree_on_the_updates_that_the_minutes_allow(worker, tiny, tmp_path):
-    flags = f"--gin_file={tiny}", "--gin.TRAIN_MINUTES=0.01", f"--model_dir={tmp_path / 'run'}"
+def test_two_workers_agree_on_the_updates_that_the_minutes_allow(worker, light, tmp_path):
+    flags = f"--gin_file={light}", "--gin.TRAIN_MINUTES=0.01", f"--model_dir={tmp_path / 'run'}"
     with worker(0, "rnnt.train", *flags) as chief, worker(1, "rnnt.train", *flags) as other:
         assert all("so the run makes 10 updates and overruns" in each.finish()[1] for each in (chief, other))
     assert RunFolder(tmp_path / "run").checkpoints.steps()[-1] == 10
@@ -142,7 +143,7 @@ def clock(monkeypatch):
 
 def test_minutes_become_stored_steps_and_a_late_run_stops_and_resumes_exactly(clock, tiny, tmp_path, capsys):
     data = [f"TRAIN_DATA={tiny.replace('tiny.gin', 'train.jsonl')}", "Recipe.held_out=0.3"]
-    settings = [*SMALL, *data, "TRAIN_MINUTES=2"]
+    settings = [*SMALL, *data, "TRAIN_MINUTES=2", "Recipe.objective=@TwoWeights"]
     runner = Runner.from_gin(["scratch.gin"], settings, tmp_path / "timed", "cpu")
     steps = runner.recipe.train_steps
     assert runner.step == 0 and 120 - 4 < clock.now - 1 + 4 * steps <= 120

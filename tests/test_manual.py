@@ -1,12 +1,16 @@
 """Runs what the README and the manual show, on stand-ins for the files that they name."""
 
+import functools
 import gzip
 import importlib
 import io
+import json
+import math
 import re
 import shlex
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,10 +21,13 @@ from rnnt import Recognizer
 from rnnt.cli import command
 from rnnt.config import registry
 from rnnt.config.config import Config
+from rnnt.data.sources import load_corpus
+from rnnt.system import files
 from tests import public_surface, support
 from tests.data import corpora
 from tests.data.sources import test_parquet
 from tests.inference import runs
+from tests.pretrained import models
 
 PAGES = [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/*.md"))]
 # The tests of extending, of exports and of TrainRunner run these pages' code.
@@ -91,16 +98,81 @@ def main(name, *flags):
     return rnnt.__main__.main([name, *flags])
 
 
+def flag(flags, name, default=None):
+    found = re.search(rf"--{name}[= ](\S+)", " ".join(flags))
+    return found[1] if found else default
+
+
+@functools.cache
+def recognizer_of(folder, **search):
+    return Recognizer.load(folder, **search)
+
+
+def written_or_printed(flags, printed):
+    folder = flag(flags, "output_dir")
+    return "".join(path.read_text() for path in sorted(Path(folder).iterdir())) if folder else printed
+
+
+def check_transcripts(flags, printed, stand_ins):
+    """Every stand-in recording holds the same speech, and every stand-in run the same weights."""
+    search = {name: flag(flags, name) for name in ("lm", "hotwords") if flag(flags, name)}
+    search |= {"beam": int(flag(flags, "beam"))} if flag(flags, "beam") else {}
+    search |= {"chunk_ms": 160} if "--stream" in flags else {}
+    recognizer = recognizer_of(stand_ins / "runs/an4" if stand_ins else flag(flags, "model_dir"), **search)
+    audio = next((each for each in flags if re.search(r"\.(wav|mp3)$", each)), runs.CLIP)
+    text = recognizer.transcribe(audio).text
+    output = written_or_printed(flags, printed)
+    if flag(flags, "format") == "srt":
+        output = re.sub(r"(?m)^\d+\n.* --> .*$", "", output)
+        assert text and output.split() == text.split()
+    elif flag(flags, "format") == "manifest":
+        assert json.loads(output.splitlines()[0])["text"] == text
+    else:
+        assert output.splitlines()[0] == text
+
+
+def check_result(name, flags, printed, stand_ins):
+    """Looks at what a command printed or wrote."""
+    output = flag(flags, "output")
+    if name == "train":
+        run = flag(flags, "model_dir", f"runs/{Path(flags[-1].partition('=')[2]).stem}")
+        assert 0 < support.metrics(run)[-1]["loss"] < math.inf
+        assert support.last_state(run)["counters/step"] == support.metrics(run)[-1]["step"]
+    elif name == "transcribe":
+        check_transcripts(flags, printed, stand_ins)
+    elif name == "align":
+        reference = support.read_rows(flag(flags, "data"))[0]["text"]
+        assert re.search(".*".join(reference.split()), written_or_printed(flags, printed), re.S)
+    elif name == "evaluate":
+        rows = support.read_rows(flag(flags, "data"))
+        assert f"({len(rows)} utterances, {sum(len(row['text'].split()) for row in rows)} words)" in printed
+        assert not output or [row["reference"] for row in support.read_rows(output)] == [row["text"] for row in rows]
+    elif name == "export":
+        assert files.read_json(f"{output}/export.json")["format"] == flag(flags, "format")
+        assert Recognizer.load(output).transcribe(runs.CLIP).text
+    elif name == "prepare":
+        assert len(load_corpus(output)) == len(load_corpus(flag(flags, "data"))) if output else "utterances" in printed
+    elif name == "lm":
+        assert Path(output).read_text().startswith("\\data\\") if output else printed.startswith("▁ o n e ▁ t w o")
+    elif name == "compare":
+        assert printed.count("100.00%") == 2
+    else:
+        assert name == "list" and ("ConformerEncoder.blocks" if flags else "scratch.gin") in printed
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("words", list(commands()))
-def test_a_command_runs(words, sandbox, monkeypatch, trained):
+def test_a_command_does_what_it_says(words, sandbox, monkeypatch, capsys, request):
     name, *flags = words
     line = " ".join(flags)
     if re.search(r"gs://|slurm|gpu|--watch", line):  # These need what a test lacks, so only their flags are read.
-        monkeypatch.setattr(command, "run", lambda parser, _, argv, run=command.run: run(parser, lambda _: None, argv))
-    elif name == "train" and "INIT_FROM" in line:
+        parsed = []
+        monkeypatch.setattr(command, "run", lambda parser, _, argv, run=command.run: run(parser, parsed.append, argv))
+        assert main(name, *flags) == 0 and len(parsed) == 1
+        return
+    if name == "train" and "INIT_FROM" in line:
         shutil.rmtree("runs/demo")
-        shutil.copytree(trained.model_dir, "runs/demo")
+        shutil.copytree(request.getfixturevalue("trained").model_dir, "runs/demo")
         flags += ["--gin_file=runs/demo/config.gin", "--gin_file=small.gin"]
     elif name == "train":
         shutil.rmtree("runs")
@@ -115,7 +187,29 @@ def test_a_command_runs(words, sandbox, monkeypatch, trained):
         assert main("lm", "--model_dir=runs/an4", "--text=sentences.txt", "--output=lm.arpa") == 0
     pcm = (runs.SPEECH * 32767).astype("<i2").tobytes()
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(pcm))))
+    capsys.readouterr()
     assert main(name, *flags) == 0
+    check_result(name, flags, capsys.readouterr().out, request.getfixturevalue("stand_ins"))
+
+
+@pytest.mark.slow
+def test_the_readmes_commands_train_transcribe_fine_tune_and_export(sandbox, capsys, stand_ins):
+    """In their order, with a small model of Parakeet's kind in its place."""
+    console = "".join(re.findall("```console\n(.*?)```", PAGES[0].read_text(), re.S))
+    lines = re.findall(r"^rnnt (.*)", re.sub(r"hf://\S+", str(models.FIXTURES / "tdt"), console), re.M)
+    assert [line.split()[0] for line in lines] == ["train", "transcribe", "transcribe", "train", "export"]
+    support.write_rows("train.jsonl", support.demo_rows("train", 12))
+    shutil.copy("lecture.mp3", "meeting.mp3")
+    small = {
+        "--gin_file=scratch.gin": ["--gin.ENCODER_BLOCKS=1", "--gin.TRAIN_MINUTES=0.01", "--gin.SPLICED_SHARE=0"],
+        "--gin_file=finetune.gin": ["--gin.TRAIN_STEPS=1", "--gin.ADAPTER_RANK=2"],
+    }
+    for name, *flags in map(shlex.split, lines):
+        flags += [*small[flags[0]], "--gin.Recipe.examples=0"] if name == "train" else []
+        assert main(name, *flags) == 0
+        printed = capsys.readouterr().out
+        check_result(name, flags, printed, None)
+        assert name != "train" or re.search(r"WER [\d.]+%", printed)
 
 
 @pytest.mark.slow

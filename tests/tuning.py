@@ -27,9 +27,12 @@ def before_importing_tensorflow():
 def after_importing_tensorflow():
     import keras
     import tensorflow as tf
+    from tensorflow.python.util import tf_stack  # noqa: TID251
 
     gc.freeze()  # No collection needs to visit what the imports made.
     gc.set_threshold(10_000)
     gc.enable()
     tf.debugging.disable_traceback_filtering()  # It wraps every op's call, to shorten tracebacks.
     keras.config.disable_traceback_filtering()
+    stack = tf_stack.extract_stack()
+    tf_stack.extract_stack = lambda stacklevel=1: stack  # Recording where each op was made is a tenth of tracing.

@@ -28,6 +28,8 @@ from rnnt.structs import Padded
 from rnnt.system import parallel
 from rnnt.system.cache import Arrays, Cache
 
+__all__ = ["Splicing"]
+
 _log = logging.getLogger(__name__)
 
 _FADE_SECONDS = 0.002

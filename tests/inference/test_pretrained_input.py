@@ -66,9 +66,8 @@ def test_a_long_recording_is_cut_into_phrases_that_hold_each_word_once(longest_p
         for pretrained in (False, True)
     )
     backend = tones.ToneEngine()
-    assert [
-        word for (best,) in backend.decode(phrases) for word in backend.tokenizer.decode(best.tokens).split()
-    ] == list(letters)
+    decoded = backend.decode([Clip(0, phrase) for phrase in phrases])
+    assert [word for each in decoded for word in backend.tokenizer.decode(each.tokens).split()] == list(letters)
     assert max(map(len, phrases)) <= 20 * tones.RATE
     assert longest_pause < 1 or len(phrases) < 0.8 * len(at_pauses)
 
@@ -94,3 +93,11 @@ def test_evaluation_asks_for_what_a_pretrained_model_lacks(call):
     assert "Name a corpus with --data" in call(evaluate, "--model_dir", MODEL, code=2)[1]
     for name in (MODEL, "hf://owner/name"):
         assert "Leave out --watch" in call(evaluate, "--model_dir", name, "--watch", code=2)[1]
+
+
+def test_evaluate_gives_a_model_the_audio_that_transcribe_does(recognizer, call, tmp_path):
+    soundfile.write(clip := tmp_path / "gap.wav", np.concatenate([WORD, silence(2), WORD]), RATE, "FLOAT")
+    data = support.write_rows(tmp_path / "rows.jsonl", [{"audio_filepath": str(clip), "text": "one"}])
+    printed, _ = call(evaluate, "--model_dir", MODEL, "--data", data, "--normalize=none", "--output=-")
+    word = recognizer.transcribe(WORD, RATE).text
+    assert json.loads(printed)["hypothesis"] == recognizer.transcribe(clip).text == f"{word} {word}"

@@ -1,4 +1,4 @@
-"""Components that plant faults, for configs to import."""
+"""Components for configs to import: an objective that is cheap to trace, and some that plant faults."""
 
 import os
 import signal
@@ -8,6 +8,33 @@ import gin
 import tensorflow as tf
 
 from rnnt.losses import TransducerObjective
+from rnnt.models import dropout
+from rnnt.module import Module, freeze_weight
+from rnnt.structs import LossOutput
+
+
+@gin.register
+class TwoWeights(Module):
+    """For tests of the loop rather than of the model, since it is traced ten times as fast as a transducer.
+
+    It trains a scale and the joiner's bias. Its loss depends on each clip, its labels, its key and a dropout mask, so a
+    run that resumes with any of those wrong ends with other weights.
+    """
+
+    def __init__(self, model):
+        super().__init__("two_weights")
+        self.model = model
+        self.scale = self.parameter("scale", [], "ones")
+        for weight in model.weights:
+            if weight is not model.joiner.to_logits.bias:
+                freeze_weight(weight)
+
+    def call(self, batch, context):
+        energy = tf.sqrt(tf.reduce_sum(tf.square(batch.audio.values), axis=1))
+        log_probs = tf.nn.log_softmax(self.model.joiner.to_logits.bias)
+        surprise = -tf.reduce_sum(batch.labels._replace(values=tf.gather(log_probs, batch.labels.values)).zeroed(), 1)
+        target = dropout(tf.cast(batch.keys % 7, tf.float32), 0.5, context)
+        return LossOutput(surprise + tf.square(self.scale * energy - target), batch.weights, {})
 
 
 def poisoned(loss, when):

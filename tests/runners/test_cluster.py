@@ -47,10 +47,10 @@ def sbatch(tmp_path):
     return run
 
 
-def test_the_slurm_script_requeues_when_its_time_is_up_and_then_succeeds(sbatch, worker, tiny, tmp_path):
-    write_shards(load_corpus(f"{Path(tiny).parent}/train.jsonl"), str(tmp_path / "shards"), 2)
+def test_the_slurm_script_requeues_when_its_time_is_up_and_then_succeeds(sbatch, worker, light, tmp_path):
+    write_shards(load_corpus(f"{Path(light).parent}/train.jsonl"), str(tmp_path / "shards"), 2)
     (tmp_path / "librispeech.gin").write_text(
-        f"include '{tiny}'\nimport tests.runners.faults\nRecipe.hooks = [@SendSignal()]\nSendSignal.step = 1\n"
+        f"include '{light}'\nimport tests.runners.faults\nRecipe.hooks = [@SendSignal()]\nSendSignal.step = 1\n"
         "EVAL_DATA = None\nTRAIN_STEPS = 4\n"
     )
 

@@ -50,6 +50,7 @@ def fake(monkeypatch):
     for name in ("_offered_gpus", "_several_hosts"):
         monkeypatch.setattr(strategy, name, functools.cache(getattr(strategy, name).__wrapped__))
     strategy.tf.distribute.experimental = tf.distribute.experimental
+    strategy.tf.train = tf.train
     return strategy.tf
 
 

@@ -14,16 +14,20 @@ from tests.runners import faults  # noqa: F401
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture
-def flags(tiny, tmp_path):
-    """Trains into tmp_path/run, and signals itself after step 5 if the variable SIGNAL is set."""
+def flags_for(config, folder):
+    """Trains into folder/run, and signals itself after step 5 if the variable SIGNAL is set."""
     hooks = "import tests.runners.faults\nRecipe.hooks = [@SendSignal()]\nSendSignal.step = 5\n"
-    (tmp_path / "faults.gin").write_text(hooks)
-    return [f"--gin_file={tiny}", f"--gin_file={tmp_path}/faults.gin", f"--model_dir={tmp_path}/run"]
+    (folder / "faults.gin").write_text(hooks)
+    return [f"--gin_file={config}", f"--gin_file={folder}/faults.gin", f"--model_dir={folder}/run"]
 
 
-def test_a_run_killed_in_mid_epoch_ends_bit_identical_while_a_watcher_scores_it(flags, trained, tmp_path):
-    folder = tmp_path / "run"
+@pytest.fixture
+def flags(light, tmp_path):
+    return flags_for(light, tmp_path)
+
+
+def test_a_run_killed_in_mid_epoch_ends_bit_identical_while_a_watcher_scores_it(tiny, trained, tmp_path):
+    flags, folder = flags_for(tiny, tmp_path), tmp_path / "run"
     support.run("rnnt.train", *flags, env={"SIGNAL": "SIGKILL"}, code=-signal.SIGKILL)
     epoch, offset = support.last_state(folder)["counters/position"]
     assert offset > 0 and len(support.metrics(folder)) == 5
@@ -37,14 +41,14 @@ def test_a_run_killed_in_mid_epoch_ends_bit_identical_while_a_watcher_scores_it(
     assert scores[-1]["loss"] == support.metrics(folder, "eval")[-1]["loss"]
 
 
-def test_signals_finish_the_update_and_save_and_a_second_trainer_is_refused(tiny, trained, tmp_path):
-    runner = Runner.from_gin([tiny], model_dir=tmp_path)
+def test_signals_finish_the_update_and_save_and_a_second_trainer_is_refused(light, lightly_trained, tmp_path):
+    runner = Runner.from_gin([light], model_dir=tmp_path)
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
         runner.hooks, before = [lambda *_, number=number: os.kill(os.getpid(), number)], runner.step
         with pytest.raises(Interrupted, match=number.name):
             runner.train()
         assert support.last_state(tmp_path)["counters/step"] == runner.step == before + 2
-    rival = Runner.from_gin([tiny], model_dir=tmp_path)
+    rival = Runner.from_gin([light], model_dir=tmp_path)
 
     def try_to_train(*_):
         with pytest.raises(UserError, match=f"Another trainer .process {os.getpid()}"):
@@ -52,7 +56,7 @@ def test_signals_finish_the_update_and_save_and_a_second_trainer_is_refused(tiny
 
     runner.hooks = [try_to_train]
     runner.train()
-    support.assert_identical(support.last_state(tmp_path), support.last_state(trained.model_dir))
+    support.assert_identical(support.last_state(tmp_path), support.last_state(lightly_trained.model_dir))
     assert [row["step"] for row in support.metrics(tmp_path, "eval")] == [6, 12]
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
@@ -78,7 +82,7 @@ def test_a_killed_worker_ends_the_other_and_a_signal_to_one_stops_both_at_one_st
 
 
 def test_the_watchdog_says_that_data_is_stuck(flags):
-    stuck = "--gin.Recipe.waveform_augmentations=[@StuckDisk()]", "--gin.Recipe.stall_seconds=8"
+    stuck = "--gin.Recipe.waveform_augmentations=[@StuckDisk()]", "--gin.Recipe.stall_seconds=3"
     logged = support.run("rnnt.train", *flags, *stuck, code=76)[1]
     assert "while waiting for data" in logged and "faults.py" in logged
 

@@ -18,7 +18,7 @@ from rnnt.data.audio import read_utterance
 from rnnt.data.sources import load_corpus
 from rnnt.errors import UserError
 from rnnt.metrics import append_metrics
-from rnnt.runners import EarlyStopping, Hook
+from rnnt.runners import Checkpointing, EarlyStopping, Hook, TrainingLog
 from rnnt.runs.checkpoints import Checkpoints
 from tests import support
 
@@ -62,13 +62,13 @@ def python_rows(manifest):
 
 
 @pytest.fixture(scope="module")
-def stopped(tiny, tmp_path_factory):
+def stopped(light, tmp_path_factory):
     """A run on rows from Python, which a hook stopped at its first evaluation, and how to build it again."""
-    train, dev = (python_rows(f"{Path(tiny).parent}/{name}.jsonl") for name in ("train", "dev"))
+    train, dev = (python_rows(f"{Path(light).parent}/{name}.jsonl") for name in ("train", "dev"))
     overrides = ["Recipe.best_metric=loss", "Recipe.best_set=short", "Recipe.keep_last=9", "LOG_EVERY=4"]
     folder, hook = tmp_path_factory.mktemp("stopped"), Recorder()
     data = {"train_data": train, "eval_data": {"all": dev, "short": dev[:2]}}
-    runner = Runner.from_gin([tiny], overrides, folder, "cpu", hooks=[hook], **data)
+    runner = Runner.from_gin([light], overrides, folder, "cpu", hooks=[hook], **data)
     runner.train()
     return runner, hook, data
 
@@ -101,7 +101,9 @@ def test_the_built_in_hooks_use_nothing_private():
 
 
 @pytest.mark.slow
-def test_what_python_gave_is_not_stored_and_the_run_goes_on_exactly_once_it_is_given_again(stopped, trained, tmp_path):
+def test_what_python_gave_is_not_stored_and_the_run_goes_on_exactly_once_it_is_given_again(
+    stopped, lightly_trained, tmp_path
+):
     runner, _, data = stopped
     config = Path(runner.model_dir, "config.gin").read_text()
     assert "Recorder" not in config and "TRAIN_DATA = None" in config and "EVAL_DATA = None" in config
@@ -113,7 +115,7 @@ def test_what_python_gave_is_not_stored_and_the_run_goes_on_exactly_once_it_is_g
 
     resumed = Runner.from_gin(model_dir=shutil.copytree(runner.model_dir, tmp_path / "copy"), devices="cpu", **data)
     resumed.train()
-    support.assert_identical(support.last_state(resumed.model_dir), support.last_state(trained.model_dir))
+    support.assert_identical(support.last_state(resumed.model_dir), support.last_state(lightly_trained.model_dir))
     assert len(support.metrics(resumed.model_dir, "custom")) == 6
 
     bias = resumed.model.joiner.to_logits.bias
@@ -173,9 +175,23 @@ def test_early_stopping_stops_at_the_same_evaluation_wherever_the_run_was_resume
 
 
 @pytest.mark.slow
-def test_the_manuals_hook_logs_each_update(tiny, tmp_path, monkeypatch):
+def test_the_manuals_hook_logs_each_update(light, tmp_path, monkeypatch):
     example = re.search(r"```python\n(.*?)```", (support.ROOT / "docs/training-loop.md").read_text(), re.S)[1]
     monkeypatch.chdir(tmp_path)
-    exec(example.replace('["demo.gin"]', f"[{tiny!r}], ['TRAIN_STEPS=1', 'EVAL_DATA=None']"), {})
+    exec(example.replace('["demo.gin"]', f"[{light!r}], ['TRAIN_STEPS=1', 'EVAL_DATA=None']"), {})
     (row,), (custom,) = support.metrics("runs/hooked"), support.metrics("runs/hooked", "custom")
     assert custom["loss_per_norm"] == pytest.approx(row["loss"] / row["grad_norm"])
+
+
+@pytest.mark.slow
+def test_the_built_in_hooks_can_be_replaced(light, tmp_path):
+    class EveryFifth(Hook):
+        def on_update(self, runner, update):
+            if runner.step % 5 == 0:
+                runner.save()
+
+    Runner.from_gin([light], [], tmp_path / "python", "cpu", builtin_hooks=[TrainingLog(), EveryFifth()]).train()
+    assert Checkpoints(f"{tmp_path}/python/checkpoints").steps() == [5, 10]
+    assert len(support.metrics(tmp_path / "python")) == 12 and not support.metrics(tmp_path / "python", "eval")
+    runner = Runner.from_gin([light], ["Recipe.builtin_hooks=[@Checkpointing()]"], tmp_path / "gin", "cpu")
+    assert [type(hook) for hook in runner.builtin_hooks] == [Checkpointing]

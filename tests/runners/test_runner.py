@@ -88,27 +88,30 @@ def test_a_changed_experiment_is_refused(tiny, trained, override, difference):
         Runner.from_gin([tiny], [override], trained.model_dir)
 
 
-def test_a_damaged_checkpoint_gives_a_warning_and_the_same_run_from_the_one_before(trained, copy, caplog):
+def test_a_damaged_checkpoint_gives_a_warning_and_the_same_run_from_the_one_before(lightly_trained, tmp_path, caplog):
+    copy = shutil.copytree(lightly_trained.model_dir, tmp_path / "copy")
     data = next((copy / "checkpoints").glob("step-12.data*"))
-    data.write_bytes(data.read_bytes()[:-2000] + bytes(2000))
+    data.write_bytes(bytes(len(data.read_bytes())))
     with (copy / "metrics.jsonl").open("a") as file:
         file.write('{"split": "tr')
     caplog.set_level("INFO", "rnnt")
     runner = Runner.from_gin([], ["CHECKPOINT_EVERY=1", "ConformerEncoder.expansion=4"], copy)
     assert runner.step == 9 and "step-12 is damaged" in caplog.text and "checkpoint_every: 3 -> 1" in caplog.text
     runner.train()
-    support.assert_identical(support.last_state(copy), support.last_state(trained.model_dir))
-    assert [row["loss"] for row in support.metrics(copy)] == [row["loss"] for row in support.metrics(trained.model_dir)]
+    support.assert_identical(support.last_state(copy), support.last_state(lightly_trained.model_dir))
+    assert [row["loss"] for row in support.metrics(copy)] == [
+        row["loss"] for row in support.metrics(lightly_trained.model_dir)
+    ]
     assert [row["step"] for row in support.metrics(copy, "eval")] == [6, 12]
 
 
-def test_config_shards_and_run_folder_on_remote_storage_give_the_same_run(tiny, trained):
-    assert prepare([f"--data={Path(tiny).parent}/train.jsonl", "--output=ram://remote/shards", "--shards=2"]) == 0
-    files.write("ram://remote/tiny.gin", Path(tiny).read_text())
+def test_config_shards_and_run_folder_on_remote_storage_give_the_same_run(light, lightly_trained):
+    assert prepare([f"--data={Path(light).parent}/train.jsonl", "--output=ram://remote/shards", "--shards=2"]) == 0
+    files.write("ram://remote/tiny.gin", Path(light).read_text())
     arguments = ["ram://remote/tiny.gin"], ["TRAIN_DATA=ram://remote/shards"], "ram://remote/run"
     Runner.from_gin(*arguments).train(until=5)
     Runner.from_gin(*arguments).train()
-    support.assert_identical(support.last_state("ram://remote/run"), support.last_state(trained.model_dir))
+    support.assert_identical(support.last_state("ram://remote/run"), support.last_state(lightly_trained.model_dir))
     assert [row["step"] for row in support.metrics("ram://remote/run")] == list(range(1, 13))
     assert Recognizer.load("ram://remote/run").sample_rate == 16000
 
@@ -132,12 +135,12 @@ def test_mixed_precision_follows_float32_and_leaks_nothing(tiny, trained, tmp_pa
     assert keras.config.dtype_policy().name == "float32" and "=" not in gin.config_str()
 
 
-def test_audio_that_goes_bad_stops_after_saving_or_is_skipped(tiny, tmp_path, caplog):
+def test_audio_that_goes_bad_stops_after_saving_or_is_skipped(light, tmp_path, caplog):
     soundfile.write(tmp_path / "clip.wav", np.full(8000, 0.1), 16000)
     rows = [*support.demo_rows("train", 16), {"audio_filepath": "clip.wav", "duration": 0.5, "text": "one"}]
     overrides = [f"TRAIN_DATA={support.write_rows(tmp_path / 'train.jsonl', rows)}", "EVAL_DATA=None"]
     runner = Runner.from_gin(
-        [tiny], [*overrides, "Recipe.checkpoint_minutes=0", "Recipe.keep_last=9"], tmp_path / "run"
+        [light], [*overrides, "Recipe.checkpoint_minutes=0", "Recipe.keep_last=9"], tmp_path / "run"
     )
     runner.train(4)
     assert runner.folder.checkpoints.steps() == [1, 2, 3, 4]

@@ -71,7 +71,7 @@ def test_a_jump_of_the_rate_is_announced_with_a_way_to_go_on_gently(run, logged)
     assert rate == pytest.approx(last, rel=0.01) and not again
 
 
-def test_a_clip_that_has_gone_gets_a_way_on(tiny, tmp_path):
+def test_a_clip_that_has_gone_gets_a_way_on(light, tmp_path):
     rows = [
         {
             "audio_filepath": str(shutil.copy(support.DEMO / "sample.wav", tmp_path / f"{i}.wav")),
@@ -80,7 +80,7 @@ def test_a_clip_that_has_gone_gets_a_way_on(tiny, tmp_path):
         for i in range(3)
     ]
     overrides = [f"TRAIN_DATA={support.write_rows(tmp_path / 'rows.jsonl', rows)}", "EVAL_DATA=None"]
-    Runner.from_gin([tiny], overrides, tmp_path / "run", "cpu").save()
+    Runner.from_gin([light], overrides, tmp_path / "run", "cpu").save()
     (tmp_path / "1.wav").unlink()
     with pytest.raises(UserError, match="--skip_bad"):
         Runner.from_gin(model_dir=tmp_path / "run", devices="cpu")
@@ -108,9 +108,9 @@ def test_training_until_step_0_does_nothing(tiny, tmp_path):
     assert Runner.from_gin([tiny], ["LEARNING_RATE=0.1"], tmp_path, "cpu").step == 0
 
 
-def test_training_goes_on_while_a_large_checkpoint_is_written(tiny, trained, tmp_path, monkeypatch):
+def test_training_goes_on_while_a_large_checkpoint_is_written(light, lightly_trained, tmp_path, monkeypatch):
     monkeypatch.setattr("rnnt.runs.checkpoints._SMALL_BYTES", 0)
-    monkeypatch.setattr("rnnt.runs.checkpoints._SHARD_BYTES", 20_000)
+    monkeypatch.setattr("rnnt.runs.checkpoints._SHARD_BYTES", 10_000)
     two_updates_later, save = threading.Event(), Checkpoints.save
 
     def slow_save(checkpoints, step, arrays):
@@ -122,8 +122,8 @@ def test_training_goes_on_while_a_large_checkpoint_is_written(tiny, trained, tmp
     monkeypatch.setattr(Checkpoints, "save", slow_save)
     hooks = [lambda runner, _: runner.step == 5 and two_updates_later.set()]
     with pytest.raises(Failure, match="disk is full"):
-        Runner.from_gin([tiny], ["EVAL_DATA=None"], tmp_path, "cpu", hooks=hooks).train()
+        Runner.from_gin([light], ["EVAL_DATA=None"], tmp_path, "cpu", hooks=hooks).train()
     checkpoints = Checkpoints(f"{tmp_path}/checkpoints")
     assert checkpoints.steps() == [3, 6, 9] and int(checkpoints.read(3)["counters/step"]) == 3
     assert len(list(tmp_path.glob("checkpoints/step-9.data*"))) > 1
-    support.assert_identical(checkpoints.read(9), trained.folder.checkpoints.read(9))
+    support.assert_identical(checkpoints.read(9), lightly_trained.folder.checkpoints.read(9))
