@@ -5,6 +5,7 @@ from tests import tuning
 tuning.before_importing_tensorflow()
 process.set_defaults()  # As in the commands, whose results some tests compare bit for bit.
 
+import gc
 import os
 import signal
 from pathlib import Path
@@ -29,11 +30,22 @@ tf.config.set_logical_device_configuration(
 )
 
 
+# TensorFlow's profiler serialises every XLA program that the process has compiled so far.
+_PROFILING = ("test_gpu_counts.py", "test_gpu_costs.py", "test_accelerators.py")
+
+
 def pytest_collection_modifyitems(config, items):
-    """Hands parallel workers the files with slow tests first, so that short files fill the end and none waits."""
-    if hasattr(config, "workerinput"):
-        slow = {item.path for item in items if item.get_closest_marker("slow")}
-        items.sort(key=lambda item: item.path not in slow)
+    """Runs the files that profile first. Parallel workers then get the slow files, so that short ones fill the end."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")} if hasattr(config, "workerinput") else ()
+    items.sort(key=lambda item: (item.path.name not in _PROFILING, item.path not in slow))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _collect_garbage():
+    """Frees a file's graphs, and spares later collections a visit to what the session keeps."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
