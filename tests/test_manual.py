@@ -151,7 +151,8 @@ def check_result(name, flags, printed, stand_ins):
         assert files.read_json(f"{output}/export.json")["format"] == flag(flags, "format")
         assert Recognizer.load(output).transcribe(runs.CLIP).text
     elif name == "prepare":
-        assert len(load_corpus(output)) == len(load_corpus(flag(flags, "data"))) if output else "utterances" in printed
+        count = len(load_corpus(flag(flags, "data")))
+        assert len(load_corpus(output)) == count if output else re.search(rf"Utterances\W+{count}\b", printed)
     elif name == "lm":
         assert Path(output).read_text().startswith("\\data\\") if output else printed.startswith("▁ o n e ▁ t w o")
     elif name == "compare":

@@ -273,7 +273,7 @@ class RunFolder(ModelFolder):
         tokenizer.load(self.tokenizer)
         for step in self.checkpoints.steps()[::-1]:
             try:
-                stored = self.checkpoints.read(step, lambda name: name == TOKENIZER_DIGEST)  # 0.1.0 stored none.
+                stored = self.checkpoints.read(step, lambda name: name == TOKENIZER_DIGEST)  # Version 1 has none.
             except DamagedCheckpoint:
                 continue  # Whoever reads its weights reports that.
             if stored and not np.array_equal(stored[TOKENIZER_DIGEST], tokenizer_digest(tokenizer)):

@@ -312,7 +312,8 @@ def _with_garbage_padding(inputs: _Inputs) -> _Inputs:
     )
 
 
-_WIDTH, _LENGTHS = 8, [23, 0, 1, 12, 17]
+_WIDTH = 8
+_LENGTHS = [23, 0, 1, 12, 17]
 
 
 def check_search(
@@ -332,7 +333,8 @@ def check_search(
     Raises:
         AssertionError: Naming the part of the contract that does not hold.
     """
-    model, search = _random_model(joiner, vocabulary), make()
+    model = _random_model(joiner, vocabulary)
+    search = make()
     encoded = noise(_LENGTHS, max(_LENGTHS), _WIDTH)
     with checking("it can be traced once for all shapes"):
         function = tf.function(functools.partial(search_offline, search, model), autograph=False)
@@ -394,8 +396,10 @@ def _check_form(results: SearchResults, model: Transducer) -> None:
 def _check_chunks(search: Search, model: Transducer, encoded: Padded, offline: Callable) -> None:
     """After every chunk, against an utterance that ends there. Rows take chunks of different sizes, some empty."""
     advance = tf.function(functools.partial(search.advance, model), autograph=False)
-    state, seen = search.initial_state(model, len(_LENGTHS)), np.zeros(len(_LENGTHS), np.int32)
-    sizes, later = itertools.cycle([[3, 1, 0, 1, 4], [1, 2, 2, 0, 4], [0, 4, 1, 3, 4], [4, 1, 1, 2, 1]]), None
+    state = search.initial_state(model, len(_LENGTHS))
+    seen = np.zeros(len(_LENGTHS), np.int32)
+    sizes = itertools.cycle([[3, 1, 0, 1, 4], [1, 2, 2, 0, 4], [0, 4, 1, 3, 4], [4, 1, 1, 2, 1]])
+    later = None
     while (seen < _LENGTHS).any():
         lengths = np.minimum(next(sizes), _LENGTHS - seen).astype(np.int32)
         steps = np.minimum(seen[:, None] + np.arange(4), max(_LENGTHS) - 1)
@@ -420,6 +424,7 @@ def _require_same(actual: list[list[Hypothesis]], expected: list[list[Hypothesis
         require(len(ours) == len(theirs), f"there are {len(ours)} hypotheses, and should be {len(theirs)}")
         for one, other in zip(ours, theirs, strict=True):
             for name in ("tokens", "frames", "durations"):
-                found, wanted = getattr(one, name), getattr(other, name)
+                found = getattr(one, name)
+                wanted = getattr(other, name)
                 require(found == wanted, f"the {name} are {found}, and should be {wanted}")
             require_close([one.score, *one.log_probs], [other.score, *other.log_probs])

@@ -8,7 +8,6 @@ import gin
 import tensorflow as tf
 
 from rnnt.losses import TransducerObjective
-from rnnt.models import dropout
 from rnnt.module import Module, freeze_weight
 from rnnt.structs import LossOutput
 
@@ -17,7 +16,7 @@ from rnnt.structs import LossOutput
 class TwoWeights(Module):
     """For tests of the loop rather than of the model, since it is traced ten times as fast as a transducer.
 
-    It trains a scale and the joiner's bias. Its loss depends on each clip, its labels, its key and a dropout mask, so a
+    It trains a scale and the joiner's bias. Its loss depends on each clip, its labels, its key and a random draw, so a
     run that resumes with any of those wrong ends with other weights.
     """
 
@@ -33,7 +32,7 @@ class TwoWeights(Module):
         energy = tf.sqrt(tf.reduce_sum(tf.square(batch.audio.values), axis=1))
         log_probs = tf.nn.log_softmax(self.model.joiner.to_logits.bias)
         surprise = -tf.reduce_sum(batch.labels._replace(values=tf.gather(log_probs, batch.labels.values)).zeroed(), 1)
-        target = dropout(tf.cast(batch.keys % 7, tf.float32), 0.5, context)
+        target = tf.cast(batch.keys % 7, tf.float32) + tf.random.stateless_uniform([], context.next_key())
         return LossOutput(surprise + tf.square(self.scale * energy - target), batch.weights, {})
 
 
