@@ -13,10 +13,6 @@ from rnnt.module import Module
 from rnnt.structs import BLANK, Context, Padded, State
 
 
-class CannotStream(UserError):
-    """A model that needs its audio whole was asked to take it in chunks."""
-
-
 @gin.register
 @checked
 class Transducer(Module):
@@ -67,21 +63,18 @@ class Transducer(Module):
         """Whether it takes audio chunk by chunk, and remembers what came before. `check_streams` says why not."""
         try:
             self.check_streams()
-        except CannotStream:
+        except UserError:
             return False
         return True
 
     def check_streams(self) -> None:
         """Raises a `UserError` that says why, unless the model can stream."""
         if not isinstance(self.encoder, StreamingEncoder):
-            raise CannotStream(
+            raise UserError(
                 f"This model cannot stream or work in chunks: its {type(self.encoder).__name__} needs the whole "
                 "utterance. Train one with a StreamingConformerEncoder or an LstmEncoder."
             )
-        try:
-            self.frontend.check_streams()
-        except UserError as error:
-            raise CannotStream(str(error)) from error
+        self.frontend.check_streams()
 
     def chunk_frames(self, chunk_ms: float | None) -> int | None:
         """Returns a chunk in milliseconds as encoder frames; None, for offline, stays None.
