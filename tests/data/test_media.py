@@ -265,7 +265,7 @@ def test_a_microphone_is_heard_as_it_speaks_until_ctrl_c(header):
     np.testing.assert_array_equal(np.concatenate(heard), noise(4 * RATE) / 32768)
 
 
-def test_prepare_reports_silence_and_gives_each_cause_once(tmp_path, capsys):
+def test_prepare_reports_silence_and_shows_three_rows_of_each_cause(tmp_path, capsys):
     write_audio(tmp_path / "silent.wav", np.zeros(RATE))
     write_audio(tmp_path / "inverted.wav", np.stack([SOUND, -SOUND], axis=1))
     rows = [
@@ -278,15 +278,18 @@ def test_prepare_reports_silence_and_gives_each_cause_once(tmp_path, capsys):
     report = json.loads(printed)
     assert (report["utterances"], len(report["problems"]), len(report["warnings"])) == (22, 1079, 20)
     assert "line 1: " in logged and "only digital silence" in logged
-    assert logged.count("--audio_root") == logged.count("cancel each other") == 1
-    assert "1,077 more rows" in logged and "19 more rows" in logged and "line 25" in logged
+    assert logged.count("--audio_root") == logged.count("cancel each other") == 3
+    assert "missing audio: 1,078" in logged and "cancelling channels: 20" in logged and "line 24" in logged
+    assert logged.count("are not shown") == 2
 
 
 def test_training_warns_of_a_few_rows_once(tmp_path, caplog):
     path = str(write_audio(tmp_path / "a.wav", np.stack([SOUND, -SOUND], axis=1)))
     for line in [1, 1, 2, 3, 4, 5] * 2:
         read_utterance(Utterance("a", path, 0.1, "", offset=0.0, origin=f"{tmp_path}/m.jsonl, line {line}"), RATE)
-    assert len(caplog.records) == 3 and "`rnnt prepare` counts them" in caplog.messages[-1]
+    *shown, last = caplog.messages
+    assert [message.split(": ")[0] for message in shown] == [f"{tmp_path}/m.jsonl, line {line}" for line in (1, 2, 3)]
+    assert "`rnnt prepare --json` lists every row" in last
 
 
 def test_prepare_never_holds_a_long_recording(tmp_path):
