@@ -168,6 +168,15 @@ def test_minutes_become_stored_steps_and_a_late_run_stops_and_resumes_exactly(cl
     support.assert_identical(support.last_state(tmp_path / "counted"), support.last_state(runner.model_dir))
 
 
+@pytest.mark.parametrize(("minutes", "decoded_first"), [(10, True), (0.5, False)])
+def test_a_run_of_several_epochs_is_timed_on_decoded_audio(clock, tiny, tmp_path, monkeypatch, minutes, decoded_first):
+    filled = []
+    monkeypatch.setattr(training_data.TrainingData, "fill_cache", lambda data: filled.append(data))
+    clock.pace = 31.0
+    Runner.from_gin([tiny], [f"TRAIN_MINUTES={minutes}", "Recipe.objective=@TwoWeights"], tmp_path, "cpu")
+    assert bool(filled) == decoded_first
+
+
 def test_fine_tuning_takes_minutes_too(clock, trained, tiny, tmp_path):
     settings = [f"INIT_FROM={trained.model_dir}", f"TRAIN_DATA={tiny.replace('tiny.gin', 'train.jsonl')}"]
     runner = Runner.from_gin(["finetune.gin"], [*settings, "TRAIN_MINUTES=10"], tmp_path, "cpu")

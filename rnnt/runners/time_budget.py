@@ -21,6 +21,7 @@ GRACE = 0.06
 
 _TRIAL_FRACTION = 0.025
 _TRIAL_SECONDS = 3.0, 60.0
+_BRIEF_TRIAL_SECONDS = 1.0
 _TRIAL_BATCHES = 24
 _SLOW_UPDATE_SECONDS = 3.0  # Preparing kernels adds little to such an update.
 _EVALUATION_SECONDS = 20.0, 300.0  # Of audio: what training gets through in a second, within these bounds.
@@ -80,11 +81,11 @@ def measure_pace(
         recipe: The run's, with a guess at its length.
         budget: The seconds of the whole command, of which the timed updates take a fortieth.
     """
-    if recipe.from_scratch and recipe.train_steps > len(stepper.data.epoch(0)):
+    state = stepper.state()
+    if _outlasts_an_epoch(stepper, hosts, recipe, budget):
         with hosts.watchdog.watching("waiting for data", slow=True):
             stepper.data.fill_cache()  # Or the first epoch's decoding would count for every epoch.
     _log.info("Timing a few updates.")
-    state = stepper.state()
     update = _time_updates(stepper, hosts, float(np.clip(_TRIAL_FRACTION * budget, *_TRIAL_SECONDS)))
     stepper.restore(state)  # First, so that what a barely trained model emits does not set the decoding time.
     sample_seconds = float(np.clip(stepper.timing.audio / update, *_EVALUATION_SECONDS))
@@ -92,6 +93,14 @@ def measure_pace(
     audio = sum(float(corpus.durations.sum()) for corpus in eval_sets.values())
     pace = Pace(update, real_time_factor * audio, conclusion_cost(real_time_factor, tracing))
     return Pace(*np.max(hosts.exchange(pace), axis=0).tolist())
+
+
+def _outlasts_an_epoch(stepper: Stepper, hosts: Hosts, recipe: Recipe, budget: float) -> bool:
+    """Only `scratch.gin` allows for the machine in its guess at the length, so other recipes are timed briefly."""
+    epoch = len(stepper.data.epoch(0))
+    if recipe.from_scratch:
+        return recipe.train_steps > epoch
+    return epoch * _time_updates(stepper, hosts, _BRIEF_TRIAL_SECONDS) < budget
 
 
 def _time_updates(stepper: Stepper, hosts: Hosts, seconds: float) -> float:
